@@ -1,0 +1,1 @@
+"""Flags become typed options, and errors become messages."""

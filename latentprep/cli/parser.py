@@ -1,0 +1,42 @@
+"""What all commands' parsers share."""
+
+import argparse
+import os
+import time
+from collections.abc import Sequence
+from difflib import get_close_matches
+from typing import Any, NoReturn
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes `-` and `_` alike in flags, and reports a mistake once, in one line."""
+
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break with the next flag.
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        arguments = [_with_underscores(argument) for argument in arguments]
+        for argument in arguments:
+            flag = argument.partition("=")[0]
+            if (
+                flag.startswith("--")
+                and " " not in flag
+                and flag not in self._option_string_actions
+            ):
+                near = get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.5)
+                self.error(f"{flag} is not a flag" + "".join(f"; {n} is the nearest" for n in near))
+        return self.parse_args(arguments)
+
+    def error(self, message: str) -> NoReturn:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(3)  # torchrun ends every rank when one exits, so let rank 0 speak first
+            self.exit(2)
+        self.exit(2, f"error: {message}. See {self.prog} --help.\n")
+
+
+def _with_underscores(argument: str) -> str:
+    if not argument.startswith("--"):
+        return argument
+    name, equals, value = argument[2:].partition("=")
+    return f"--{name.replace('-', '_')}{equals}{value}"

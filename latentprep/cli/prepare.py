@@ -1,0 +1,220 @@
+"""The flags of the main job."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+
+from latentprep import __version__
+from latentprep.cli import values
+from latentprep.cli.launch import run_on_all_ranks
+from latentprep.cli.parser import Parser
+from latentprep.plan.clip import SIZE_BUCKETS
+from latentprep.run.options import Options
+
+
+def main(arguments: Sequence[str], prog: str) -> int:
+    options = Options(**vars(build_parser(prog).parse(arguments)))
+    from latentprep.run.job import Job  # torch takes seconds to import, and --help needs none
+
+    return run_on_all_ranks(lambda ranks: Job(options, ranks).run())
+
+
+def build_parser(prog: str) -> Parser:
+    parser = Parser(
+        prog=prog,
+        usage="%(prog)s --data_root DIR --output_dir DIR [--save_latents_and_embeddings] [...]",
+        description="Turn videos, pictures and captions into VAE latents and text embeddings, "
+        "listed in data.jsonl. Run it with python or torchrun. A rerun encodes only what is "
+        "missing. Flags take - and _ alike.",
+        epilog="Exit status: 0 when the manifest is complete, 1 when the run failed or produced "
+        "no sample, 2 for a wrong flag or list.",
+    )
+    parser.add_argument("--version", action="version", version=f"latentprep {__version__}")
+    for add_group in (_add_inputs, _add_clips, _add_model, _add_outputs, _add_reruns, _add_speed):
+        add_group(parser)
+    return parser
+
+
+def _add_inputs(parser: Parser) -> None:
+    add = parser.add_argument_group("inputs").add_argument
+    add(
+        "--data_root",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder with the media; its layout is found if no flag below gives one",
+    )
+    add(
+        "--dataset_file",
+        type=Path,
+        metavar="FILE",
+        help="a CSV, TSV, JSON, JSONL or Parquet table, with paths relative to --data_root",
+    )
+    add(
+        "--caption_column",
+        metavar="NAME",
+        help="the table's caption column, or a list file in --data_root "
+        "(default: caption, or another usual name)",
+    )
+    add(
+        "--video_column",
+        metavar="NAME",
+        help="the table's path column, or a list file in --data_root "
+        "(default: video, or another usual name)",
+    )
+    add(
+        "--encoding",
+        type=values.encoding,
+        metavar="NAME",
+        help="of text files that are not Unicode (default: Windows-1252, with a warning)",
+    )
+    add("--id_token", metavar="TEXT", help="goes before each caption, with a space")
+    add(
+        "--decoder",
+        choices=("auto", "decord", "pyav"),
+        default="auto",
+        help="for videos; decord rejects those that it would misread (default: auto)",
+    )
+
+
+def _add_clips(parser: Parser) -> None:
+    add = parser.add_argument_group("buckets and clips").add_argument
+    for axis in ("height", "width"):
+        add(
+            f"--{axis}_buckets",
+            type=values.side,
+            nargs="+",
+            default=list(SIZE_BUCKETS),
+            metavar="N",
+            help=f"multiples of 16; the nearest wins (default: {' '.join(map(str, SIZE_BUCKETS))})",
+        )
+    add(
+        "--frame_buckets",
+        type=values.frame_count,
+        nargs="+",
+        default=[49],
+        metavar="N",
+        help="clip lengths, each 4k or 4k+1 (default: 49)",
+    )
+    add(
+        "--max_num_frames",
+        type=values.whole_number(1),
+        default=49,
+        metavar="N",
+        help="caps a video's length when its frame bucket is chosen (default: 49)",
+    )
+    add(
+        "--video_reshape_mode",
+        choices=("center", "random", "none"),
+        help="cover the bucket and crop; none also crops at random (default: stretch)",
+    )
+    add("--random_flip", type=values.chance, metavar="P", help="the chance that a clip is mirrored")
+    add("--seed", type=int, default=42, metavar="N", help="of crops and flips (default: 42)")
+
+
+def _add_model(parser: Parser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model_id",
+        default="THUDM/CogVideoX-2b",
+        metavar="ID",
+        help="a Hub repository, a diffusers folder, or demo, whose latents are not for training "
+        "(default: %(default)s)",
+    )
+    add(
+        "--dtype",
+        choices=("fp32", "fp16", "bf16"),
+        default="fp32",
+        help="of the models and the saved tensors (default: fp32)",
+    )
+    add(
+        "--max_sequence_length",
+        type=values.whole_number(1),
+        default=226,
+        metavar="N",
+        help="tokens in an embedding (default: 226)",
+    )
+    add(
+        "--use_tiling",
+        action="store_true",
+        help="encode in tiles, which saves memory and changes the latents",
+    )
+
+
+def _add_outputs(parser: Parser) -> None:
+    add = parser.add_argument_group("outputs").add_argument
+    add("--output_dir", type=Path, required=True, metavar="DIR", help="shared by all ranks")
+    add(
+        "--save_latents_and_embeddings",
+        action="store_true",
+        help="without this, no model is used and no tensor is written",
+    )
+    add(
+        "--save_image_latents",
+        action="store_true",
+        help="also save each first frame as a PNG, and its latent",
+    )
+    add("--no_save_videos", action="store_true", help="do not save the resized clips and stills")
+    add(
+        "--target_fps",
+        type=values.rate,
+        default=Fraction(8),
+        metavar="FPS",
+        help="the rate stamped on the saved MP4s; it does not choose frames (default: 8)",
+    )
+    add("--strict", action="store_true", help="exit with status 1 if any input is rejected")
+
+
+def _add_reruns(parser: Parser) -> None:
+    add = parser.add_argument_group("reruns").add_argument
+    add(
+        "--prune",
+        action="store_true",
+        help="delete the files that we wrote and the manifest no longer names",
+    )
+    add(
+        "--allow_shrink",
+        action="store_true",
+        help="go on even if over 5%% of the cached sources cannot be read",
+    )
+    add("--regenerate_cache", action="store_true", help="encode everything again")
+
+
+def _add_speed(parser: Parser) -> None:
+    add = parser.add_argument_group("speed and memory, for each rank").add_argument
+    add(
+        "--device",
+        type=values.device,
+        default="auto",
+        metavar="NAME",
+        help="cpu, mps, cuda (the GPU of LOCAL_RANK) or cuda:N (default: cuda if there is one)",
+    )
+    add(
+        "--batch_size",
+        type=values.whole_number(1),
+        default=1,
+        metavar="N",
+        help="clips in one VAE call (default: 1)",
+    )
+    add("--use_slicing", action="store_true", help="encode a batch one clip at a time")
+    add(
+        "--dataloader_num_workers",
+        type=values.whole_number(0),
+        metavar="N",
+        help="decode processes; 0 decodes inside the rank (default: its cores, up to 8)",
+    )
+    add(
+        "--num_decode_threads",
+        type=values.whole_number(0),
+        default=0,
+        metavar="N",
+        help="in each decoder (default: 0, which shares out the rank's cores)",
+    )
+    add(
+        "--num_artifact_workers",
+        type=values.whole_number(1),
+        default=4,
+        metavar="N",
+        help="writer threads (default: 4)",
+    )
+    add("--pin_memory", action="store_true", help="accepted; memory is always pinned on CUDA")

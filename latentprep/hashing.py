@@ -1,0 +1,27 @@
+"""Fingerprints of values and files."""
+
+import hashlib
+import json
+from pathlib import Path
+
+Stamp = tuple[int, int, int]
+
+
+def digest(*parts: object) -> str:
+    """Return 128 bits, in hex, that identify some JSON values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def hash_file(path: Path, algorithm: str = "sha256", prefix: bytes = b"") -> str:
+    hasher = hashlib.new(algorithm, prefix)
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def stamp_of(path: Path) -> Stamp:
+    """Return what changes whenever the file does, without reading it."""
+    status = path.stat()
+    # `cp -p` and rsync restore the modification time; nothing can restore the change time.
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,0 +1,84 @@
+"""Scale a decoded video frame and convert it to standard-range RGB."""
+
+from typing import cast
+
+import av
+import numpy as np
+from av.video.reformatter import Interpolation, VideoReformatter
+from numpy.typing import NDArray
+
+from latentprep.errors import Reason, Rejected
+from latentprep.media import tone
+from latentprep.media.info import Resampling, Size
+
+# Code points of ITU-T H.273.
+_MATRIX_BT709, _MATRIX_UNTAGGED, _MATRIX_RESERVED, _MATRIX_BT601, _MATRIX_BT2020 = 1, 2, 3, 6, 9
+_RANGE_FULL = 2
+# Without these, swscale's shortcuts darken the picture by a level or two.
+_ACCURATE = Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT | Interpolation.FULL_CHR_H_INP
+
+
+def needs_tags_alone(frame: av.VideoFrame) -> bool:
+    """Whether FFmpeg's defaults give the right colours, without any rule of ours."""
+    if tone.is_needed(frame.color_trc, frame.color_primaries):
+        return False
+    if frame.format.is_rgb:
+        return True
+    return frame.color_range != _RANGE_FULL and _matrix_of(frame) in (
+        frame.colorspace,
+        _MATRIX_BT601,
+    )
+
+
+class RgbScaler:
+    """Converts the frames of one stream, and keeps swscale's tables between them."""
+
+    def __init__(self, size_hw: Size, resampling: Resampling) -> None:
+        self._size_hw = size_hw
+        self._flags = Interpolation[resampling.upper()] | _ACCURATE
+        self._reformatter = VideoReformatter()
+
+    def __call__(self, frame: av.VideoFrame) -> NDArray[np.uint8]:
+        """Return sRGB as uint8 [H, W, 3]."""
+        transfer, primaries = frame.color_trc, frame.color_primaries
+        if not frame.format.is_rgb:
+            frame.colorspace = _matrix_of(frame)
+        if frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
+            frame = _on_white(frame)
+        if not tone.is_needed(transfer, primaries):
+            return cast(NDArray[np.uint8], self._scale(frame, "rgb24").to_ndarray())
+        # Planar, since FFmpeg 8.1 garbles packed 16-bit RGB under FULL_CHR_H_INT.
+        signal_HWC = cast(NDArray[np.uint16], self._scale(frame, "gbrp16le").to_ndarray())
+        return tone.to_standard_range(signal_HWC, transfer, primaries)
+
+    def _scale(self, frame: av.VideoFrame, pixel_format: str) -> av.VideoFrame:
+        height, width = self._size_hw
+        try:
+            return self._reformatter.reformat(
+                frame, width, height, pixel_format, interpolation=self._flags, threads=1
+            )
+        except MemoryError:
+            raise
+        except av.FFmpegError as error:
+            raise Rejected(
+                f"has pixels that FFmpeg cannot convert ({frame.format.name}, colour matrix "
+                f"{frame.colorspace}: {error.strerror}). Export it as H.264 in BT.709.",
+                Reason.UNSUPPORTED,
+            ) from error
+
+
+def _matrix_of(frame: av.VideoFrame) -> int:
+    """Return the tagged matrix, or the one that players assume."""
+    if frame.colorspace not in (_MATRIX_UNTAGGED, _MATRIX_RESERVED):
+        return frame.colorspace
+    if frame.color_primaries == tone.PRIMARIES_BT2020:
+        return _MATRIX_BT2020
+    return _MATRIX_BT709 if frame.width >= 1280 or frame.height > 576 else _MATRIX_BT601
+
+
+def _on_white(frame: av.VideoFrame) -> av.VideoFrame:
+    # At full size, or the hidden colour of transparent pixels would bleed into the edges.
+    flags = Interpolation.BILINEAR | _ACCURATE
+    rgba_HWC = frame.to_ndarray(format="rgba", interpolation=flags, threads=1).astype(np.uint16)
+    ink_HWC = ((255 - rgba_HWC[..., :3]) * rgba_HWC[..., 3:] + 127) // 255
+    return av.VideoFrame.from_ndarray((255 - ink_HWC).astype(np.uint8), format="rgb24")

@@ -1,0 +1,122 @@
+"""Open a video with FFmpeg and decode it strictly, so that damage is an error and not a smear."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import dropwhile
+from pathlib import Path
+from typing import Any, cast
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition
+
+from latentprep.errors import Reason, Rejected
+from latentprep.media.info import MAX_PIXELS, check_frame_size
+
+_COVER_ART = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
+# FFmpeg's own VP8 and VP9 decoders drop WebM's alpha plane.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+
+
+@dataclass(frozen=True, slots=True)
+class PacketEntry:
+    """One packet's place in the stream."""
+
+    pts: int | None
+    is_keyframe: bool
+    is_shown: bool  # false when an edit list hides it
+
+
+@dataclass(frozen=True, slots=True)
+class Video:
+    """A file's main video stream. It can be walked once."""
+
+    container: InputContainer
+    stream: av.VideoStream
+    decoder: av.VideoCodecContext
+
+    def packets(self) -> Iterator["av.Packet[Any]"]:
+        for packet in self.container.demux(self.stream):
+            if packet.is_corrupt:
+                raise Rejected.damaged("part of its video stream is cut off or lost")
+            if packet.size:
+                yield packet
+
+    def list_packets(self) -> list[PacketEntry]:
+        """List the packets in decoding order, and decode none."""
+        return [PacketEntry(p.pts, p.is_keyframe, not p.is_discard) for p in self.packets()]
+
+    def frames(self) -> Iterator[av.VideoFrame]:
+        """Decode every frame. Like a player, start at the first keyframe."""
+        return self.decode(dropwhile(lambda packet: not packet.is_keyframe, self.packets()))
+
+    def decode(self, packets: Iterable["av.Packet[Any]"]) -> Iterator[av.VideoFrame]:
+        """Decode a run of packets that starts at a keyframe, and be ready for another."""
+        for packet in packets:
+            yield from self._decode_packet(packet)
+        yield from self._decode_packet(None)
+        self.decoder.flush_buffers()
+
+    def _decode_packet(self, packet: "av.Packet[Any] | None") -> list[av.VideoFrame]:
+        try:
+            frames = self.decoder.decode(packet)
+        except MemoryError:
+            raise
+        except av.FFmpegError as error:
+            raise Rejected.damaged(f"decoding fails: {error.strerror}") from error
+        if any(frame.is_corrupt for frame in frames):
+            raise Rejected.damaged("a frame cannot be decoded whole")
+        return frames
+
+
+@contextmanager
+def open_video(path: Path, threads: int = 1) -> Iterator[Video]:
+    # FFmpeg gets a nameless file and no protocol. So content alone decides the format, and a
+    # playlist cannot make it open anything else.
+    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+        try:
+            container = av.open(
+                file,
+                "r",
+                container_options={"protocol_whitelist": "none"},
+                metadata_errors="replace",
+            )
+        except av.FFmpegError as error:
+            raise Rejected(
+                f"is not a video or picture, or its header is lost ({error.strerror}). "
+                "Download it again, or take it off the list.",
+                Reason.NOT_MEDIA,
+            ) from error
+        with container:
+            stream = _main_stream(container)
+            try:
+                yield Video(container, stream, _strict_decoder(stream, threads))
+            except MemoryError:
+                raise
+            except av.FFmpegError as error:
+                raise Rejected.damaged(error.strerror) from error
+
+
+def _main_stream(container: InputContainer) -> av.VideoStream:
+    streams = [s for s in container.streams.video if not s.disposition & _COVER_ART]
+    if not streams:
+        raise Rejected("has no video stream. Take it off the list.", Reason.NOT_MEDIA)
+    streams = [s for s in streams if s.codec_context is not None]
+    if not streams:
+        raise Rejected("uses a codec that FFmpeg lacks. Export it as H.264.", Reason.UNSUPPORTED)
+    main = max(streams, key=lambda s: (s.disposition & Disposition.default, s.width * s.height))
+    check_frame_size(main.height, main.width)
+    return main
+
+
+def _strict_decoder(stream: av.VideoStream, threads: int) -> av.VideoCodecContext:
+    decoder = stream.codec_context
+    tags = {name.lower(): value for name, value in stream.metadata.items()}
+    if tags.get("alpha_mode") == "1" and decoder.name in _ALPHA_DECODERS:
+        name = _ALPHA_DECODERS[decoder.name]
+        decoder = cast(av.VideoCodecContext, av.CodecContext.create(name, "r"))
+    decoder.thread_count = threads
+    decoder.thread_type = "AUTO"
+    decoder.options = {"err_detect": "crccheck+explode", "max_pixels": str(MAX_PIXELS)}
+    return decoder

@@ -1,0 +1,97 @@
+"""What is known about a media file, and what can be asked of it."""
+
+from dataclasses import asdict, dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentprep.errors import Reason, Rejected
+from latentprep.hashing import Stamp
+
+MAX_PIXELS = 200_000_000
+
+Size = tuple[int, int]  # height, width
+Decoder = Literal["pyav", "decord", "pillow"]
+DecoderChoice = Literal["auto", "pyav", "decord"]
+Resampling = Literal["bilinear", "bicubic"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Orientation:
+    """How to turn stored pixels upright: swap the axes, then reverse them."""
+
+    transpose: bool = False
+    flip_x: bool = False
+    flip_y: bool = False
+
+    def swap(self, size_hw: Size) -> Size:
+        """Convert a stored size to an upright one, or back."""
+        return (size_hw[1], size_hw[0]) if self.transpose else size_hw
+
+    def apply(self, pixels_HWC: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        if self.transpose:
+            pixels_HWC = pixels_HWC.swapaxes(0, 1)
+        return pixels_HWC[:: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class MediaInfo:
+    """A file as a player shows it."""
+
+    kind: Literal["video", "animation", "still"]
+    size_hw: Size  # upright, with square pixels
+    num_frames: int
+    fps: Fraction | None = None  # the mean rate; None for a still
+    orientation: Orientation = Orientation()
+    # The rest describes videos alone.
+    interlaced: bool = False
+    indexed: bool = False  # each packet is one frame, which its timestamp identifies
+    decord_obstacle: str | None = None  # why decord would misread it
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "fps": self.fps and str(self.fps)}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "MediaInfo":
+        typed: dict[str, Any] = {
+            "size_hw": tuple(fields["size_hw"]),
+            "fps": fields["fps"] and Fraction(fields["fps"]),
+            "orientation": Orientation(**fields["orientation"]),
+        }
+        return cls(**(fields | typed))
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Source:
+    """A probed file."""
+
+    path: Path
+    stamp: Stamp  # taken before it was read
+    sha256: str
+    info: MediaInfo
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class FrameRequest:
+    """Which frames to decode, and at what size."""
+
+    indices: tuple[int, ...]  # rising, in display order
+    size_hw: Size  # upright
+    resampling: Resampling = "bilinear"
+    threads: int = 1  # 0 lets the decoder choose
+
+
+def check_frame_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise too_large(f"{width}x{height} pixels")
+
+
+def too_large(size: str) -> Rejected:
+    return Rejected(
+        f"needs a frame of {size}, over the limit of {MAX_PIXELS // 10**6} megapixels. "
+        "Shrink or crop it first.",
+        Reason.TOO_LARGE,
+    )

@@ -1,0 +1,142 @@
+"""Read video frames with PyAV, and decode as few others as the stream allows."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any, cast
+
+import av
+import av.filter
+import numpy as np
+from numpy.typing import NDArray
+
+from latentprep.errors import Reason, Rejected
+from latentprep.media.color import RgbScaler
+from latentprep.media.container import PacketEntry, Video, open_video
+from latentprep.media.info import FrameRequest, MediaInfo
+
+_BOTTOM_FIELD_FIRST = (3, 5)  # FFmpeg's field orders "bb" and "bt"
+
+
+def read_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[NDArray[np.uint8]]:
+    """Yield upright sRGB frames, uint8 [H, W, 3]."""
+    to_rgb = RgbScaler(info.orientation.swap(request.size_hw), request.resampling)
+    for frame in decode_frames(path, info, request):
+        yield info.orientation.apply(to_rgb(frame))
+
+
+def decode_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[av.VideoFrame]:
+    """Yield exactly the asked frames as they are stored, or raise `Rejected`."""
+    frames = _by_timestamp(path, request) if info.indexed else _by_counting(path, info, request)
+    first_ratio = None
+    for frame in frames:
+        first_ratio = first_ratio or frame.width / frame.height
+        if abs(frame.width / frame.height / first_ratio - 1) > 0.02:
+            raise Rejected("changes its shape part-way. Cut it there.", Reason.UNSUPPORTED)
+        yield frame
+
+
+def _by_counting(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[av.VideoFrame]:
+    with open_video(path, request.threads) as video:
+        frames = _deinterlaced(video) if info.interlaced else video.frames()
+        yield from _pick(enumerate(frames), deque(request.indices))
+
+
+def _by_timestamp(path: Path, request: FrameRequest) -> Iterator[av.VideoFrame]:
+    with open_video(path) as video:
+        packets = video.list_packets()
+    times = sorted(cast(int, packet.pts) for packet in packets if packet.is_shown)
+    if request.indices[-1] >= len(times):
+        raise Rejected.damaged("it has fewer frames than when it was probed")
+    pending = deque(times[index] for index in request.indices)
+    try:
+        with open_video(path, request.threads) as video:
+            frames = _decode_sparsely(video, packets, set(pending))
+            yield from _pick(((frame.pts, frame) for frame in frames), pending)
+    except Rejected:
+        # Decoding cannot restart at every keyframe (intra refresh), so the full walk decides.
+        with open_video(path, request.threads) as video:
+            yield from _pick(((frame.pts, frame) for frame in video.frames()), pending)
+
+
+def _pick(
+    labelled_frames: Iterable[tuple[int | None, av.VideoFrame]], pending: deque[int]
+) -> Iterator[av.VideoFrame]:
+    """Yield the frames whose labels are pending, in order, and strike those labels off."""
+    for label, frame in labelled_frames:
+        if label == pending[0]:
+            pending.popleft()
+            yield frame
+            if not pending:
+                return
+    raise Rejected.damaged("some of its frames cannot be decoded")
+
+
+def _decode_sparsely(
+    video: Video, entries: Sequence[PacketEntry], wanted: set[int]
+) -> Iterator[av.VideoFrame]:
+    """Decode the wanted timestamps and what they depend on."""
+    # In HEVC, a "non-reference" frame may still be a reference for a higher temporal layer.
+    can_skip = video.decoder.name == "h264"
+
+    def skipping_unwanted(
+        run: Iterable[tuple[bool, "av.Packet[Any]"]],
+    ) -> Iterator["av.Packet[Any]"]:
+        for _, packet in run:
+            if can_skip:
+                video.decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+            yield packet
+
+    marked = zip(_mark_needed(entries, wanted), video.packets(), strict=False)
+    for is_needed, run in groupby(marked, key=lambda pair: pair[0]):
+        if is_needed:
+            yield from video.decode(skipping_unwanted(run))
+
+
+def _mark_needed(entries: Sequence[PacketEntry], wanted: set[int]) -> list[bool]:
+    """Mark each wanted packet, and those between it and the keyframe that it is decoded from."""
+    needed = [False] * len(entries)
+    earliest: int | None = None  # of the wanted frames that have not met their keyframe yet
+    for position in reversed(range(len(entries))):
+        pts = cast(int, entries[position].pts)
+        if pts in wanted:
+            earliest = pts if earliest is None else min(pts, earliest)
+        needed[position] = earliest is not None
+        # In an open GOP, frames shown before their keyframe also need the previous one.
+        if earliest is not None and entries[position].is_keyframe and pts <= earliest:
+            earliest = None
+    return needed
+
+
+def _deinterlaced(video: Video) -> Iterator[av.VideoFrame]:
+    """Yield one progressive frame for each stored frame."""
+    frames = video.frames()
+    first = next(frames)
+    if first.interlaced_frame:
+        fields = "deint=interlaced"
+    else:  # only the container says so
+        parity = "bff" if video.decoder.field_order in _BOTTOM_FIELD_FIRST else "tff"
+        fields = f"deint=all:parity={parity}"
+    graph = av.filter.Graph()
+    source = graph.add(
+        "buffer",
+        video_size=f"{first.width}x{first.height}",
+        pix_fmt=first.format.name,
+        time_base=str(video.stream.time_base),
+        colorspace=str(first.colorspace),
+        range=str(first.color_range),
+    )
+    bwdif = graph.add("bwdif", f"mode=send_frame:{fields}")
+    graph.link_nodes(source, bwdif, graph.add("buffersink")).configure()
+    for frame in chain([first], frames, [None]):
+        graph.vpush(frame)
+        while (ready := _pull(graph)) is not None:
+            yield ready
+
+
+def _pull(graph: av.filter.Graph) -> av.VideoFrame | None:
+    try:
+        return graph.vpull()
+    except (BlockingIOError, EOFError):  # how a filter says that it has no frame ready
+        return None

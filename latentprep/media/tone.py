@@ -1,0 +1,75 @@
+"""Map HDR and wide-gamut video to standard range. Constants are from ITU-R BT.2100 and BT.2408."""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Code points of ITU-T H.273.
+TRANSFER_PQ, TRANSFER_HLG = 16, 18
+PRIMARIES_BT2020, PRIMARIES_DISPLAY_P3 = 9, 12
+
+_TO_BT709 = {
+    PRIMARIES_BT2020: [
+        [1.6605, -0.5876, -0.0728],
+        [-0.1246, 1.1329, -0.0083],
+        [-0.0182, -0.1006, 1.1187],
+    ],
+    PRIMARIES_DISPLAY_P3: [
+        [1.2249, -0.2249, 0.0],
+        [-0.0421, 1.0421, 0.0],
+        [-0.0196, -0.0786, 1.0983],
+    ],
+}
+_BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
+_SDR_GAMMA = 2.4
+_WHITE_NITS = 203
+_PEAK = 1000 / _WHITE_NITS  # light is counted in multiples of diffuse white
+_KNEE = 0.5  # light below this is left as it is
+
+
+def is_needed(transfer: int, primaries: int) -> bool:
+    return transfer in (TRANSFER_PQ, TRANSFER_HLG) or primaries in _TO_BT709
+
+
+def to_standard_range(
+    signal_HWC: NDArray[np.uint16], transfer: int, primaries: int
+) -> NDArray[np.uint8]:
+    """Convert full-range 16-bit RGB to 8-bit RGB with BT.709 primaries."""
+    light_HWC = _light_table(transfer)[signal_HWC]
+    if transfer == TRANSFER_HLG:
+        # HLG records scene light, which a 1000-nit display shows with a system gamma of 1.2.
+        light_HWC *= (_PEAK * (light_HWC @ _BT2020_LUMINANCE) ** 0.2)[..., None]
+    if primaries in _TO_BT709:
+        light_HWC = light_HWC @ np.array(_TO_BT709[primaries], np.float32).T
+    if transfer in (TRANSFER_PQ, TRANSFER_HLG):
+        light_HWC *= _highlight_gain(light_HWC)[..., None]
+    levels_HWC: NDArray[np.float32] = np.rint(255 * light_HWC.clip(0, 1) ** (1 / _SDR_GAMMA))
+    return levels_HWC.astype(np.uint8)
+
+
+def _highlight_gain(light_HWC: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Roll off from the knee, so that the peak lands on 1. One gain a pixel keeps its hue."""
+    red, green, blue = np.moveaxis(light_HWC, -1, 0)
+    brightest = np.maximum(np.maximum(red, green), np.maximum(blue, _KNEE))
+    excess = (np.minimum(brightest, _PEAK) - _KNEE) / (1 - _KNEE)
+    peak_excess = (_PEAK - _KNEE) / (1 - _KNEE)
+    rolled = excess * (1 + excess / peak_excess**2) / (1 + excess)  # extended Reinhard
+    gain: NDArray[np.float32] = (_KNEE + (1 - _KNEE) * rolled) / brightest
+    return gain
+
+
+@cache
+def _light_table(transfer: int) -> NDArray[np.float32]:
+    """Return the linear light of each 16-bit signal value."""
+    signal = np.linspace(0, 1, 1 << 16)
+    if transfer == TRANSFER_PQ:
+        root = signal ** (1 / 78.84375)
+        ratio = np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)
+        light = ratio ** (1 / 0.1593017578125) * 10_000 / _WHITE_NITS
+    elif transfer == TRANSFER_HLG:
+        upper = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
+        light = np.where(signal <= 0.5, signal**2 / 3, upper)
+    else:
+        light = signal**_SDR_GAMMA
+    return light.astype(np.float32)

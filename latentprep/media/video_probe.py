@@ -1,0 +1,121 @@
+"""Learn a video's size, length and rate from its stream, since headers can be wrong."""
+
+import struct
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+
+import av
+
+from latentprep.errors import Reason, Rejected
+from latentprep.media import color
+from latentprep.media.container import PacketEntry, Video, open_video
+from latentprep.media.info import MediaInfo, Orientation, check_frame_size
+
+# In these, a packet is one frame and carries its display time. Others are counted by decoding.
+_INDEXED_CONTAINERS = {"mov", "matroska"}
+_INDEXED_CODECS = {"h264", "hevc", "av1", "vp9", "prores", "ffv1", "mjpeg", "dnxhd", "png"}
+_DECORD_CODECS = {"h264", "hevc", "vp9", "ffv1"}
+_DECORD_PIXEL_FORMATS = {"yuv420p", "yuv422p", "yuv444p", "gbrp", "bgr0"}
+_PROGRESSIVE_FIELD_ORDER = 1  # 0 is unknown; higher values name an interlaced order
+
+
+def probe_video(path: Path) -> MediaInfo:
+    with open_video(path) as video:
+        _check_complete(video, path.stat().st_size)
+        packets = video.list_packets()
+    with open_video(path) as video:
+        frames = video.frames()
+        # Rotation, interlacing and colour are only reliable on a decoded frame.
+        first = next(frames, None)
+        if first is None:
+            raise Rejected.damaged("it has no frame that can be decoded")
+        interlaced = first.interlaced_frame or video.decoder.field_order > _PROGRESSIVE_FIELD_ORDER
+        indexed = not interlaced and _is_indexed(video, packets)
+        if indexed:
+            times = [packet.pts for packet in packets if packet.is_shown]
+        else:
+            times = [first.pts, *(frame.pts for frame in frames)]
+
+        orientation = _orientation_of(first)
+        width = max(1, round(first.width * (video.stream.sample_aspect_ratio or 1)))
+        check_frame_size(first.height, width)
+        obstacles = {
+            "its container or codec": not indexed or _codec(video) not in _DECORD_CODECS,
+            "its edit list": not all(packet.is_shown for packet in packets),
+            "its rotation or mirroring": orientation != Orientation(),
+            "its pixel format": first.format.name not in _DECORD_PIXEL_FORMATS,
+            "its colours": not color.needs_tags_alone(first),
+            "a file with several video streams": len(video.container.streams.video) > 1,
+        }
+        return MediaInfo(
+            kind="video",
+            size_hw=orientation.swap((first.height, width)),
+            num_frames=len(times),
+            fps=_mean_rate(video.stream, times),
+            orientation=orientation,
+            interlaced=interlaced,
+            indexed=indexed,
+            decord_obstacle=next((name for name, found in obstacles.items() if found), None),
+        )
+
+
+def _codec(video: Video) -> str:
+    return video.stream.codec_context.codec.canonical_name
+
+
+def _container(video: Video) -> str:
+    return video.container.format.name.partition(",")[0]
+
+
+def _check_complete(video: Video, file_size: int) -> None:
+    """Catch an MP4 that ends between two packets, where no packet looks damaged."""
+    entries = video.stream.index_entries
+    if _container(video) == "mov" and len(entries):
+        last = entries[len(entries) - 1]
+        if last.pos + last.size > file_size:
+            raise Rejected.damaged(f"it is cut off before the last of its {len(entries)} frames")
+
+
+def _is_indexed(video: Video, packets: Sequence[PacketEntry]) -> bool:
+    times = [packet.pts for packet in packets if packet.pts is not None]
+    return (
+        _container(video) in _INDEXED_CONTAINERS
+        and _codec(video) in _INDEXED_CODECS
+        and len(set(times)) == len(packets)
+        # A stream cut from a longer one can open with frames that cannot be decoded.
+        and packets[0].is_keyframe
+        and times[0] == min(times)
+        # Some muxers stamp reordered frames in decoding order.
+        and not (video.decoder.has_b_frames and times == sorted(times))
+    )
+
+
+def _mean_rate(stream: av.VideoStream, times: Sequence[int | None]) -> Fraction | None:
+    known = sorted(time for time in times if time is not None)
+    nominal = stream.guessed_rate or None
+    if len(known) < len(times) or known[0] == known[-1] or not stream.time_base:
+        return nominal
+    seconds = (known[-1] - known[0]) * stream.time_base
+    steps = len(known) - 1
+    # Matroska rounds times to milliseconds, which must not turn 30 fps into 30.01.
+    if nominal and abs(steps / nominal - seconds) <= min(stream.time_base, Fraction(1, 1000)):
+        return nominal
+    return steps / seconds
+
+
+def _orientation_of(frame: av.VideoFrame) -> Orientation:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return Orientation()
+    # The matrix shows the stored point (x, y) at (a x + c y, b x + d y).
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    if min(abs(a), abs(b)) > 0.02 * max(abs(a), abs(b)):
+        raise Rejected(
+            f"is tagged with a rotation of {frame.rotation} degrees, which is not a quarter turn. "
+            "Export it upright.",
+            Reason.UNSUPPORTED,
+        )
+    if abs(b) > abs(a):
+        return Orientation(transpose=True, flip_x=c < 0, flip_y=b < 0)
+    return Orientation(flip_x=a < 0, flip_y=d < 0)

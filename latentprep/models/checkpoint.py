@@ -1,0 +1,163 @@
+"""Identify a model's parts by their files' hashes, and fetch them only when they are needed."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable, MutableMapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+
+from latentprep.errors import RunError, UsageError
+from latentprep.hashing import digest, hash_file, stamp_of
+
+logger = logging.getLogger(__name__)
+
+Memo = MutableMapping[str, Any]
+FileFilter = Callable[[Iterable[str]], list[str]]
+
+_TOKENIZER_FILE = re.compile(
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab)\.json|merges\.txt|\w+\.model"
+)
+_SHARDS = r"(-\d+-of-\d+)?"
+# Without variants such as model.fp16.safetensors, and in the order that the libraries prefer.
+_WEIGHT_FILES = (
+    re.compile(rf"(diffusion_pytorch_)?model{_SHARDS}\.safetensors(\.index\.json)?"),
+    re.compile(rf"(diffusion_)?pytorch_model{_SHARDS}\.bin(\.index\.json)?"),
+)
+
+
+def tokenizer_files(names: Iterable[str]) -> list[str]:
+    return sorted(filter(_TOKENIZER_FILE.fullmatch, names))
+
+
+def model_files(names: Iterable[str]) -> list[str]:
+    names = sorted(names)
+    weights = (list(filter(pattern.fullmatch, names)) for pattern in _WEIGHT_FILES)
+    found = next(filter(None, weights), [])
+    return ["config.json", *found] if found and "config.json" in names else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """A tokenizer or a network: some files in one folder of a checkpoint."""
+
+    checkpoint: "Checkpoint"
+    subfolder: str
+    hashes: dict[str, str]  # by file name
+    stamps: str | None  # of a local folder's files, when they were hashed
+
+    @property
+    def identity(self) -> str:
+        return digest(self.hashes)
+
+    def fetch(self) -> Path:
+        """Return the folder, with its files downloaded."""
+        paths = [self.checkpoint.fetch(self.subfolder, name) for name in self.hashes]
+        if self.stamps and self.stamps != _stamps(paths):
+            raise RunError(f"{paths[0].parent}: changed after the run began. Run again.")
+        return paths[0].parent
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A local folder, or a Hub repository at one commit."""
+
+    model_id: str
+    folder: Path  # for a repository, its snapshot in the Hub's cache
+    commit: str | None = None
+    hub_files: tuple[str, ...] | None = None  # None when only what is in `folder` can be had
+
+    @classmethod
+    def open(cls, model_id: str, landmark: str) -> "Checkpoint":
+        """Open a checkpoint that must hold the small file `landmark`."""
+        if Path(model_id).is_dir():
+            if not (Path(model_id) / landmark).is_file():
+                raise UsageError(
+                    f"{model_id}: has no {landmark}. --model_id needs a diffusers folder, with "
+                    "vae, text_encoder and tokenizer in it."
+                )
+            return cls(model_id=model_id, folder=Path(model_id).absolute())
+        # The Hub client's errors have no common base, and differ between its versions.
+        try:
+            snapshot = Path(hub.hf_hub_download(model_id, landmark)).parents[landmark.count("/")]
+        except Exception as error:
+            raise UsageError(
+                f"{model_id}: is no folder here, and the Hub did not give its {landmark} "
+                f"({_brief(error)}). Check --model_id and the network. For a gated model, accept "
+                "its licence and run: hf auth login"
+            ) from error
+        try:
+            siblings = hub.model_info(model_id, revision=snapshot.name).siblings or []
+            hub_files = tuple(sibling.rfilename for sibling in siblings)
+        except Exception as error:  # noqa: BLE001
+            logger.warning(
+                "%s: using the cached copy, without the Hub (%s).", model_id, _brief(error)
+            )
+            hub_files = None
+        return cls(model_id=model_id, folder=snapshot, commit=snapshot.name, hub_files=hub_files)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        path = self.fetch("", name)
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise UsageError(
+                f"{path}: is not a JSON object ({error}). Download it again."
+            ) from error
+
+    def part(self, subfolder: str, select: FileFilter, memo: Memo) -> Part:
+        folder = self.folder / subfolder
+        if self.hub_files is None:
+            names = select(path.name for path in folder.glob("*") if path.is_file())
+        else:
+            paths = map(Path, self.hub_files)
+            names = select(path.name for path in paths if path.parent == Path(subfolder))
+        if not names:
+            raise UsageError(
+                f"{folder}: lacks its files. Download the model's {subfolder or 'files'} again."
+            )
+        stamps = None if self.commit else _stamps(folder / name for name in names)
+        hashes = {name: self._hash(subfolder, name, memo) for name in names}
+        return Part(checkpoint=self, subfolder=subfolder, hashes=hashes, stamps=stamps)
+
+    def fetch(self, subfolder: str, name: str) -> Path:
+        path = self.folder / subfolder / name
+        if self.commit is None or path.exists():
+            return path
+        try:
+            remote = Path(subfolder, name).as_posix()
+            return Path(hub.hf_hub_download(self.model_id, remote, revision=self.commit))
+        except Exception as error:
+            raise RunError(
+                f"{self.model_id}: {name} could not be downloaded ({_brief(error)}). "
+                "Check the network and the free space, then run again."
+            ) from error
+
+    def _hash(self, subfolder: str, name: str, memo: Memo) -> str:
+        """Hash a file as the Hub does, so that a downloaded copy has the same identity."""
+        path = self.folder / subfolder / name
+        if self.commit and not path.exists():
+            url = hub.hf_hub_url(
+                self.model_id, Path(subfolder, name).as_posix(), revision=self.commit
+            )
+            return str(hub.get_hf_file_metadata(url).etag)
+        if self.commit and path.is_symlink():
+            return path.readlink().name  # the cache names each blob by its hash
+        key = digest("model file", str(path), stamp_of(path))
+        if key not in memo:
+            size = path.stat().st_size
+            in_git = path.suffix in (".json", ".txt") and size < 10**7
+            memo[key] = hash_file(path, "sha1", b"blob %d\0" % size) if in_git else hash_file(path)
+        return str(memo[key])
+
+
+def _stamps(paths: Iterable[Path]) -> str:
+    # Not the change time: another job's hard link or chmod must not stop this one.
+    return digest([stamp_of(path)[:2] for path in paths])
+
+
+def _brief(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

@@ -1,0 +1,1 @@
+"""Buckets, frame choice, crop, flip and cache keys, as pure functions."""

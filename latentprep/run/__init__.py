@@ -1,0 +1,1 @@
+"""The main job: ranks, work claims, decode workers, encoding, writers and the merge."""

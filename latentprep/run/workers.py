@@ -1,0 +1,191 @@
+"""Decode processes that run ahead of the encoder, and are replaced when one dies.
+
+A DataLoader cannot replace a worker, and needs shared memory that containers often lack. This
+module imports no torch, so a worker starts in a fraction of a second.
+"""
+
+import multiprocessing
+import pickle
+import queue
+import signal
+import socket
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from latentprep.console import show_messages
+from latentprep.errors import Reason, Rejected, RunError
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class _End:
+    """Follows a task's last result, or a thread's last task."""
+
+    error: BaseException | None = None
+
+
+class WorkerPool(Generic[Task, Result]):
+    """Streams `(task, result)` for each result of `work(task)`, as tasks are claimed.
+
+    A task whose worker dies ends with a `Rejected` for its result. With no workers, `work` runs on
+    a thread. At most `capacity` results wait, and one more for each worker.
+    """
+
+    def __init__(
+        self,
+        work: Callable[[Task], Iterable[Result]],
+        claim: Callable[[], Task | None],
+        *,
+        num_workers: int,
+        capacity: int,
+        check: Callable[[], None],
+    ) -> None:
+        self._work, self._claim, self._check = work, claim, check
+        self._results: queue.Queue[tuple[Task, Result | Rejected] | _End] = queue.Queue(capacity)
+        self._closed = threading.Event()
+        self._processes = [_Process(work) for _ in range(num_workers)]
+        runners: list[Any] = [process.run for process in self._processes] or [work]
+        self._threads = [
+            threading.Thread(target=self._feed, args=(run,), daemon=True) for run in runners
+        ]
+
+    def __enter__(self) -> Iterator[tuple[Task, Result | Rejected]]:
+        for thread in self._threads:
+            thread.start()
+        return self._drain()
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        for process in self._processes:
+            process.close()
+        for thread in self._threads:
+            thread.join(timeout=1)
+
+    def _drain(self) -> Iterator[tuple[Task, Result | Rejected]]:
+        running = len(self._threads)
+        while running:
+            self._check()
+            try:
+                message = self._results.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                continue
+            if not isinstance(message, _End):
+                yield message
+            elif message.error:
+                raise message.error
+            else:
+                running -= 1
+
+    def _feed(self, run: Callable[[Task], Iterable[Result | Rejected]]) -> None:
+        try:
+            while not self._closed.is_set() and (task := self._claim()) is not None:
+                for result in run(task):
+                    self._put((task, result))
+        except BaseException as error:  # noqa: BLE001 - raised again by _drain
+            self._put(_End(error))
+        else:
+            self._put(_End())
+
+    def _put(self, message: tuple[Task, Result | Rejected] | _End) -> None:
+        while not self._closed.is_set():
+            try:
+                return self._results.put(message, timeout=_POLL_SECONDS)
+            except queue.Full:
+                continue
+        return None
+
+
+class _Process:
+    """One worker, started when it first has a task."""
+
+    def __init__(self, work: Callable[[Any], Iterable[Any]]) -> None:
+        self._work = work
+        self._lock = threading.Lock()
+        self._closed = False
+        self._process: multiprocessing.process.BaseProcess | None = None
+
+    def run(self, task: object) -> Iterator[Any]:
+        if self._process is None or not self._process.is_alive():
+            self._start()
+        try:
+            _send(self._stream, task)
+            while not isinstance(message := pickle.load(self._stream), _End):
+                yield message
+        except (EOFError, OSError, pickle.UnpicklingError):
+            yield Rejected(
+                f"its decoder died ({self._stop()}). If memory was short, lower "
+                "--dataloader_num_workers and run again. Otherwise export the file again.",
+                Reason.DECODER_CRASHED,
+            )
+        else:
+            if message.error:
+                raise message.error
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop()
+
+    def _start(self) -> None:
+        self._stop()
+        ours, theirs = socket.socketpair()
+        with self._lock, ours, theirs:
+            if self._closed:
+                raise RunError("The decode workers were stopped.")
+            # Spawned, since a fork would inherit CUDA's state and the other threads' locks.
+            context = multiprocessing.get_context("spawn")
+            self._process = context.Process(target=_serve, args=(self._work, theirs), daemon=True)
+            self._process.start()
+            self._stream = ours.makefile("rwb")
+        try:
+            pickle.load(self._stream)  # so that a failure to start is never blamed on a file
+        except (EOFError, OSError) as error:
+            raise RunError(
+                f"A decode worker could not start ({self._stop()}). See the messages above, or "
+                "use --dataloader_num_workers 0."
+            ) from error
+
+    def _stop(self) -> str:
+        """End the process, and say how it ended."""
+        with self._lock:
+            process, self._process = self._process, None
+            if process is None:
+                return "stopped"
+            process.kill()
+            process.join()
+        code = process.exitcode or 0
+        return signal.strsignal(-code) or f"signal {-code}" if code < 0 else f"status {code}"
+
+
+def _serve(work: Callable[[Any], Iterable[Any]], connection: socket.socket) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the rank decides what Ctrl-C does
+    show_messages()
+    stream = connection.makefile("rwb")
+    try:
+        _send(stream, "ready")
+        while True:
+            task = pickle.load(stream)
+            for message in _results_of(work, task):
+                _send(stream, message)
+    except (EOFError, ConnectionError):
+        return  # the rank is gone
+
+
+def _results_of(work: Callable[[Any], Iterable[Any]], task: object) -> Iterator[Any]:
+    try:
+        yield from work(task)
+    except Exception:  # noqa: BLE001 - raised again in the rank
+        yield _End(RuntimeError(f"A decode worker failed on {task}:\n{traceback.format_exc()}"))
+    else:
+        yield _End()
+
+
+def _send(stream: Any, message: object) -> None:
+    pickle.dump(message, stream, protocol=5)  # streams an array's memory, with no copy
+    stream.flush()

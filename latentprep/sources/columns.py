@@ -1,0 +1,77 @@
+"""Tell which columns of a table hold the paths and the captions."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from latentprep.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+Row = dict[str, object]
+
+
+def fold(name: str) -> str:
+    """Make "File Name", "file-name" and "file_name" equal."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """A wanted column. `asked` is the name that the user gave, and `default` stands in for it."""
+
+    flag: str
+    usual_names: tuple[str, ...]
+    asked: str | None
+    default: str
+
+    def candidates(self, header: Iterable[str]) -> list[str]:
+        header = list(header)
+        if self.asked in header:
+            return [name for name in header if name == self.asked]
+        wanted = {fold(name) for name in ([self.asked] if self.asked else self.usual_names)}
+        return [name for name in header if fold(name) in wanted]
+
+    def choose(self, table: Path, header: Sequence[str], rows: Sequence[Row]) -> list[str]:
+        """Return the column's name, or several names if no row fills more than one of them."""
+        found = self.candidates(header)
+        if not found:
+            raise self.not_found(table, header)
+        if all(sum(row.get(name) not in (None, "") for name in found) <= 1 for row in rows):
+            return found  # as with `image` for stills and `video` for clips
+        if self.asked is None and self.default in found:
+            logger.warning(
+                "%s: the columns %s all fit. Using %r, the default; %s picks another.",
+                *(table, _quoted(found), self.default, self.flag),
+            )
+            return [self.default]
+        raise UsageError(
+            f"{table}: the columns {_quoted(found)} all fit. Pick one with {self.flag}."
+        )
+
+    def not_found(self, table: Path, header: Sequence[str]) -> UsageError:
+        wanted = repr(self.asked) if self.asked else f"of the usual {_quoted(self.usual_names)}"
+        return UsageError(
+            f"{table}: has no column {wanted}. Its columns are {_quoted(header)}. "
+            f"Name the right one with {self.flag}, or add a header row."
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Columns:
+    caption: Column
+    media: Column
+
+    @classmethod
+    def of(cls, caption: str | None, media: str | None, default_caption: str) -> "Columns":
+        media_names = ("video", "image", "file_name", "media_path", "video_path", "image_path")
+        return cls(
+            Column("--caption_column", ("caption", "text", "prompt"), caption, default_caption),
+            Column("--video_column", media_names, media, "video"),
+        )
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:20])

@@ -1,0 +1,102 @@
+"""CSV and TSV, as programs and spreadsheets write them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from latentprep.errors import UsageError
+from latentprep.sources.columns import Columns, Row
+
+_DELIMITERS = ",\t;|"
+_MAX_TITLE_LINES = 50
+
+
+def parse_delimited(text: str, table: Path, columns: Columns) -> dict[str, Row]:
+    """Return the rows under their places in the file."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # captions have their own limit
+    start, delimiter, header = _find_header(text, table, columns)
+    wanted = columns.caption.candidates(header) + columns.media.candidates(header)
+    if len(set(wanted)) < len(wanted):
+        raise UsageError(f"{table}: two columns have the same name in line {start}. Rename one.")
+    try:
+        records = list(_records(text, table, start, delimiter, csv.QUOTE_MINIMAL))
+    except UsageError:
+        if delimiter != "\t":
+            raise
+        # Spreadsheets quote TSV cells, but scripts write quotation marks as they are.
+        records = list(_records(text, table, start, delimiter, csv.QUOTE_NONE))
+
+    rows: dict[str, Row] = {}
+    for line, cells in records:
+        # A cell under no name is the tail of a caption that was split, unless a name follows.
+        if any(cells[_named_width(header) :]):
+            raise UsageError(
+                f"{table}: line {line} has more cells than the header's {_named_width(header)}. "
+                f"Put double quotes around a caption that holds {delimiter!r}."
+            )
+        if any(cells) and cells != header:  # joined files repeat their header
+            rows[f"line {line}"] = dict.fromkeys(header, "") | dict(
+                zip(header, cells, strict=False)
+            )
+    return rows
+
+
+def _named_width(header: list[str]) -> int:
+    return max(position for position, name in enumerate(header, 1) if name)
+
+
+def _find_header(text: str, table: Path, columns: Columns) -> tuple[int, str, list[str]]:
+    """Return the line number, delimiter and cells of the first line that names both columns."""
+    lines = islice(enumerate(io.StringIO(text), 1), _MAX_TITLE_LINES)
+    splits = [
+        (number, delimiter, [cell.strip() for cell in cells])
+        for number, line in lines
+        for delimiter in _DELIMITERS
+        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    ]
+    if not any(any(cells) for _, _, cells in splits):
+        raise UsageError(f"{table}: is empty. It needs a header row, then a row for each file.")
+
+    def fit(split: tuple[int, str, list[str]]) -> int:
+        return sum(bool(column.candidates(split[2])) for column in (columns.caption, columns.media))
+
+    best = max(splits, key=fit)
+    if fit(best) == 2:
+        return best
+    if fit(best) == 0:
+        best = max((s for s in splits if s[0] == splits[0][0]), key=lambda split: len(split[2]))
+    lacking = columns.caption if columns.media.candidates(best[2]) else columns.media
+    raise lacking.not_found(table, best[2])
+
+
+def _records(
+    text: str, table: Path, header_line: int, delimiter: str, quoting: int
+) -> Iterator[tuple[int, list[str]]]:
+    """Yield the line number and cells of each record below the header."""
+    body = islice(io.StringIO(text), header_line, None)
+    padding = re.compile(r'(?<=[^"]") +$')  # after a closing quote, it trips the strict parser
+    reader = csv.reader(
+        (padding.sub("", line) for line in body),
+        delimiter=delimiter,
+        quoting=quoting,  # type: ignore[arg-type]
+        skipinitialspace=True,
+        strict=True,
+    )
+    # A stray quote that a later one closes would swallow the rows between them without an error.
+    name, mark = r"\.(mp4|mov|mkv|webm|avi|gif|jpe?g|png|webp)", re.escape(delimiter)
+    swallowed_row = re.compile(rf"\n[^\n]*{name}{mark}|{mark}\S*{name}\n", re.IGNORECASE)
+    line = header_line + 1
+    try:
+        for cells in reader:
+            if any("\n" in cell and swallowed_row.search(cell) for cell in cells):
+                raise csv.Error("it runs over the rows below")
+            yield line, [cell.strip() for cell in cells]
+            line = header_line + reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(
+            f"{table}: the quoting in line {line} is broken ({error}). Put double quotes around "
+            'the whole cell, and write a quote inside it as "".'
+        ) from error

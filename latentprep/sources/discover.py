@@ -1,0 +1,99 @@
+"""Find out how a dataset is laid out, and list it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from latentprep.errors import UsageError
+from latentprep.sources.columns import Columns
+from latentprep.sources.folders import Tree, is_media, read_folders, scan
+from latentprep.sources.item import Listing
+from latentprep.sources.lists import read_lists
+from latentprep.sources.tables import read_table
+
+_METADATA_NAMES = tuple(f"metadata.{kind}" for kind in ("csv", "jsonl", "parquet"))
+_CAPTION_LIST_NAMES = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
+_PATH_LIST_NAMES = ("videos.txt", "video.txt", "images.txt", "image.txt")
+
+
+def list_items(
+    root: Path, dataset_file: Path | None, columns: Columns, encoding: str | None = None
+) -> Listing:
+    if not root.is_dir():
+        raise UsageError(f"{root}: is not a folder. Point --data_root at the one with your clips.")
+    if dataset_file is None:
+        listing = _as_lists(root, columns, encoding) or _as_tree(root, columns, encoding)
+    else:
+        if not dataset_file.exists() and (root / dataset_file).exists():
+            dataset_file = root / dataset_file
+        items = read_table(root, dataset_file, columns, encoding)
+        listing = Listing(layout=str(dataset_file), items=items)
+    if not listing.items:
+        raise UsageError(
+            f"Found no clip or picture in {listing.layout}. Check --data_root and --dataset_file."
+        )
+    return listing
+
+
+def _as_lists(root: Path, columns: Columns, encoding: str | None) -> Listing | None:
+    """Read two list files: those that the column flags name, or else those of the usual names."""
+    files = {path.name.lower(): path for path in sorted(root.iterdir())}
+    both = (columns.caption, columns.media)
+    named = [root / (column.asked or column.default) for column in both]
+    if not any(path.is_file() for path in named) and files.keys() & _METADATA_NAMES:
+        return None
+    usual = [
+        next(
+            (files[name] for name in names if name in files and _is_list(files[name], files)), None
+        )
+        for names in (_CAPTION_LIST_NAMES, _PATH_LIST_NAMES)
+    ]
+    caption_file, path_file = (
+        path if path.is_file() else None if column.asked else fallback
+        for column, path, fallback in zip(both, named, usual, strict=True)
+    )
+    if caption_file and path_file:
+        items = read_lists(root, caption_file, path_file, encoding)
+        return Listing(layout=f"the lists {caption_file} and {path_file}", items=items)
+    if found := caption_file or path_file:
+        lacking, name = (both[1], "videos.txt") if caption_file else (both[0], "prompts.txt")
+        raise UsageError(
+            f"{root}: has the list {found.name}, but no {lacking.asked or name} to go with it. "
+            f"Name that list with {lacking.flag}, or remove {found.name} to use caption files."
+        )
+    return None
+
+
+def _is_list(path: Path, files: dict[str, Path]) -> bool:
+    """Beside video.mp4, video.txt is a caption."""
+    twins = (other for other in files.values() if other.stem.lower() == path.stem.lower())
+    return path.is_file() and not any(is_media(twin) for twin in twins)
+
+
+def _as_tree(root: Path, columns: Columns, encoding: str | None) -> Listing:
+    tree = scan(root)
+    if tables := _metadata_files(tree):
+        items = []
+        for table in tables:
+            prefix = "".join(f"{part}/" for part in table.parent.relative_to(root).parts)
+            listed = read_table(table.parent, table, columns, encoding)
+            items += [replace(item, source=prefix + item.source) for item in listed]
+        others = f" and {len(tables) - 1} more metadata files" if tables[1:] else ""
+        return Listing(layout=f"{tables[0]}{others}", items=items)
+    for column in (columns.caption, columns.media):
+        if column.asked:
+            raise UsageError(
+                f"{root / column.asked}: no such list file. {column.flag} names a file in "
+                "--data_root, or a column of the table that --dataset_file gives."
+            )
+    items = read_folders(root, tree, encoding)
+    return Listing(layout=f"{root}, with caption files beside the media", items=items)
+
+
+def _metadata_files(tree: Tree) -> list[Path]:
+    tables = []
+    for folder, names in tree.items():
+        found = [name for name in names if name.lower() in _METADATA_NAMES]
+        if len(found) > 1:
+            raise UsageError(f"{folder}: has {' and '.join(found)}. Pick one with --dataset_file.")
+        tables += [folder / name for name in found]
+    return tables

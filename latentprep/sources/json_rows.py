@@ -1,0 +1,85 @@
+"""JSON and JSON Lines."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from latentprep.errors import UsageError
+from latentprep.sources.columns import Columns, Row
+from latentprep.sources.item import MAX_NESTING
+
+_SPACE = re.compile(r"\s*")
+
+
+def parse_json(text: str, table: Path, columns: Columns) -> dict[str, Row]:
+    """Return the rows under their places in the file."""
+    values = list(_values(text, table))
+    rows = {f"row {number} (line {line})": value for number, (line, value) in enumerate(values, 1)}
+    if len(values) == 1:
+        listed = _unwrap(values[0][1], columns)
+        rows = {f"row {number}": row for number, row in enumerate(listed, 1)}
+    for place, row in rows.items():
+        if not isinstance(row, dict):
+            example = '{"video": "a.mp4", "caption": "a cat"}'
+            raise UsageError(f"{table}: {place} is not an object. Write it like {example}.")
+    return rows
+
+
+def _unwrap(document: Any, columns: Columns) -> list[Any]:
+    """Find the rows in a document that is not one row a line."""
+    if isinstance(document, list):
+        return document
+    if not isinstance(document, dict) or columns.media.candidates(document):
+        return [document]
+    tables = [v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if len(tables) == 1:  # {"data": [...]}
+        return tables[0]
+    if all("." in key for key in document):  # {"a.mp4": "a cat"}
+        media, caption = (c.asked or c.default for c in (columns.media, columns.caption))
+        return [
+            {media: key} | (value if isinstance(value, dict) else {caption: value})
+            for key, value in document.items()
+        ]
+    return [document]
+
+
+def _values(text: str, table: Path) -> Iterator[tuple[int, Any]]:
+    """Yield each top-level value with its line number."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        if len(fields) < len(pairs):
+            raise UsageError(f"{table}: an object from line {line} on repeats a key. Remove one.")
+        return fields
+
+    def too_deep() -> UsageError:
+        return UsageError(f"{table}: line {line} nests over {MAX_NESTING} levels deep. Flatten it.")
+
+    # Numbers stay as they were written: a caption of 1.50 is not 1.5.
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=unique)
+    line, previous, end = 1, 0, 0
+    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", previous, start)
+        previous = start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise UsageError(
+                f"{table}: is not valid JSON in line {error.lineno}, column {error.colno} "
+                f"({error.msg}). Correct or remove that line."
+            ) from error
+        except RecursionError as error:
+            raise too_deep() from error
+        if _depth(value) > MAX_NESTING:
+            raise too_deep()
+        yield line, value
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [node for node in level if isinstance(node, dict | list)]:
+        depth += 1
+        level = [child for n in level for child in (n.values() if isinstance(n, dict) else n)]
+    return depth

@@ -1,0 +1,35 @@
+"""Two list files: a caption on each line of one, and a path on each line of the other."""
+
+from pathlib import Path
+
+from latentprep.errors import UsageError
+from latentprep.sources.item import Item, make_item
+from latentprep.sources.text import read_text
+
+
+def read_lists(root: Path, caption_file: Path, path_file: Path, encoding: str | None) -> list[Item]:
+    caption_lines, path_lines = _lines(caption_file, encoding), _lines(path_file, encoding)
+    entries = [line for line in path_lines if line]
+    for captions in _readings(caption_lines, path_lines):
+        if len(captions) == len(entries):
+            return [make_item(root, *pair) for pair in zip(entries, captions, strict=True)]
+    raise UsageError(
+        f"{caption_file} has {sum(map(bool, caption_lines))} captions, but {path_file} has "
+        f"{len(entries)} paths. They pair line by line, so add or remove lines until they agree."
+    )
+
+
+def _lines(path: Path, encoding: str | None) -> list[str]:
+    # Not splitlines, which also splits at characters that a caption may hold.
+    lines = read_text(path, encoding).split("\n")
+    return [line.strip() for line in (lines if lines[-1] else lines[:-1])]
+
+
+def _readings(caption_lines: list[str], path_lines: list[str]) -> list[list[str]]:
+    """Return the captions under each meaning that blank lines may have, likeliest first."""
+    last = max((number for number, line in enumerate(caption_lines, 1) if line), default=0)
+    readings = [[line for line in caption_lines if line], caption_lines[:last], caption_lines]
+    if len(caption_lines) == len(path_lines):  # two columns of one sheet, with blank rows
+        rows = zip(caption_lines, path_lines, strict=True)
+        readings.append([caption for caption, entry in rows if caption or entry])
+    return readings

@@ -1,0 +1,71 @@
+"""A table of any supported format becomes items. Its content tells the format."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from latentprep.errors import Reason, Rejected, UsageError
+from latentprep.sources.columns import Columns, Row
+from latentprep.sources.delimited import parse_delimited
+from latentprep.sources.item import Item, make_item
+from latentprep.sources.json_rows import parse_json
+from latentprep.sources.parquet import read_parquet
+from latentprep.sources.text import read_text
+
+_WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_JSON_START = re.compile(r'\s*(\{|\[\s*[\[\]{"])')
+
+
+def read_table(root: Path, table: Path, columns: Columns, encoding: str | None) -> list[Item]:
+    """Read a table whose paths are relative to `root`."""
+    places = _read_rows(table, columns, encoding)
+    if not places:
+        return []
+    rows = list(places.values())
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    media_names = columns.media.choose(table, header, rows)
+    caption_names = columns.caption.choose(table, header, rows)
+
+    items = []
+    for place, row in places.items():
+        entry = _as_text(_cell(row, media_names), table, place).strip()
+        cell = _cell(row, caption_names)
+        for value in (cell or [None]) if isinstance(cell, list) else [cell]:
+            item = make_item(root, entry, _as_text(value, table, place))
+            if not entry:
+                problem = Rejected("names no file. Fill in or remove the row.", Reason.MISSING)
+                item = replace(item, source=f"{table.name}, {place}", problem=problem)
+            items.append(item)
+    return items
+
+
+def _read_rows(table: Path, columns: Columns, encoding: str | None) -> dict[str, Row]:
+    try:
+        with table.open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise UsageError(f"{table}: cannot be read ({error.strerror}). Check the path.") from error
+    if magic == b"PAR1":
+        return read_parquet(table, columns)
+    if magic in _WORKBOOK_MAGIC:
+        raise UsageError(f"{table}: is a workbook or an archive. Save the sheet as CSV UTF-8.")
+    text = read_text(table, encoding)
+    is_json = table.suffix.lower() in (".json", ".jsonl") or _JSON_START.match(text)
+    return (parse_json if is_json else parse_delimited)(text, table, columns)
+
+
+def _cell(row: Row, names: list[str]) -> object:
+    return next((row[name] for name in names if row.get(name) not in (None, "")), None)
+
+
+def _as_text(value: object, table: Path, place: str) -> str:
+    if value is None or value != value:  # pandas writes a missing value as NaN
+        return ""
+    if isinstance(value, bool | int | float):
+        return str(value).lower()
+    if not isinstance(value, str):
+        raise UsageError(
+            f"{table}: {place} holds a {type(value).__name__} where a path or a caption belongs. "
+            "Pick text columns with --video_column and --caption_column."
+        )
+    return value

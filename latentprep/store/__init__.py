@@ -1,0 +1,1 @@
+"""The output folder: names, atomic writes, the index and the manifest."""

@@ -1,0 +1,137 @@
+"""An output folder: who may write to it, and how its manifest is replaced."""
+
+import filecmp
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from latentprep import __version__
+from latentprep.errors import RunError, UsageError
+from latentprep.marker import EMPTY_CAPTION_LINE, GENERATOR, INFO_FILE, is_output_folder
+from latentprep.store.files import json_lines, read_json_lines, stage
+from latentprep.store.index import INDEX_FOLDER, Index
+from latentprep.store.memo import Memo
+from latentprep.store.rows import Row, named_paths
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "data.jsonl"
+REJECTED_FILE = "rejected.jsonl"
+
+_CAPTION_LIST, _PATH_LIST = "prompts.txt", "videos.txt"
+_TOP_FILES = (MANIFEST_FILE, REJECTED_FILE, INFO_FILE, _CAPTION_LIST, _PATH_LIST)
+
+
+class OutputFolder:
+    """Use `open`, which holds the folder's lock."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        if not (root / INFO_FILE).exists():
+            self._replace({INFO_FILE: _info_bytes({})})  # marks an unfinished folder as ours
+        self.index = Index(root)
+        self.memo = Memo(root / INDEX_FOLDER / "memo.jsonl")
+
+    @classmethod
+    @contextmanager
+    def open(cls, root: Path) -> Iterator["OutputFolder"]:
+        lock = filelock.FileLock(root / INDEX_FOLDER / "lock", timeout=0)
+        try:
+            _check_is_ours(root)
+            (root / INDEX_FOLDER).mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise RunError(
+                f"{root}: another job is writing here. Wait for it, or use another --output_dir."
+            ) from error
+        except OSError as error:
+            raise RunError(
+                f"{root}: cannot be written to ({error.strerror}). Use another --output_dir."
+            ) from error
+        try:
+            yield cls(root)
+        finally:
+            lock.release()
+
+    def rows(self) -> Iterator[Row]:
+        return read_json_lines(self.root / MANIFEST_FILE)
+
+    def withdraw_broken_rows(self) -> None:
+        """Unlist the rows whose files are lost or about to be replaced."""
+
+        def is_whole(row: Row) -> bool:
+            return all(map(self.index.vouches_for, named_paths(row)))
+
+        if not all(map(is_whole, self.rows())):
+            self._replace(_listings(list(filter(is_whole, self.rows()))))
+
+    def publish(self, rows: Sequence[Row], rejected: Iterable[Row], info: dict[str, Any]) -> None:
+        """Replace the manifest. The files that its rows name must be in place."""
+        extras = {REJECTED_FILE: json_lines(rejected), INFO_FILE: _info_bytes(info)}
+        self._replace(extras | _listings(rows))
+
+    def _replace(self, contents: dict[str, Iterable[bytes]]) -> None:
+        """Write all the files first, then rename those that differ, in order."""
+        changed = {}
+        for name, chunks in contents.items():
+            path = self.root / name
+            partial = stage(path, chunks, self.root / INDEX_FOLDER)
+            filecmp.clear_cache()
+            is_same = path.exists() and filecmp.cmp(path, partial, shallow=False)
+            # The two lists pair by position, so a new one must never lie beside an old one.
+            if name == _PATH_LIST and _CAPTION_LIST in changed:
+                is_same = False
+            if is_same:
+                partial.unlink()
+            else:
+                changed[name] = partial
+        if _CAPTION_LIST in changed:
+            (self.root / _PATH_LIST).unlink(missing_ok=True)
+        for name, partial in changed.items():
+            partial.replace(self.root / name)
+
+
+def _check_is_ours(root: Path) -> None:
+    if not is_output_folder(root):
+        for name in _TOP_FILES:
+            if (root / name).exists():
+                raise UsageError(
+                    f"{root / name}: was not written by latentprep, and would be replaced. "
+                    "Use a new --output_dir."
+                )
+        return
+    try:
+        version = int(json.loads((root / INFO_FILE).read_bytes())["format_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(
+            f"{root / INFO_FILE}: is damaged. Restore it, or use a new --output_dir."
+        ) from error
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{root}: has format version {version}, and this latentprep knows {FORMAT_VERSION}. "
+            "Upgrade latentprep, or use a new --output_dir."
+        )
+
+
+def _info_bytes(info: dict[str, Any]) -> Iterable[bytes]:
+    header = {"generator": GENERATOR, "version": __version__, "format_version": FORMAT_VERSION}
+    return [json.dumps(header | info, indent=2).encode(), b"\n"]
+
+
+def _listings(rows: Sequence[Row]) -> dict[str, Iterable[bytes]]:
+    captions = (" ".join(row["prompt"].splitlines()) or EMPTY_CAPTION_LINE for row in rows)
+    return {
+        _CAPTION_LIST: (f"{caption}\n".encode() for caption in captions),
+        _PATH_LIST: (f"{_listed_path(row)}\n".encode() for row in rows),
+        MANIFEST_FILE: json_lines(rows),
+    }
+
+
+def _listed_path(row: Row) -> str:
+    # Trainers find the tensors by this path's stem, whether or not the file was saved.
+    return (
+        f"images/{row['id']}.png" if row["origin"]["kind"] == "still" else f"videos/{row['id']}.mp4"
+    )

@@ -1,0 +1,98 @@
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+from diffusers import AutoencoderKLCogVideoX
+from hypothesis import settings
+from transformers import AutoTokenizer, T5Config, T5EncoderModel
+
+from latentprep.cli.main import main
+from latentprep.media import container, pictures
+from latentprep.models.weights import StoredWeights
+from tests.jobs import SMALL_BUCKETS, Run, words, write_dataset
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A CogVideoX folder with the real classes, tiny and with seeded weights."""
+    folder = tmp_path_factory.mktemp("checkpoint")
+    torch.manual_seed(0)
+    AutoencoderKLCogVideoX(
+        block_out_channels=(8,) * 4,
+        layers_per_block=1,
+        norm_num_groups=2,
+        scaling_factor=0.7,
+        sample_height=96,
+        sample_width=160,
+    ).save_pretrained(folder / "vae")
+    config = T5Config(d_model=16, d_kv=4, d_ff=32, num_layers=1, num_heads=2)
+    T5EncoderModel(config).save_pretrained(folder / "text_encoder")
+    AutoTokenizer.from_pretrained("google/flan-t5-small").save_pretrained(folder / "tokenizer")
+    return folder
+
+
+@pytest.fixture
+def own_checkpoint(checkpoint, tmp_path):
+    """A copy to change."""
+    return shutil.copytree(checkpoint, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def three_clips(tmp_path_factory):
+    return write_dataset(tmp_path_factory.mktemp("clips"), 3)
+
+
+@pytest.fixture
+def root(three_clips, tmp_path):
+    """Three listed clips, free to change."""
+    return shutil.copytree(three_clips, tmp_path / "data")
+
+
+@pytest.fixture
+def prepare(checkpoint, tmp_path, capsys):
+    """Run the command in this process. Later flags override the first ones."""
+
+    def run(root, *flags, out=tmp_path / "out", tensors=True):
+        arguments = ["prepare --data_root", root, "--output_dir", out, SMALL_BUCKETS]
+        arguments += ["--device cpu --dataloader_num_workers 0"]
+        if tensors:
+            arguments += ["--save_latents_and_embeddings --model_id", checkpoint]
+        capsys.readouterr()
+        try:
+            status = main(words([*arguments, *flags]))
+        except SystemExit as exit_:
+            status = exit_.code
+        return Run(status, "".join(capsys.readouterr()), out)
+
+    return run
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the networks that are loaded, what goes through them, and the media opened."""
+    counts = Counter()
+    load = StoredWeights.load
+
+    def counting_load(self, network_class, dtype):
+        counts["models"] += 1
+        return load(self, network_class, dtype)
+
+    def count(owner, method, name, amount):
+        original = getattr(owner, method)
+
+        def counting(*args, **kwargs):
+            counts[name] += amount(*args)
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, method, counting)
+
+    monkeypatch.setattr(StoredWeights, "load", counting_load)
+    count(AutoencoderKLCogVideoX, "_encode", "latents", lambda _, pixels: len(pixels))
+    count(T5EncoderModel, "forward", "captions", lambda _, ids: len(ids))
+    count(container, "_main_stream", "opened", lambda _: 1)
+    count(pictures, "_open", "opened", lambda _: 1)
+    return counts
