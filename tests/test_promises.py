@@ -147,7 +147,7 @@ class TestNothingStale:
 class TestNothingTwice:
     def test_a_rerun_loads_no_model_and_reads_no_source(self, root, prepare, work, monkeypatch):
         (root / "2.mkv").write_bytes(b"not a video")
-        holed = write_video(root / "1.mkv", noise(1, 17), H264)
+        holed = write_video(root / "1.mkv", noise(1, 17), f"{H264} -bf 0")
         data = bytearray(holed.read_bytes())
         data[-1500:-1100] = b"\xff" * 400
         holed.write_bytes(data)

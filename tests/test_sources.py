@@ -152,7 +152,7 @@ def test_western_text_is_read_with_a_warning(tmp_path, caplog, text):
         ("żółta łódź płynie", "cp1250"),
         ("猫が窓に座っている", "shift_jis"),
         ("カメラ", "shift_jis"),
-        ("一只猫", "gbk"),
+        ("窗台上的猫", "gbk"),
         ("一隻貓坐在窗台上", "big5"),
         ("고양이", "euc_kr"),
         ("قطة على النافذة", "cp1256"),

@@ -186,7 +186,7 @@ def test_hdr_and_wide_gamut_come_back_in_standard_range(tmp_path, transfer):
     assert frames[1, 32, -4].min() > 220  # white stays bright
     for seen, true in zip(corners_of(frames[0]), CORNERS, strict=True):
         (hue, saturation, value), truth = colorsys.rgb_to_hsv(*seen), colorsys.rgb_to_hsv(*true)
-        assert hue == pytest.approx(truth[0], abs=0.03)  # zscale applies HLG's gamma per channel
+        assert hue == pytest.approx(truth[0], abs=0.02)
         assert saturation > 0.85 * truth[1]
         assert value == pytest.approx(truth[2], rel=0.1)
 

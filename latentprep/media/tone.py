@@ -21,7 +21,6 @@ _TO_BT709 = {
         [-0.0196, -0.0786, 1.0983],
     ],
 }
-_BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
 _SDR_GAMMA = 2.4
 _WHITE_NITS = 203
 _PEAK = 1000 / _WHITE_NITS  # light is counted in multiples of diffuse white
@@ -37,9 +36,6 @@ def to_standard_range(
 ) -> NDArray[np.uint8]:
     """Convert full-range 16-bit RGB to 8-bit RGB with BT.709 primaries."""
     light_HWC = _light_table(transfer)[signal_HWC]
-    if transfer == TRANSFER_HLG:
-        # HLG records scene light, which a 1000-nit display shows with a system gamma of 1.2.
-        light_HWC *= (_PEAK * (light_HWC @ _BT2020_LUMINANCE) ** 0.2)[..., None]
     if primaries in _TO_BT709:
         light_HWC = light_HWC @ np.array(_TO_BT709[primaries], np.float32).T
     if transfer in (TRANSFER_PQ, TRANSFER_HLG):
@@ -69,7 +65,9 @@ def _light_table(transfer: int) -> NDArray[np.float32]:
         light = ratio ** (1 / 0.1593017578125) * 10_000 / _WHITE_NITS
     elif transfer == TRANSFER_HLG:
         upper = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-        light = np.where(signal <= 0.5, signal**2 / 3, upper)
+        # HLG records scene light, which a 1000-nit display shows with a gamma of 1.2. As in
+        # FFmpeg's zscale, that goes on each channel.
+        light = _PEAK * np.where(signal <= 0.5, signal**2 / 3, upper) ** 1.2
     else:
         light = signal**_SDR_GAMMA
     return light.astype(np.float32)

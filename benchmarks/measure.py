@@ -1,0 +1,54 @@
+"""What the benchmarks share: test clips, and measurements in a fresh process."""
+
+import multiprocessing
+import subprocess
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import imageio_ffmpeg
+
+
+@dataclass(frozen=True)
+class Cost:
+    cpu_seconds: float
+    peak_megabytes: float  # above the idle process
+
+
+def make_clip(path: Path, size: str, frames: int = 200, hue: int = 0) -> Path:
+    """Write busy H.264, with x264's default pattern of B-frames and keyframes."""
+    source = f"testsrc2=size={size}:rate=30,hue=h={hue}"
+    encoding = (
+        f"-frames:v {frames} -c:v libx264 -preset veryfast -pix_fmt yuv420p -colorspace bt709"
+    )
+    command = f"-v error -f lavfi -i {source} {encoding}".split()
+    subprocess.run([imageio_ffmpeg.get_ffmpeg_exe(), *command, path], check=True)
+    return path
+
+
+def cost_of(work: Callable[[], object], repeats: int = 3) -> Cost:
+    """Run `work` in a fresh process, and return its least CPU time and its peak memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_measure, work, repeats).result()
+
+
+def _measure(work: Callable[[], object], repeats: int) -> Cost:
+    idle = _status_megabytes("VmRSS")
+    seconds = []
+    for _ in range(repeats):
+        start = time.process_time()
+        work()
+        seconds.append(time.process_time() - start)
+    return Cost(min(seconds), _status_megabytes("VmHWM") - idle)
+
+
+def _status_megabytes(name: str) -> float:
+    # Not getrusage, whose peak is inherited from the parent.
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields[name].split()[0]) * 1024 / 1e6
+
+
+def print_row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
