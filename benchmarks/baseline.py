@@ -15,13 +15,14 @@ from latentprep.models.demo import TEXT_MODEL_ID, VAE_CONFIG
 from latentprep.plan.clip import Shape
 
 
-def read_clip(path: Path, shape: Shape) -> torch.Tensor:
+def read_clip(path: Path, shape: Shape, lean: bool = True) -> torch.Tensor:
     """Decode the needed frames at full size and resize them. Returns [F, 3, H, W] in 0..255."""
     num_frames, height, width = shape
     reader = decord.VideoReader(str(path))
     indices = range(0, len(reader), len(reader) // num_frames)[:num_frames]
     frames_FCHW = torch.from_numpy(reader.get_batch(list(indices)).asnumpy()).permute(0, 3, 1, 2)
-    # A frame at a time, which is this method at its fastest and leanest.
+    if not lean:  # cogvideox-factory turns the whole clip into floats first
+        frames_FCHW = frames_FCHW.float().contiguous()
     return torch.stack([resize(frame.float(), [height, width]) for frame in frames_FCHW])
 
 

@@ -1,10 +1,8 @@
-"""Time the main job against the baseline, on Linux: python -m benchmarks.main_job"""
+"""Time the main job against the baseline, on Linux: python -m benchmarks.main_job [PART...]"""
 
 import contextlib
 import io
 import re
-import shutil
-import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -15,7 +13,7 @@ from diffusers import AutoencoderKLCogVideoX
 from transformers import AutoTokenizer, T5EncoderModel
 
 from benchmarks import baseline
-from benchmarks.measure import cost_of, make_clip, print_row
+from benchmarks.measure import cost_of, make_clip, print_row, run_parts
 from latentprep.cli.main import main as latentprep
 from latentprep.data.catalog import read_clip
 from latentprep.media.info import Decoder
@@ -42,9 +40,9 @@ def our_read(path: Path, decoder: Decoder) -> object:
     return read_clip(source, plan_clip(source.info, rules, Random(0)), decoder, threads=1)
 
 
-def baseline_read(path: Path) -> object:
+def baseline_read(path: Path, lean: bool) -> object:
     torch.set_num_threads(1)  # idle threads spin, which would count against it
-    return baseline.read_clip(path, FULL_SHAPE)
+    return baseline.read_clip(path, FULL_SHAPE, lean)
 
 
 def our_job(root: Path, out: Path, model: str | Path) -> tuple[float, dict[str, float]]:
@@ -63,25 +61,38 @@ def our_job(root: Path, out: Path, model: str | Path) -> tuple[float, dict[str, 
 def compare_decoding(folder: Path) -> None:
     for name, size in (("1080p", "1920x1080"), ("4K", "3840x2160")):
         path = make_clip(folder / f"{name}.mp4", size)
-        plain = cost_of(partial(baseline_read, path))
-        for decoder in ("pyav", "decord"):
-            ours = cost_of(partial(our_read, path, decoder))
+        plain = cost_of(partial(baseline_read, path, lean=False))
+        lean = cost_of(partial(baseline_read, path, lean=True))
+        ours = cost_of(partial(our_read, path, "pyav"))
+        by_decord = cost_of(partial(our_read, path, "decord"))
+        for label, theirs, mine in (
+            ("", plain, ours),
+            (", against the lean baseline", lean, ours),
+            (", with `--decoder decord`", plain, by_decord),
+        ):
             print_row(
-                f"{name} to 49x480x720, {decoder}: CPU time, peak memory",
-                *(f"{c.cpu_seconds:.2f} s, {c.peak_megabytes:.0f} MB" for c in (plain, ours)),
-                f"{plain.cpu_seconds / ours.cpu_seconds:.1f}x",
+                f"{name} to 49x480x720{label}: CPU time, peak memory",
+                *(f"{c.cpu_seconds:.2f} s, {c.peak_megabytes:.0f} MB" for c in (theirs, mine)),
+                f"{theirs.cpu_seconds / mine.cpu_seconds:.1f}x",
             )
+
+
+def make_dataset(root: Path) -> dict[Path, str]:
+    root.mkdir()
+    clip, captions = make_clip(root / "00.mp4", "1920x1080").read_bytes(), {}
+    for number in range(NUM_CLIPS):
+        path = root / f"{number:02}.mp4"
+        # An empty box at the end makes each file's content differ, so that none is reused.
+        path.write_bytes(clip + b"\0\0\0\x08free" * number)
+        captions[path] = f"A moving test pattern, number {number}."
+        path.with_suffix(".txt").write_text(captions[path])
+    return captions
 
 
 def compare_jobs(folder: Path) -> None:
     root = folder / "clips"
-    root.mkdir()
-    captions = {}
-    for number in range(NUM_CLIPS):
-        path = make_clip(root / f"{number:02}.mp4", "1920x1080", hue=15 * number)
-        captions[path] = f"A test pattern, with its hues turned by {15 * number} degrees."
-        path.with_suffix(".txt").write_text(captions[path])
-    model = _real_size_checkpoint(folder / "model")  # this also finishes imports and downloads
+    captions = make_dataset(root)
+    T5EncoderModel.from_pretrained(TEXT_MODEL_ID)  # downloads are start-up
 
     start = time.perf_counter()
     baseline.prepare(captions, SMALL_SHAPE, folder / "baseline")
@@ -93,12 +104,16 @@ def compare_jobs(folder: Path) -> None:
         ours, _ = our_job(root, folder / "ours", "demo")
         print_row(f"{label}: wall time", f"{plain:.1f} s", f"{ours:.2f} s", f"{plain / ours:.1f}x")
 
-    shutil.rmtree(folder / "ours")
-    _, seconds = our_job(root, folder / "ours", model)
+
+def measure_waiting(folder: Path) -> None:
+    make_dataset(folder / "clips")
+    _, seconds = our_job(folder / "clips", folder / "ours", _real_size_checkpoint(folder / "model"))
     waiting = seconds["waiting for frames"] + seconds["waiting for writers"]
     loop = waiting + seconds["VAE"]
     share = f"{waiting:.1f} s of {loop:.1f} s"
-    print_row("The same, real-size VAE: the encoder waits", "", share, f"{waiting / loop:.1%}")
+    print_row(
+        f"{NUM_CLIPS} clips, real-size VAE: the encoder waits", "", share, f"{waiting / loop:.1%}"
+    )
 
 
 def _real_size_checkpoint(folder: Path) -> Path:
@@ -109,13 +124,5 @@ def _real_size_checkpoint(folder: Path) -> Path:
     return folder
 
 
-def main() -> None:
-    print_row("Work", "Baseline", "latentprep", "Ratio")
-    print_row(*["---"] * 4)
-    with tempfile.TemporaryDirectory() as folder:
-        compare_decoding(Path(folder))
-        compare_jobs(Path(folder))
-
-
 if __name__ == "__main__":
-    main()
+    run_parts({"decoding": compare_decoding, "jobs": compare_jobs, "waiting": measure_waiting})

@@ -2,6 +2,8 @@
 
 import multiprocessing
 import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -17,9 +19,9 @@ class Cost:
     peak_megabytes: float  # above the idle process
 
 
-def make_clip(path: Path, size: str, frames: int = 200, hue: int = 0) -> Path:
+def make_clip(path: Path, size: str, frames: int = 200) -> Path:
     """Write busy H.264, with x264's default pattern of B-frames and keyframes."""
-    source = f"testsrc2=size={size}:rate=30,hue=h={hue}"
+    source = f"testsrc2=size={size}:rate=30"
     encoding = (
         f"-frames:v {frames} -c:v libx264 -preset veryfast -pix_fmt yuv420p -colorspace bt709"
     )
@@ -48,6 +50,17 @@ def _status_megabytes(name: str) -> float:
     # Not getrusage, whose peak is inherited from the parent.
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(fields[name].split()[0]) * 1024 / 1e6
+
+
+def run_parts(parts: dict[str, Callable[[Path], None]]) -> None:
+    """Print a table of the parts that the command line names, or of all."""
+    if unknown := set(sys.argv[1:]) - parts.keys():
+        raise SystemExit(f"{', '.join(unknown)}: no such part. Use any of {', '.join(parts)}.")
+    print_row("Work", "Baseline", "latentprep", "Ratio")
+    print_row(*["---"] * 4)
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Path(folder))
 
 
 def print_row(*cells: str) -> None:

@@ -1,8 +1,8 @@
-import multiprocessing
 import os
 import signal
 import time
 
+import psutil
 import pytest
 
 from latentprep.errors import Rejected
@@ -33,13 +33,13 @@ def test_a_dead_worker_costs_one_task_and_is_replaced():
         seen = [(task, r.reason.value if isinstance(r, Rejected) else r) for task, r in results]
 
     assert seen == [(1, 1), (1, -1), (2, 4), (2, "decoder_crashed"), (3, 9), (3, -9)]
-    assert not multiprocessing.active_children()
+    assert not psutil.Process().children()
 
 
 def test_an_exception_in_a_worker_is_raised_with_its_task():
     with pytest.raises(RuntimeError, match=r"(?s)failed on 99.*a bug"), pool([99], 1) as results:
         list(results)
-    assert not multiprocessing.active_children()
+    assert not psutil.Process().children()
 
 
 def test_workers_claim_little_ahead_of_the_reader():

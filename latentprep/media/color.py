@@ -45,9 +45,9 @@ class RgbScaler:
             frame.colorspace = _matrix_of(frame)
         if frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
             frame = _on_white(frame)
+        # To planar RGB: packed takes three times as long, and FFmpeg 8.1 garbles it at 16 bits.
         if not tone.is_needed(transfer, primaries):
-            return cast(NDArray[np.uint8], self._scale(frame, "rgb24").to_ndarray())
-        # Planar, since FFmpeg 8.1 garbles packed 16-bit RGB under FULL_CHR_H_INT.
+            return _interleave(self._scale(frame, "gbrp"))
         signal_HWC = cast(NDArray[np.uint16], self._scale(frame, "gbrp16le").to_ndarray())
         return tone.to_standard_range(signal_HWC, transfer, primaries)
 
@@ -65,6 +65,14 @@ class RgbScaler:
                 f"{frame.colorspace}: {error.strerror}). Export it as H.264 in BT.709.",
                 Reason.UNSUPPORTED,
             ) from error
+
+
+def _interleave(frame: av.VideoFrame) -> NDArray[np.uint8]:
+    green, blue, red = (
+        np.frombuffer(cast(bytes, plane), np.uint8).reshape(frame.height, -1)[:, : frame.width]
+        for plane in frame.planes
+    )
+    return np.stack([red, green, blue], axis=-1)
 
 
 def _matrix_of(frame: av.VideoFrame) -> int:

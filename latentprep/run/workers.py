@@ -4,11 +4,12 @@ A DataLoader cannot replace a worker, and needs shared memory that containers of
 module imports no torch, so a worker starts in a fraction of a second.
 """
 
-import multiprocessing
+import os
 import pickle
 import queue
 import signal
-import socket
+import subprocess
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,8 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
+_HANG_UPS = (EOFError, OSError, pickle.UnpicklingError)
+_WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
 
 
 @dataclass(frozen=True)
@@ -109,18 +112,17 @@ class _Process:
         self._work = work
         self._lock = threading.Lock()
         self._closed = False
-        self._process: multiprocessing.process.BaseProcess | None = None
+        self._child: subprocess.Popen[bytes] | None = None
 
     def run(self, task: object) -> Iterator[Any]:
-        if self._process is None or not self._process.is_alive():
-            self._start()
+        child = self._child if self._child and self._child.poll() is None else self._start()
         try:
-            _send(self._stream, task)
-            while not isinstance(message := pickle.load(self._stream), _End):
+            _send(child.stdin, task)
+            while not isinstance(message := _receive(child.stdout), _End):
                 yield message
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except _HANG_UPS:
             yield Rejected(
-                f"its decoder died ({self._stop()}). If memory was short, lower "
+                f"its decoder died ({_reap(child)}). If memory was short, lower "
                 "--dataloader_num_workers and run again. Otherwise export the file again.",
                 Reason.DECODER_CRASHED,
             )
@@ -129,52 +131,55 @@ class _Process:
                 raise message.error
 
     def close(self) -> None:
-        self._closed = True
-        self._stop()
+        with self._lock:
+            self._closed = True
+            if self._child:
+                _reap(self._child)
 
-    def _start(self) -> None:
-        self._stop()
-        ours, theirs = socket.socketpair()
-        with self._lock, ours, theirs:
+    def _start(self) -> "subprocess.Popen[bytes]":
+        with self._lock:
             if self._closed:
                 raise RunError("The decode workers were stopped.")
-            # Spawned, since a fork would inherit CUDA's state and the other threads' locks.
-            context = multiprocessing.get_context("spawn")
-            self._process = context.Process(target=_serve, args=(self._work, theirs), daemon=True)
-            self._process.start()
-            self._stream = ours.makefile("rwb")
+            # A fresh interpreter: a fork would inherit CUDA's state and other threads' locks, and
+            # multiprocessing's spawn would import the caller's script again.
+            child = self._child = subprocess.Popen(
+                [sys.executable, "-c", f"from {__name__} import serve; serve()"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **_WORKER_ENVIRONMENT},
+            )
         try:
-            pickle.load(self._stream)  # so that a failure to start is never blamed on a file
-        except (EOFError, OSError) as error:
+            _send(child.stdin, self._work)
+            _receive(child.stdout)  # so that a failure to start is never blamed on a file
+        except _HANG_UPS as error:
             raise RunError(
-                f"A decode worker could not start ({self._stop()}). See the messages above, or "
+                f"A decode worker could not start ({_reap(child)}). See the messages above, or "
                 "use --dataloader_num_workers 0."
             ) from error
-
-    def _stop(self) -> str:
-        """End the process, and say how it ended."""
-        with self._lock:
-            process, self._process = self._process, None
-            if process is None:
-                return "stopped"
-            process.kill()
-            process.join()
-        code = process.exitcode or 0
-        return signal.strsignal(-code) or f"signal {-code}" if code < 0 else f"status {code}"
+        return child
 
 
-def _serve(work: Callable[[Any], Iterable[Any]], connection: socket.socket) -> None:
+def _reap(child: "subprocess.Popen[bytes]") -> str:
+    """End a process, and say how it ended."""
+    child.kill()
+    code = child.wait()
+    return (signal.strsignal(-code) or f"signal {-code}") if code < 0 else f"status {code}"
+
+
+def serve() -> None:
+    """A worker's whole life."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the rank decides what Ctrl-C does
     show_messages()
-    stream = connection.makefile("rwb")
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a library that prints must not write into the replies
     try:
-        _send(stream, "ready")
+        work = _receive(requests)
+        _send(replies, "ready")
         while True:
-            task = pickle.load(stream)
-            for message in _results_of(work, task):
-                _send(stream, message)
-    except (EOFError, ConnectionError):
-        return  # the rank is gone
+            for message in _results_of(work, _receive(requests)):
+                _send(replies, message)
+    except _HANG_UPS:
+        os._exit(0)  # the rank is gone, and there is nobody to flush to
 
 
 def _results_of(work: Callable[[Any], Iterable[Any]], task: object) -> Iterator[Any]:
@@ -184,6 +189,10 @@ def _results_of(work: Callable[[Any], Iterable[Any]], task: object) -> Iterator[
         yield _End(RuntimeError(f"A decode worker failed on {task}:\n{traceback.format_exc()}"))
     else:
         yield _End()
+
+
+def _receive(stream: Any) -> Any:
+    return pickle.load(stream)
 
 
 def _send(stream: Any, message: object) -> None:
