@@ -6,8 +6,8 @@ import re
 import time
 from functools import partial
 from pathlib import Path
-from random import Random
 
+import av
 import torch
 from diffusers import AutoencoderKLCogVideoX
 from transformers import AutoTokenizer, T5EncoderModel
@@ -15,11 +15,12 @@ from transformers import AutoTokenizer, T5EncoderModel
 from benchmarks import baseline
 from benchmarks.measure import cost_of, make_clip, print_row, run_parts
 from latentprep.cli.main import main as latentprep
-from latentprep.data.catalog import read_clip
+from latentprep.data.catalog import read_clips
 from latentprep.media.info import Decoder
 from latentprep.media.probe import probe
 from latentprep.models.demo import TEXT_MODEL_ID
-from latentprep.plan.clip import ClipRules, plan_clip
+from latentprep.plan.clip import plan_clips
+from latentprep.plan.settings import COGVIDEOX, resolve
 
 FULL_SHAPE = (49, 480, 720)
 SMALL_SHAPE = (17, 64, 96)
@@ -29,15 +30,10 @@ NUM_CLIPS = 24
 def our_read(path: Path, decoder: Decoder) -> object:
     """Everything that a clip costs before the encoder: hashing, probing and decoding."""
     frames, height, width = FULL_SHAPE
-    rules = ClipRules(
-        fit="stretch",
-        max_num_frames=frames,
-        frame_buckets=(frames,),
-        height_buckets=(height,),
-        width_buckets=(width,),
-    )
+    flags = {"frame_buckets": (frames,), "height_buckets": (height,), "width_buckets": (width,)}
     source = probe(path)
-    return read_clip(source, plan_clip(source.info, rules, Random(0)), decoder, threads=1)
+    clips = plan_clips(source.info, resolve(COGVIDEOX, None, tuple(flags.items())), seed="")
+    return list(read_clips(source, clips, decoder, threads=1))
 
 
 def baseline_read(path: Path, lean: bool) -> object:
@@ -75,6 +71,35 @@ def compare_decoding(folder: Path) -> None:
                 *(f"{c.cpu_seconds:.2f} s, {c.peak_megabytes:.0f} MB" for c in (theirs, mine)),
                 f"{theirs.cpu_seconds / mine.cpu_seconds:.1f}x",
             )
+
+
+def full_decode(path: Path) -> object:
+    with av.open(path) as file:
+        file.streams.video[0].thread_count = 1
+        return sum(1 for _ in file.decode(video=0))
+
+
+def cut_clips(path: Path) -> object:
+    flags = {
+        "clip_mode": "uniform",
+        "frame_sample": 20,
+        "frame_buckets": (17,),
+        "resolutions": (512,),
+    }
+    source = probe(path)
+    clips = plan_clips(source.info, resolve(COGVIDEOX, None, tuple(flags.items())), seed="")
+    assert len(clips) == 20
+    return sum(1 for _ in read_clips(source, clips, "pyav", threads=1))
+
+
+def compare_cutting(folder: Path) -> None:
+    path = make_clip(folder / "long.mp4", "1920x1080", frames=900)
+    whole, ours = (cost_of(partial(work, path)) for work in (full_decode, cut_clips))
+    print_row(
+        "20 clips of 17x384x688 from 30 s of 1080p, against one bare decode: CPU time",
+        *(f"{cost.cpu_seconds:.2f} s" for cost in (whole, ours)),
+        f"{ours.cpu_seconds / whole.cpu_seconds:.2f} of it",
+    )
 
 
 def make_dataset(root: Path) -> dict[Path, str]:
@@ -125,4 +150,11 @@ def _real_size_checkpoint(folder: Path) -> Path:
 
 
 if __name__ == "__main__":
-    run_parts({"decoding": compare_decoding, "jobs": compare_jobs, "waiting": measure_waiting})
+    run_parts(
+        {
+            "decoding": compare_decoding,
+            "cutting": compare_cutting,
+            "jobs": compare_jobs,
+            "waiting": measure_waiting,
+        }
+    )

@@ -1,5 +1,6 @@
 """Messages for the terminal."""
 
+import io
 import logging
 import re
 import sys
@@ -21,6 +22,8 @@ class _Handler(logging.Handler):
 
 
 def show_messages() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("latentprep")
     logger.handlers = [_Handler()]
     logger.setLevel(logging.INFO)

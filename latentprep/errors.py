@@ -1,5 +1,7 @@
 """The three ways in which work stops: a wrong request, a failed run and one unusable input."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 
 
@@ -21,7 +23,9 @@ class Reason(str, Enum):
     DAMAGED = "damaged"
     UNSUPPORTED = "unsupported"
     TOO_LARGE = "too_large"
+    TOO_SMALL = "too_small"
     TOO_SHORT = "too_short"
+    NO_CAPTION = "no_caption"
     BAD_CAPTION = "bad_caption"
     WRONG_DECODER = "wrong_decoder"
     DECODER_CRASHED = "decoder_crashed"
@@ -42,9 +46,30 @@ class Rejected(ValueError):
     @classmethod
     def from_os_error(cls, error: OSError) -> "Rejected":
         if isinstance(error, FileNotFoundError | NotADirectoryError):
-            return cls("no such file. Check the path, which is under --data_root.", Reason.MISSING)
+            return cls("no such file. Check the path as it is listed.", Reason.MISSING)
         return cls(f"cannot be read ({error.strerror}). Check its permissions and its disk.")
+
+    @classmethod
+    def changed(cls) -> "Rejected":
+        return cls("changed while it was in use. Run again to take it in.", Reason.CHANGED)
 
     @classmethod
     def damaged(cls, detail: object) -> "Rejected":
         return cls(f"is damaged ({detail}). Download or export it again.", Reason.DAMAGED)
+
+
+@contextmanager
+def blaming_the_file() -> Iterator[None]:
+    """Turn whatever a decoder raises into a rejection, so that one odd file never ends a job."""
+    try:
+        yield
+    except Rejected:
+        raise
+    except OSError as error:
+        raise Rejected.from_os_error(error) from error
+    except Exception as error:
+        raise Rejected(
+            f"its decoder failed ({type(error).__name__}: {error}). If memory was short, run "
+            "again. Otherwise export the file again.",
+            Reason.DECODER_CRASHED,
+        ) from error

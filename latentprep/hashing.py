@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import stat
 from pathlib import Path
 
 Stamp = tuple[int, int, int]
@@ -21,7 +22,11 @@ def hash_file(path: Path, algorithm: str = "sha256", prefix: bytes = b"") -> str
 
 
 def stamp_of(path: Path) -> Stamp:
-    """Return what changes whenever the file does, without reading it."""
+    """Return what changes whenever a file does, or a folder's files, without reading them."""
     status = path.stat()
     # `cp -p` and rsync restore the modification time; nothing can restore the change time.
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    size, modified, changed = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    if stat.S_ISDIR(status.st_mode):
+        stamps = [stamp_of(member) for member in path.iterdir() if member.is_file()]
+        size, modified, changed = map(sum, zip((0, modified, changed), *stamps, strict=True))
+    return size, modified, changed

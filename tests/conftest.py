@@ -56,8 +56,8 @@ def root(three_clips, tmp_path):
 def prepare(checkpoint, tmp_path, capsys):
     """Run the command in this process. Later flags override the first ones."""
 
-    def run(root, *flags, out=tmp_path / "out", tensors=True):
-        arguments = ["prepare --data_root", root, "--output_dir", out, SMALL_BUCKETS]
+    def run(root, *flags, out=tmp_path / "out", tensors=True, buckets=SMALL_BUCKETS):
+        arguments = ["prepare", ["--data_root", root] if root else [], "--output_dir", out, buckets]
         arguments += ["--device cpu --dataloader_num_workers 0"]
         if tensors:
             arguments += ["--save_latents_and_embeddings --model_id", checkpoint]

@@ -11,7 +11,7 @@ from PIL import Image, ImageCms
 from latentprep.errors import Rejected
 from latentprep.media import pictures
 from latentprep.media.probe import probe
-from tests.cards import CORNERS, card, cards, corners_of, ffmpeg, numbers_on, write_video
+from tests.cards import CORNERS, card, cards, corners_of, ffmpeg, noise, numbers_on, write_video
 from tests.test_video import assert_shows_cards, read, reason_for
 
 pillow_heif.register_heif_opener()
@@ -167,3 +167,29 @@ def test_heic_without_its_extra_says_what_to_install(tmp_path, monkeypatch):
 
     with pytest.raises(Rejected, match="pip install pillow-heif"):
         probe(path)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_jpeg_with_a_part_missing_is_not_painted_grey(tmp_path, mode, progressive):
+    path = tmp_path / "a.jpg"
+    Image.fromarray(noise(0, 1, 250, 380)[0]).convert(mode).save(path, progressive=progressive)
+    data = path.read_bytes()
+    path.write_bytes(data + b"\0\0\0\x18ftypmp42, as after a motion photo")
+    assert read(path).shape == (1, 250, 380, 3)
+
+    path.write_bytes(data[: len(data) * 3 // 4] + b"\xff\xd9")
+    assert reason_for(path) == "damaged"
+
+
+@pytest.mark.parametrize("format_", ["JPEG", "PNG", "WEBP"])
+def test_broken_exif_does_not_cost_the_picture(tmp_path, format_):
+    path = save(tmp_path / "a", card(5), format_, exif=b"Exif\0\0garbage!", dpi=(72, 72))
+
+    assert numbers_on(read(path)) == [5]
+
+
+def test_numbers_with_no_agreed_white_are_rejected(tmp_path):
+    for value, dtype in ((200, np.float32), (200, np.int32)):
+        Image.fromarray(np.full((8, 8), value, dtype)).save(tmp_path / "a.tiff")
+        assert reason_for(tmp_path / "a.tiff") == "unsupported"

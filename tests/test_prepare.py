@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import asdict
 
 import av
 import numpy as np
@@ -12,7 +13,8 @@ import pytest
 import torch
 from PIL import Image
 
-from latentprep.cli.prepare import build_parser
+from latentprep.cli.prepare import parse_options
+from latentprep.plan.settings import COGVIDEOX, resolve
 from latentprep.run import tasks
 from latentprep.run.hardware import Cores, share_cores
 from latentprep.store.folder import OutputFolder
@@ -33,23 +35,24 @@ from tests.jobs import REPOSITORY, command, relative_error, snapshot, write_data
 
 
 def test_defaults_are_those_of_cogvideox_factory():
-    options = build_parser("x").parse(["--data-root", "a", "--output_dir=b-c"])
-    sizes = [256, 320, 384, 480, 512, 576, 720, 768, 960, 1024, 1280, 1536]
+    options = parse_options(["--data-root", "a", "--output_dir=b-c"], prog="")
+    settings = resolve(COGVIDEOX, None, options.planning)
+    sizes = (256, 320, 384, 480, 512, 576, 720, 768, 960, 1024, 1280, 1536)
     expected = {
         "model_id": "THUDM/CogVideoX-2b", "height_buckets": sizes, "width_buckets": sizes,
-        "frame_buckets": [49], "max_num_frames": 49, "video_reshape_mode": None,
-        "random_flip": None, "save_latents_and_embeddings": False, "save_image_latents": False,
+        "frame_buckets": (49,), "max_num_frames": 49, "fit": "stretch",
+        "random_flip": 0, "save_latents_and_embeddings": False, "save_image_latents": False,
         "max_sequence_length": 226, "target_fps": 8, "dtype": "fp32", "batch_size": 1, "seed": 42,
         "use_slicing": False, "use_tiling": False, "pin_memory": False,
         "num_artifact_workers": 4, "num_decode_threads": 0,
     }  # fmt: skip
 
-    assert {name: getattr(options, name) for name in expected} == expected
+    assert expected.items() <= (asdict(options) | asdict(settings)).items()
     assert options.output_dir.name == "b-c"
 
 
 @pytest.mark.parametrize(
-    ("flag", "answer"), [("--help", "buckets and clips:"), ("--version", "latentprep 0.")]
+    ("flag", "answer"), [("--help", "\nclips:"), ("--version", "latentprep 0.")]
 )
 def test_help_answers_without_torch(flag, answer):
     python, *rest = command(0, flag)
@@ -212,7 +215,7 @@ def test_equal_stems_and_repeated_lines_give_separate_rows(tmp_path, prepare, wo
         0,
         0,
     ]
-    assert (work["latents"], work["captions"]) == (3, 2)
+    assert (work["latents"], work["captions"]) == (3, 3)  # with the empty caption
 
 
 def test_truncated_captions_are_counted_on_a_rerun_too(root, prepare):
@@ -259,7 +262,7 @@ def test_folders_that_are_not_ours_are_left_alone(root, prepare, tmp_path):
 
     for out, message in (
         (foreign, "not written by"),
-        (root, "also --data_root"),
+        (root, "both an input"),
         (newer, "Upgrade"),
     ):
         before = snapshot(out)
@@ -324,7 +327,7 @@ def test_a_writer_failure_stops_the_run_and_keeps_finished_work(root, prepare, w
 
 
 def test_a_bug_in_decoding_is_not_passed_off_as_a_bad_file(root, prepare, monkeypatch):
-    monkeypatch.setattr(tasks, "read_clip", None)
+    monkeypatch.setattr(tasks, "read_clips", None)
 
     run = prepare(root)
 
@@ -333,8 +336,8 @@ def test_a_bug_in_decoding_is_not_passed_off_as_a_bad_file(root, prepare, monkey
 
 
 def test_decode_threads_reach_the_decoder(root, prepare, monkeypatch):
-    read_clip, seen = tasks.read_clip, []
-    monkeypatch.setattr(tasks, "read_clip", lambda *a: seen.append(a[-1]) or read_clip(*a))
+    read_clips, seen = tasks.read_clips, []
+    monkeypatch.setattr(tasks, "read_clips", lambda *a: seen.append(a[-1]) or read_clips(*a))
 
     prepare(root, "--num_decode_threads 3", tensors=False)
 

@@ -1,4 +1,7 @@
-"""The promises of docs/output.md. The first, on raw moments, is in test_prepare.py."""
+"""The promises of docs/output.md. The first, on raw moments, is in test_prepare.py.
+
+Counts of captions include the empty one, which every run encodes.
+"""
 
 import errno
 import itertools
@@ -54,9 +57,9 @@ class TestNothingStale:
             ("--video_reshape_mode center", 3, 0),
             ("--random_flip 1", 3, 0),
             ("--use_tiling", 3, 0),
-            ("--dtype bf16", 3, 3),
+            ("--dtype bf16", 3, 4),
             ("--id_token TOK", 0, 3),
-            ("--max_sequence_length 20", 0, 3),
+            ("--max_sequence_length 20", 0, 4),
             ("--save_image_latents", 3, 0),
             ("--target_fps 9", 0, 0),
             ("--batch_size 2 --use_slicing --seed 1 --decoder pyav", 0, 0),
@@ -98,19 +101,19 @@ class TestNothingStale:
         assert relative_error(run.load(run.rows[0]), stock.moments(checkpoint, noise(1))) < 1e-4
 
     def test_a_source_replaced_during_the_run(self, root, prepare, monkeypatch):
-        read_clip = tasks.read_clip
+        read_clips = tasks.read_clips
 
         def replacing_first(source, *rest):
             if source.path.name == "1.mkv":
                 write_video(source.path, noise(9), LOSSLESS)
-            return read_clip(source, *rest)
+            return read_clips(source, *rest)
 
         with monkeypatch.context() as patch:
-            patch.setattr(tasks, "read_clip", replacing_first)
+            patch.setattr(tasks, "read_clips", replacing_first)
             assert prepare(root).rejected == {"1.mkv": "changed"}
         assert len(prepare(root).rows) == 3
 
-    @pytest.mark.parametrize(("part", "expected"), [("vae", (3, 0)), ("text_encoder", (0, 3))])
+    @pytest.mark.parametrize(("part", "expected"), [("vae", (3, 0)), ("text_encoder", (0, 4))])
     def test_new_weights(self, root, prepare, work, own_checkpoint, part, expected):
         prepare(root, "--model_id", own_checkpoint)
         edit_weights(own_checkpoint / part, halve)
@@ -121,7 +124,7 @@ class TestNothingStale:
         assert (work["latents"], work["captions"], work["models"]) == (*expected, 1)
 
     @pytest.mark.parametrize(
-        ("name", "expected"), [("vae/config.json", (3, 0)), ("tokenizer/tokenizer.json", (0, 3))]
+        ("name", "expected"), [("vae/config.json", (3, 0)), ("tokenizer/tokenizer.json", (0, 4))]
     )
     def test_a_new_config(self, root, prepare, work, own_checkpoint, name, expected):
         prepare(root, "--model_id", own_checkpoint)
@@ -153,7 +156,7 @@ class TestNothingTwice:
         holed.write_bytes(data)
         first = prepare(root)
         assert first.rejected == {"1.mkv": "damaged", "2.mkv": "not_media"}
-        assert work["captions"] == 2  # so the damage was found while decoding
+        assert work["captions"] == 3  # so the damage was found while decoding
         files, before = inodes(first), snapshot(first.folder)
         work.clear()
         for module in ("media.probe", "models.checkpoint"):
@@ -236,16 +239,16 @@ class TestManifestStaysWhole:
 
     def test_regenerate_unlists_rows_before_it_redoes_them(self, root, prepare, work, monkeypatch):
         run = prepare(root)
-        before, listed_meanwhile, read_clip = inodes(run), [], tasks.read_clip
+        before, listed_meanwhile, read_clips = inodes(run), [], tasks.read_clips
         monkeypatch.setattr(
-            tasks, "read_clip", lambda *a: listed_meanwhile.append(run.rows) or read_clip(*a)
+            tasks, "read_clips", lambda *a: listed_meanwhile.append(run.rows) or read_clips(*a)
         )
         work.clear()
 
         after = inodes(prepare(root, "--regenerate_cache"))
 
         assert listed_meanwhile == [[], [], []]
-        assert (work["latents"], work["captions"]) == (3, 3)
+        assert (work["latents"], work["captions"]) == (3, 4)
         assert all(after[path] != before[path] for path in before)
 
     @pytest.mark.parametrize("flags", ["--prune", "--regenerate_cache"])
@@ -259,6 +262,32 @@ class TestManifestStaysWhole:
         assert "1 of the 3 sources" in run.log
         run = prepare(root, flags, "--allow_shrink")
         assert (run.status, len(run.rows), run.rejected) == (0, 2, {"1.mkv": "missing"})
+
+    @pytest.mark.parametrize("is_link", [True, False])
+    def test_a_lost_mount_in_a_scanned_folder(self, root, prepare, tmp_path, is_link):
+        clips = tmp_path / "clips"
+        write_video(clips / "top.mp4", cards(9))
+        if is_link:
+            (clips / "disk").symlink_to(root)
+        else:
+            root = root.rename(clips / "disk")
+        before = snapshot(prepare(clips).folder)
+        root.rename(tmp_path / "unmounted")
+        if not is_link:
+            root.mkdir()
+
+        run = prepare(clips, "--prune")
+
+        assert (run.status, snapshot(run.folder)) == (1, before)
+        (clips / "disk").unlink() if is_link else root.rmdir()
+        assert prepare(clips).status == 0
+
+    def test_forgetting_the_tensor_flag_prunes_no_tensor(self, root, prepare):
+        before = snapshot(prepare(root).folder)
+
+        run = prepare(root, "--prune", tensors=False)
+
+        assert (run.status, snapshot(run.folder)) == (1, before)
 
     def test_losing_five_percent_is_allowed(self, root, prepare):
         for number in range(3, 20):
@@ -370,5 +399,5 @@ class TestEveryInputIsAccountedFor:
 
         assert (run.status, run.rows, set(run.rejected.values())) == (1, [], {"non_finite"})
         spares = [torch.load(path, weights_only=True) for path in run.folder.rglob("*.pt")]
-        assert len(spares) == 3  # the other model's work is kept
+        assert len(spares) >= 3  # the other model's work is kept
         assert all(tensor.isfinite().all() for tensor in spares)

@@ -188,9 +188,17 @@ def test_two_lists(tmp_path, prompts, videos, captions):
     assert pairs(tmp_path) == list(zip("abc", captions, strict=True))
 
 
-@pytest.mark.parametrize("prompts", ["one\ntwo\n", "one\ntwo\n\n\n\n"])
-def test_unequal_lists_give_both_counts(tmp_path, prompts):
-    put(tmp_path, {"p": prompts, "v": "a\nb\nc\n"})
+@pytest.mark.parametrize(
+    ("prompts", "videos"),
+    [
+        ("one\ntwo\n", "a\nb\nc\n"),
+        ("one\ntwo\n\n\n\n", "a\nb\nc\n"),
+        ("\none\ntwo\n", "\na\nb\nc\n"),
+        ("one\ntwo\n\n", "a\nb\nc\n\n"),
+    ],
+)
+def test_unequal_lists_give_both_counts(tmp_path, prompts, videos):
+    put(tmp_path, {"p": prompts, "v": videos})
 
     with pytest.raises(UsageError, match=r"p has 2 captions, but .*v has 3 paths"):
         listed(tmp_path, caption="p", video="v")
@@ -210,6 +218,21 @@ def test_unequal_lists_give_both_counts(tmp_path, prompts):
 def test_an_unclear_layout_is_refused(tmp_path, files, flags, message):
     with pytest.raises(UsageError, match=message):
         listed(put(tmp_path, files), **flags)
+
+
+@pytest.mark.parametrize(
+    ("files", "warning"),
+    [
+        ({"prompts.txt": "x\n\n", "videos.txt": "a\nb\n"}, "empty captions, the first for b"),
+        ({"prompts.txt": "x\n\ny\nz\n", "videos.txt": "a\nb\n\nc\n"}, "in different places"),
+        ({"metadata.csv": "video,caption,fps\na.mp4,a cat\n"}, "fewer cells"),
+        ({"sub/metadata.csv": CSV, "top.mp4": ""}, "top.mp4, are outside"),
+    ],
+)
+def test_a_doubtful_reading_is_announced(tmp_path, caplog, files, warning):
+    listed(put(tmp_path, files))
+
+    assert warning in caplog.text
 
 
 def test_paths_from_other_systems(tmp_path):

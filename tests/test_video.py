@@ -33,12 +33,12 @@ X265 = "-c:v libx265 -x265-params log-level=none"
 
 def read(path, indices=None, size_hw=None, decoder="auto", threads=1):
     source = probe(path)
+    scaling = (size_hw or source.info.size_hw, "bilinear")
     request = FrameRequest(
-        indices=tuple(indices or range(source.info.num_frames)),
-        size_hw=size_hw or source.info.size_hw,
-        threads=threads,
+        dict.fromkeys(indices or range(source.info.num_frames), (scaling,)), threads
     )
-    return np.stack(list(read_frames(source, request, choose_decoder(source.info, decoder))))
+    frames = read_frames(source, request, choose_decoder(source.info, decoder))
+    return np.stack([scaled[scaling] for scaled in frames])
 
 
 def assert_shows_cards(frames, numbers, tolerance=6):  # rounding through YUV, and the codec's loss
@@ -299,6 +299,47 @@ def test_a_header_that_overstates(tmp_path):
         assert file.streams.video[0].frames == 500
 
     assert numbers_on(read(path)) == list(range(12))
+
+
+@pytest.mark.parametrize("name", ["h264.mkv", "vp9.webm"])
+@pytest.mark.parametrize("damage", ["cut", "zeroed tail", "hole"])
+def test_matroska_with_a_part_missing(tmp_path, name, damage):
+    path = write_video(tmp_path / name, cards(120), f"{KINDS[name]} -g 10")
+    data, middle = path.read_bytes(), path.stat().st_size // 2
+    tails = {
+        "cut": b"",
+        "zeroed tail": bytes(len(data) - middle),
+        "hole": bytes(900) + data[middle + 900 :],
+    }
+    path.write_bytes(data[:middle] + tails[damage])
+
+    assert reason_for(path, indices=[0]) == "damaged"
+
+
+def test_a_recording_that_was_never_finalised_is_read_as_far_as_it_goes(tmp_path):
+    whole = write_video(tmp_path / "a.mkv", cards(120), f"{H264} -g 10 -bf 0")
+    streamed = ffmpeg("-i", whole, "-c copy -live 1 -f matroska -")
+    (tmp_path / "b.mkv").write_bytes(streamed[: len(streamed) * 2 // 3])
+
+    numbers = numbers_on(read(tmp_path / "b.mkv"))
+
+    assert len(numbers) > 50
+    assert numbers == list(range(len(numbers)))
+
+
+def test_any_error_of_a_decoder_costs_one_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(container.Video, "packets", lambda _: 1 / 0)
+
+    with pytest.raises(Rejected, match="ZeroDivisionError"):
+        probe(write_video(tmp_path / "a.mp4", cards(3)))
+
+
+def test_a_cover_that_lost_its_flag(tmp_path):
+    cover = write_video(tmp_path / "cover.jpg", cards(1, 128, 192, first=200), "")
+    main = write_video(tmp_path / "main.mp4", cards(5))
+    ffmpeg("-i", cover, "-i", main, "-map 0 -map 1 -c copy", tmp_path / "a.mkv")
+
+    assert numbers_on(read(tmp_path / "a.mkv")) == list(range(5))
 
 
 def test_the_main_stream_is_read_and_never_cover_art(tmp_path):

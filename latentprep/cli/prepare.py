@@ -1,25 +1,35 @@
 """The flags of the main job."""
 
 from collections.abc import Sequence
-from fractions import Fraction
 from pathlib import Path
 
 from latentprep import __version__
 from latentprep.cli import values
 from latentprep.cli.launch import run_on_all_ranks
 from latentprep.cli.parser import Parser
-from latentprep.plan.clip import SIZE_BUCKETS
+from latentprep.cli.planning import add_planning, take_planning
 from latentprep.run.options import Options
 
 
 def main(arguments: Sequence[str], prog: str) -> int:
-    options = Options(**vars(build_parser(prog).parse(arguments)))
+    options = parse_options(arguments, prog)
     from latentprep.run.job import Job  # torch takes seconds to import, and --help needs none
 
     return run_on_all_ranks(lambda ranks: Job(options, ranks).run())
 
 
-def build_parser(prog: str) -> Parser:
+def parse_options(arguments: Sequence[str], prog: str) -> Options:
+    parser = _build_parser(prog)
+    flags = vars(parser.parse(arguments))
+    if flags["dataset_config"] or flags["layout"] != "auto":
+        for name in ("dataset_file", "caption_column", "video_column"):
+            if flags[name]:
+                parser.error(f"--{name} has no meaning beside a trainer's config. Remove it")
+    planning = take_planning(flags, parser)
+    return Options(planning=planning, **flags)
+
+
+def _build_parser(prog: str) -> Parser:
     parser = Parser(
         prog=prog,
         usage="%(prog)s --data_root DIR --output_dir DIR [--save_latents_and_embeddings] [...]",
@@ -30,19 +40,34 @@ def build_parser(prog: str) -> Parser:
         "no sample, 2 for a wrong flag or list.",
     )
     parser.add_argument("--version", action="version", version=f"latentprep {__version__}")
-    for add_group in (_add_inputs, _add_clips, _add_model, _add_outputs, _add_reruns, _add_speed):
+    for add_group in (_add_inputs, add_planning, _add_model, _add_outputs, _add_reruns, _add_speed):
         add_group(parser)
     return parser
 
 
 def _add_inputs(parser: Parser) -> None:
-    add = parser.add_argument_group("inputs").add_argument
+    group = parser.add_argument_group("inputs")
+    add = group.add_mutually_exclusive_group(required=True).add_argument
     add(
         "--data_root",
         type=Path,
-        required=True,
         metavar="DIR",
         help="the folder with the media; its layout is found if no flag below gives one",
+    )
+    add(
+        "--dataset_config",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="of diffusion-pipe, musubi-tuner or EveryDream2, in place of --data_root; repeatable",
+    )
+    add = group.add_argument
+    add(
+        "--layout",
+        choices=("auto", "everydream"),
+        default="auto",
+        help="everydream reads --data_root as EveryDream2 does (default: auto)",
     )
     add(
         "--dataset_file",
@@ -68,48 +93,11 @@ def _add_inputs(parser: Parser) -> None:
         metavar="NAME",
         help="of text files that are not Unicode (default: Windows-1252, with a warning)",
     )
-    add("--id_token", metavar="TEXT", help="goes before each caption, with a space")
     add(
         "--decoder",
         choices=("auto", "decord", "pyav"),
-        default="auto",
         help="for videos; decord rejects those that it would misread (default: auto)",
     )
-
-
-def _add_clips(parser: Parser) -> None:
-    add = parser.add_argument_group("buckets and clips").add_argument
-    for axis in ("height", "width"):
-        add(
-            f"--{axis}_buckets",
-            type=values.side,
-            nargs="+",
-            default=list(SIZE_BUCKETS),
-            metavar="N",
-            help=f"multiples of 16; the nearest wins (default: {' '.join(map(str, SIZE_BUCKETS))})",
-        )
-    add(
-        "--frame_buckets",
-        type=values.frame_count,
-        nargs="+",
-        default=[49],
-        metavar="N",
-        help="clip lengths, each 4k or 4k+1 (default: 49)",
-    )
-    add(
-        "--max_num_frames",
-        type=values.whole_number(1),
-        default=49,
-        metavar="N",
-        help="caps a video's length when its frame bucket is chosen (default: 49)",
-    )
-    add(
-        "--video_reshape_mode",
-        choices=("center", "random", "none"),
-        help="cover the bucket and crop; none also crops at random (default: stretch)",
-    )
-    add("--random_flip", type=values.chance, metavar="P", help="the chance that a clip is mirrored")
-    add("--seed", type=int, default=42, metavar="N", help="of crops and flips (default: 42)")
 
 
 def _add_model(parser: Parser) -> None:
@@ -156,11 +144,9 @@ def _add_outputs(parser: Parser) -> None:
     )
     add("--no_save_videos", action="store_true", help="do not save the resized clips and stills")
     add(
-        "--target_fps",
-        type=values.rate,
-        default=Fraction(8),
-        metavar="FPS",
-        help="the rate stamped on the saved MP4s; it does not choose frames (default: 8)",
+        "--dry_run",
+        action="store_true",
+        help="print the buckets, rejections and disk space; load no weights and write nothing",
     )
     add("--strict", action="store_true", help="exit with status 1 if any input is rejected")
 

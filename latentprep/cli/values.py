@@ -15,23 +15,6 @@ def whole_number(minimum: int) -> Callable[[str], int]:
     return parse
 
 
-def side(text: str) -> int:
-    pixels = whole_number(16)(text)
-    if excess := pixels % 16:
-        raise ArgumentTypeError(
-            f"{pixels} is not a multiple of 16. Use {pixels - excess} or {pixels - excess + 16}"
-        )
-    return pixels
-
-
-def frame_count(text: str) -> int:
-    frames = whole_number(1)(text)
-    if frames % 4 > 1:
-        below = frames // 4 * 4 + 1
-        raise ArgumentTypeError(f"{frames} is neither 4k nor 4k+1. Use {below} or {below + 3}")
-    return frames
-
-
 def _number(text: str) -> Fraction:
     if not re.fullmatch(r"\d*\.?\d+(/[1-9]\d*|[eE][+-]?\d)?|\d+\.", text) or {".", "/"} <= set(
         text
@@ -51,6 +34,14 @@ def rate(text: str) -> Fraction:
     if not 0 < fps <= 1000:
         raise ArgumentTypeError(f"{text} is not a frame rate above 0 and up to 1000")
     return fps
+
+
+def ratio(text: str) -> float:
+    width, colon, height = text.partition(":")
+    numbers = _number(width), _number(height) if colon else 1
+    if not all(numbers):
+        raise ArgumentTypeError(f"{text} is not a ratio above 0, such as 1.5 or 16:9")
+    return float(numbers[0] / numbers[1])
 
 
 def device(text: str) -> str:

@@ -11,19 +11,18 @@ from typing import Any, overload
 import torch
 from torch.utils.data import Dataset
 
-from latentprep.data.catalog import Catalog, read_clip, try_probe
+from latentprep.data.catalog import Catalog, read_clips, try_probe
 from latentprep.data.tensors import load_cached, pixel_shape
 from latentprep.errors import Rejected, UsageError
-from latentprep.media.info import DecoderChoice
-from latentprep.plan.clip import SIZE_BUCKETS, ClipRules, Fit, Shape
+from latentprep.plan.clip import Shape
+from latentprep.plan.settings import RESHAPE_MODES, SIZE_BUCKETS, Fit, SizeRule
 from latentprep.sources.columns import Columns
 from latentprep.sources.discover import list_items
-from latentprep.sources.item import Listing
+from latentprep.sources.item import Choices, Listing
 
 Example = dict[str, Any]
 
 _FRAME_BUCKETS = (16, 24, 32, 48, 64, 80)
-_RESHAPE_MODES: dict[str, Fit] = {"center": "center", "random": "random", "none": "random"}
 
 
 class VideoDataset(Dataset[Any]):
@@ -34,7 +33,8 @@ class VideoDataset(Dataset[Any]):
     embedding [S, D] and raw moments [2C, f, h, w] and [2C, 1, h, w].
     """
 
-    _fit: Fit = "keep"
+    _size_rule: SizeRule = "keep"
+    _fit: Fit = "stretch"
 
     def __init__(
         self,
@@ -52,8 +52,9 @@ class VideoDataset(Dataset[Any]):
         image_to_video: bool = False,
         *,
         seed: int | None = None,
-        _listing: Listing | None = None,  # the main job has read the lists already
-        _decoder: DecoderChoice = "auto",
+        # The main job has inputs and settings that the arguments above cannot express.
+        _listing: Listing | None = None,
+        _flags: Choices | None = None,
     ) -> None:
         self.data_root = Path(data_root)
         self.max_num_frames = max_num_frames
@@ -73,18 +74,19 @@ class VideoDataset(Dataset[Any]):
             default_caption="text",
         )
         table = Path(dataset_file) if dataset_file else None
+        flags = {
+            "size_rule": self._size_rule,
+            "fit": self._fit,
+            "max_num_frames": max_num_frames,
+            "frame_buckets": tuple(self.frame_buckets),
+            "height_buckets": tuple(self.height_buckets),
+            "width_buckets": tuple(self.width_buckets),
+            "random_flip": random_flip or 0.0,
+            "id_token": (id_token or "").strip(),
+        }
         self._catalog = Catalog(
             listing=_listing or list_items(self.data_root, table, columns),
-            rules=ClipRules(
-                fit=self._fit,
-                max_num_frames=max_num_frames,
-                frame_buckets=tuple(self.frame_buckets),
-                height_buckets=tuple(self.height_buckets),
-                width_buckets=tuple(self.width_buckets),
-                flip_chance=random_flip or 0.0,
-            ),
-            id_token=(id_token or "").strip(),
-            decoder=_decoder,
+            flags=tuple(flags.items()) if _flags is None else _flags,
             seed=seed,
         )
 
@@ -103,12 +105,14 @@ class VideoDataset(Dataset[Any]):
     def _decode(self, index: int) -> Example:
         # From torch's generator, which DataLoader seeds anew for each worker and epoch.
         draw = int(torch.randint(2**62, ())) if self._catalog.seed is None else 0
-        sample = self._catalog.plan(index, draw)
+        (sample,) = self._catalog.plan(index, draw)
         try:
-            pixels_FHWC = read_clip(sample.source, sample.clip, sample.decoder, threads=1)
+            ((_, pixels_FHWC),) = read_clips(
+                sample.source, [sample.clip], sample.decoder, threads=1
+            )
         except Rejected as error:
             self._catalog.probes.pop(sample.source.path)  # it may have been replaced
-            raise error.about(sample.name) from error
+            raise error.about(sample.item.source) from error
         video_FCHW = torch.from_numpy(pixels_FHWC).permute(0, 3, 1, 2).contiguous()
         video_FCHW = video_FCHW.float().div_(127.5).sub_(1)
         image_FCHW = video_FCHW[:1].clone() if self.image_to_video else None
@@ -139,7 +143,7 @@ class VideoDataset(Dataset[Any]):
         shapes: dict[int, Shape | Rejected] = {}
         for index in range(len(self)):
             try:
-                shapes[index] = self._catalog.plan(index).clip.shape
+                shapes[index] = self._catalog.plan(index)[0].clip.shape
             except Rejected as error:
                 shapes[index] = error
         return shapes
@@ -148,18 +152,20 @@ class VideoDataset(Dataset[Any]):
 class VideoDatasetWithResizing(VideoDataset):
     """Stretches each clip to its nearest bucket."""
 
-    _fit = "stretch"
+    _size_rule = "grid"
 
 
 class VideoDatasetWithResizeAndRectangleCrop(VideoDataset):
     """Scales each clip to cover its nearest bucket, then crops it."""
 
+    _size_rule = "grid"
+
     def __init__(self, video_reshape_mode: str = "center", *args: Any, **kwargs: Any) -> None:
-        if video_reshape_mode not in _RESHAPE_MODES:
-            choices = ", ".join(_RESHAPE_MODES)
+        if video_reshape_mode not in RESHAPE_MODES:
+            choices = ", ".join(RESHAPE_MODES)
             raise UsageError(f"video_reshape_mode is {video_reshape_mode!r}. Use one of {choices}.")
         self.video_reshape_mode = video_reshape_mode
-        self._fit = _RESHAPE_MODES[video_reshape_mode]
+        self._fit = RESHAPE_MODES[video_reshape_mode]
         super().__init__(*args, **kwargs)
 
 

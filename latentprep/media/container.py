@@ -105,9 +105,28 @@ def _main_stream(container: InputContainer) -> av.VideoStream:
     streams = [s for s in streams if s.codec_context is not None]
     if not streams:
         raise Rejected("uses a codec that FFmpeg lacks. Export it as H.264.", Reason.UNSUPPORTED)
-    main = max(streams, key=lambda s: (s.disposition & Disposition.default, s.width * s.height))
+    main = max(streams, key=_precedence)
     check_frame_size(main.height, main.width)
     return main
+
+
+def _precedence(stream: av.VideoStream) -> tuple[bool, bool, int]:
+    # Beside a real video, a stream in a picture codec is a cover that lost its flag.
+    is_footage = stream.codec_context.name not in ("mjpeg", "png") or stream.frames > 1
+    return is_footage, bool(stream.disposition & Disposition.default), stream.width * stream.height
+
+
+def check_jpeg(data: bytes) -> None:
+    """Raise if a JPEG's picture data is broken, which Pillow would paint grey without a word."""
+    decoder = av.CodecContext.create("mjpeg", "r")
+    decoder.thread_count = 1
+    decoder.options = {"err_detect": "explode", "lowres": "3"}  # all the bits, few of the pixels
+    try:
+        decoder.decode(av.Packet(data))
+    except av.error.PatchWelcomeError:
+        return  # a rare kind, which only Pillow reads
+    except av.error.InvalidDataError as error:
+        raise Rejected.damaged("part of its picture data is lost") from error
 
 
 def _strict_decoder(stream: av.VideoStream, threads: int) -> av.VideoCodecContext:

@@ -10,34 +10,40 @@ from PIL import Image
 
 from latentprep.errors import Reason, Rejected
 from latentprep.media import pyav_reader
-from latentprep.media.info import FrameRequest, MediaInfo
+from latentprep.media.info import FrameRequest, MediaInfo, Scaled, Size
 
 _MIN_WIDTH = 64  # in narrower frames, decord can take a row's padding for a fourth channel
 
 
-def read_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[NDArray[np.uint8]]:
-    """Yield sRGB frames, uint8 [H, W, 3]. decord always scales with its own filter."""
-    import decord  # not every platform has it
-
+def read_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[Scaled]:
     # decord conceals damage and gives no sign of it, so PyAV vouches for the frames first.
     for _ in pyav_reader.decode_frames(path, info, request):
         pass
+    # decord scales to one size, with its own filter, so each size takes a reader.
+    readers = {s: _read_all(path, info, s[0], request.threads) for s in request.distinct_scalings()}
+    for index in range(max(request.scalings) + 1):
+        frames = {scaling: next(reader) for scaling, reader in readers.items()}
+        if index in request.scalings:
+            yield {scaling: frames[scaling] for scaling in request.scalings[index]}
 
-    height, width = request.size_hw
+
+def _read_all(
+    path: Path, info: MediaInfo, size_hw: Size, threads: int
+) -> Iterator[NDArray[np.uint8]]:
+    import decord  # not every platform has it
+
+    height, width = size_hw
     widening = math.ceil(_MIN_WIDTH / width)
-    wanted = set(request.indices)
     try:
         reader = decord.VideoReader(
-            str(path.absolute()), height=height, width=width * widening, num_threads=request.threads
+            str(path.absolute()), height=height, width=width * widening, num_threads=threads
         )
         if len(reader) != info.num_frames:
             raise _failure(f"it counts {len(reader)} frames of {info.num_frames}")
         # One by one: get_batch and skip_frames seek, and land on wrong frames in an open GOP.
-        for index in range(request.indices[-1] + 1):
-            frame = reader.next()
-            if index in wanted:
-                yield _narrowed(frame.asnumpy(), widening)
-    except (decord.DECORDError, RuntimeError) as error:
+        for _ in range(info.num_frames):
+            yield _narrowed(reader.next().asnumpy(), widening)
+    except (decord.DECORDError, RuntimeError, StopIteration) as error:
         raise _failure(str(error).strip()) from error
 
 

@@ -1,5 +1,6 @@
 """What is known about a media file, and what can be asked of it."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -17,6 +18,8 @@ Size = tuple[int, int]  # height, width
 Decoder = Literal["pyav", "decord", "pillow"]
 DecoderChoice = Literal["auto", "pyav", "decord"]
 Resampling = Literal["bilinear", "bicubic"]
+Scaling = tuple[Size, Resampling]  # to an upright size
+Scaled = dict[Scaling, NDArray[np.uint8]]  # one frame: upright sRGB, [H, W, 3]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -41,10 +44,12 @@ class Orientation:
 class MediaInfo:
     """A file as a player shows it."""
 
-    kind: Literal["video", "animation", "still"]
+    kind: Literal["video", "animation", "frames", "still"]
     size_hw: Size  # upright, with square pixels
     num_frames: int
-    fps: Fraction | None = None  # the mean rate; None for a still
+    fps: Fraction | None = None  # the mean rate; None for a still or a folder of frames
+    frame_ticks: tuple[int, ...] | None = None  # when each frame starts, if the rate varies
+    tick: Fraction = Fraction(1)  # in seconds
     orientation: Orientation = Orientation()
     # The rest describes videos alone.
     interlaced: bool = False
@@ -52,13 +57,15 @@ class MediaInfo:
     decord_obstacle: str | None = None  # why decord would misread it
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "fps": self.fps and str(self.fps)}
+        return {**asdict(self), "fps": self.fps and str(self.fps), "tick": str(self.tick)}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "MediaInfo":
         typed: dict[str, Any] = {
             "size_hw": tuple(fields["size_hw"]),
             "fps": fields["fps"] and Fraction(fields["fps"]),
+            "frame_ticks": fields["frame_ticks"] and tuple(fields["frame_ticks"]),
+            "tick": Fraction(fields["tick"]),
             "orientation": Orientation(**fields["orientation"]),
         }
         return cls(**(fields | typed))
@@ -74,14 +81,15 @@ class Source:
     info: MediaInfo
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class FrameRequest:
-    """Which frames to decode, and at what size."""
+    """Which frames to decode, and at what sizes."""
 
-    indices: tuple[int, ...]  # rising, in display order
-    size_hw: Size  # upright
-    resampling: Resampling = "bilinear"
-    threads: int = 1  # 0 lets the decoder choose
+    scalings: Mapping[int, tuple[Scaling, ...]]  # by frame, rising in display order
+    threads: int = 1
+
+    def distinct_scalings(self) -> set[Scaling]:
+        return {scaling for scalings in self.scalings.values() for scaling in scalings}
 
 
 def check_frame_size(height: int, width: int) -> None:

@@ -8,21 +8,26 @@ from contextlib import contextmanager
 from fractions import Fraction
 from functools import cache
 from importlib.util import find_spec
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from latentprep.errors import Reason, Rejected
+from latentprep.media.container import check_jpeg
 from latentprep.media.info import (
     MAX_PIXELS,
     FrameRequest,
     MediaInfo,
     Orientation,
+    Scaled,
+    Scaling,
     check_frame_size,
     too_large,
 )
+from latentprep.media.timing import uneven_ticks
 
 logger = logging.getLogger(__name__)
 
@@ -55,9 +60,11 @@ def probe_picture(path: Path, head: bytes) -> MediaInfo | None:
     """Describe the file, or return None if it is not a picture. `head` is its first bytes."""
     try:
         with _open(path) as image:
-            orientation = _orientation_of(image)
+            orientation = _orientation_of(image, path)
             size_hw = orientation.swap((image.height, image.width))
             delays_ms = _frame_delays(image)
+            if isinstance(image, JpegImagePlugin.JpegImageFile):
+                check_jpeg(path.read_bytes())
     except UnidentifiedImageError as error:
         if head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
             message = "is a HEIC picture. To read it, run: pip install pillow-heif"
@@ -70,28 +77,49 @@ def probe_picture(path: Path, head: bytes) -> MediaInfo | None:
         size_hw=size_hw,
         num_frames=len(delays_ms),
         fps=Fraction(1000 * len(delays_ms) / sum(delays_ms)).limit_denominator(1001),
+        frame_ticks=uneven_ticks([round(ms) for ms in accumulate(delays_ms[:-1], initial=0.0)]),
+        tick=Fraction(1, 1000),
         orientation=orientation,
     )
 
 
-def read_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[NDArray[np.uint8]]:
-    """Yield upright sRGB frames, uint8 [H, W, 3]."""
-    height, width = info.orientation.swap(request.size_hw)
-    resampling = Image.Resampling[request.resampling.upper()]
+def read_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[Scaled]:
     with _open(path) as image:
-        # A JPEG decodes faster at a fraction of its size. Twice the target keeps the detail.
-        draft = image.draft(None, (2 * width, 2 * height))
-        for index in request.indices:
+        if isinstance(image, JpegImagePlugin.JpegImageFile):
+            yield {scaling: _read_jpeg(path, info, scaling) for scaling in request.scalings[0]}
+            return
+        for index, scalings in request.scalings.items():
             if info.kind == "animation":
                 image.seek(index + _first_shown_frame(image))
-            resized = _to_srgb(image, path).resize((width, height), resampling, draft and draft[1])
-            yield info.orientation.apply(np.asarray(resized))
+            srgb = _to_srgb(image, path)
+            yield {scaling: _resize(srgb, info, scaling) for scaling in scalings}
+
+
+def _read_jpeg(path: Path, info: MediaInfo, scaling: Scaling) -> NDArray[np.uint8]:
+    """Decode at a fraction of the size, which is faster. Twice the target keeps the detail."""
+    height, width = info.orientation.swap(scaling[0])
+    with _open(path) as image:
+        draft = image.draft(None, (2 * width, 2 * height))
+        return _resize(_to_srgb(image, path), info, scaling, box=draft and draft[1])
+
+
+def _resize(
+    image: Image.Image,
+    info: MediaInfo,
+    scaling: Scaling,
+    box: tuple[float, float, float, float] | None = None,
+) -> NDArray[np.uint8]:
+    height, width = info.orientation.swap(scaling[0])
+    resized = image.resize((width, height), Image.Resampling[scaling[1].upper()], box)
+    return info.orientation.apply(np.asarray(resized))
 
 
 @cache
 def _formats() -> tuple[str, ...]:
     if Image.MAX_IMAGE_PIXELS is not None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+    # Editors leave megabytes of history in PNGs, and Pillow's own limit is 1 MB.
+    PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 << 20)
     if find_spec("pillow_heif"):
         import pillow_heif
 
@@ -116,10 +144,17 @@ def _open(path: Path) -> Iterator[Image.Image]:
         raise Rejected.damaged(error) from error
 
 
-def _orientation_of(image: Image.Image) -> Orientation:
+def _orientation_of(image: Image.Image, path: Path) -> Orientation:
     if image.format == "TIFF":  # Pillow turns these upright itself
         return Orientation()
-    return _EXIF_ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1), Orientation())
+    if image.format == "PNG":
+        image.load()  # getexif would, and damage to the pixels must not pass for bad EXIF
+    try:
+        code = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except _DECODE_ERRORS as error:
+        logger.warning("%s: its EXIF is unusable (%s), so it is read as stored.", path, error)
+        code = 1
+    return _EXIF_ORIENTATIONS.get(code, Orientation())
 
 
 def _first_shown_frame(image: Image.Image) -> int:
@@ -142,9 +177,7 @@ def _frame_delays(image: Image.Image) -> list[float]:
 def _to_srgb(image: Image.Image, path: Path) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them
-        white = 1 if image.mode == "F" else 65535
-        levels_HW = np.asarray(image, np.float32) * (255 / white)
-        image = Image.fromarray(np.rint(levels_HW.clip(0, 255)).astype(np.uint8))
+        image = _to_eight_bits(image)
     alpha = None
     mode = image.mode if image.mode in ("CMYK", "LAB") else Image.getmodebase(image.mode)
     if image.has_transparency_data:
@@ -157,6 +190,17 @@ def _to_srgb(image: Image.Image, path: Path) -> Image.Image:
     if alpha is None:
         return image
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    values_HW, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
+    is_32_bit_tiff = image.mode == "I" and image.format == "TIFF"
+    if is_32_bit_tiff or not values_HW.max() <= 1.5 * white:
+        message = "holds numbers with no agreed black and white. Save it with 8 or 16 bits."
+        raise Rejected(message, Reason.UNSUPPORTED)
+    levels_HW = np.rint((values_HW * (255 / white)).clip(0, 255)).astype(np.uint8)
+    levels_HW[values_HW == image.info.get("transparency", np.nan)] = 255
+    return Image.fromarray(levels_HW)
 
 
 def _apply_profile(image: Image.Image, profile: bytes, path: Path) -> Image.Image:

@@ -1,10 +1,12 @@
 """Tell what a file is from its content."""
 
+import hashlib
 import re
 from pathlib import Path
 
-from latentprep.errors import Reason, Rejected
+from latentprep.errors import Reason, Rejected, blaming_the_file
 from latentprep.hashing import hash_file, stamp_of
+from latentprep.media.frame_folder import list_frames, probe_frames
 from latentprep.media.info import MediaInfo, Source
 from latentprep.media.pictures import probe_picture
 from latentprep.media.video_probe import probe_video
@@ -18,25 +20,29 @@ _PLAYLIST = re.compile(
 
 
 def probe(path: Path) -> Source:
-    """Describe and hash a file, or raise `Rejected`."""
-    try:
+    """Describe and hash a file or a folder of frames, or raise `Rejected`."""
+    with blaming_the_file():
         stamp = stamp_of(path)
-        info = _describe(path)
-        source = Source(path=path, stamp=stamp, sha256=hash_file(path), info=info)
-        check_unchanged(source)
-    except OSError as error:
-        raise Rejected.from_os_error(error) from error
+        if path.is_dir():
+            info = probe_frames(path)
+            hashes = "".join(map(hash_file, list_frames(path)))
+            sha256 = hashlib.sha256(hashes.encode()).hexdigest()
+        else:
+            info, sha256 = _describe(path), hash_file(path)
+    source = Source(path=path, stamp=stamp, sha256=sha256, info=info)
+    check_unchanged(source)
     return source
 
 
 def check_unchanged(source: Source) -> None:
-    if stamp_of(source.path) != source.stamp:
-        raise Rejected("changed while it was in use. Run again to take it in.", Reason.CHANGED)
+    with blaming_the_file():
+        if stamp_of(source.path) != source.stamp:
+            raise Rejected.changed()
 
 
 def _describe(path: Path) -> MediaInfo:
     if not path.is_file():  # opening a pipe would block for ever
-        raise Rejected("is a folder or a device. List a media file.", Reason.NOT_MEDIA)
+        raise Rejected("is a pipe or a device. List a media file.", Reason.NOT_MEDIA)
     with path.open("rb") as file:
         head = file.read(256)
     if not head:

@@ -8,22 +8,23 @@ from typing import Any, cast
 
 import av
 import av.filter
-import numpy as np
-from numpy.typing import NDArray
 
 from latentprep.errors import Reason, Rejected
 from latentprep.media.color import RgbScaler
 from latentprep.media.container import PacketEntry, Video, open_video
-from latentprep.media.info import FrameRequest, MediaInfo
+from latentprep.media.info import FrameRequest, MediaInfo, Scaled
 
 _BOTTOM_FIELD_FIRST = (3, 5)  # FFmpeg's field orders "bb" and "bt"
 
 
-def read_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[NDArray[np.uint8]]:
-    """Yield upright sRGB frames, uint8 [H, W, 3]."""
-    to_rgb = RgbScaler(info.orientation.swap(request.size_hw), request.resampling)
-    for frame in decode_frames(path, info, request):
-        yield info.orientation.apply(to_rgb(frame))
+def read_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[Scaled]:
+    scalers = {
+        (size_hw, resampling): RgbScaler(info.orientation.swap(size_hw), resampling)
+        for size_hw, resampling in request.distinct_scalings()
+    }
+    frames = decode_frames(path, info, request)
+    for frame, scalings in zip(frames, request.scalings.values(), strict=True):
+        yield {scaling: info.orientation.apply(scalers[scaling](frame)) for scaling in scalings}
 
 
 def decode_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[av.VideoFrame]:
@@ -40,16 +41,16 @@ def decode_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterato
 def _by_counting(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[av.VideoFrame]:
     with open_video(path, request.threads) as video:
         frames = _deinterlaced(video) if info.interlaced else video.frames()
-        yield from _pick(enumerate(frames), deque(request.indices))
+        yield from _pick(enumerate(frames), deque(request.scalings))
 
 
 def _by_timestamp(path: Path, request: FrameRequest) -> Iterator[av.VideoFrame]:
     with open_video(path) as video:
         packets = video.list_packets()
     times = sorted(cast(int, packet.pts) for packet in packets if packet.is_shown)
-    if request.indices[-1] >= len(times):
+    if max(request.scalings) >= len(times):
         raise Rejected.damaged("it has fewer frames than when it was probed")
-    pending = deque(times[index] for index in request.indices)
+    pending = deque(times[index] for index in request.scalings)
     try:
         with open_video(path, request.threads) as video:
             frames = _decode_sparsely(video, packets, set(pending))

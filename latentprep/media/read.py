@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-from numpy.typing import NDArray
-
-from latentprep.errors import Reason, Rejected
-from latentprep.media import decord_reader, pictures, pyav_reader
-from latentprep.media.info import Decoder, DecoderChoice, FrameRequest, MediaInfo, Source
+from latentprep.errors import Reason, Rejected, blaming_the_file
+from latentprep.media import decord_reader, frame_folder, pictures, pyav_reader
+from latentprep.media.info import Decoder, DecoderChoice, FrameRequest, MediaInfo, Scaled, Source
 from latentprep.media.probe import check_unchanged
 
 _READERS = {
@@ -30,15 +27,12 @@ def choose_decoder(info: MediaInfo, choice: DecoderChoice) -> Decoder:
     return "decord"
 
 
-def read_frames(
-    source: Source, request: FrameRequest, decoder: Decoder
-) -> Iterator[NDArray[np.uint8]]:
-    """Yield upright sRGB frames, uint8 [H, W, 3], or raise `Rejected`. Read it to the end."""
+def read_frames(source: Source, request: FrameRequest, decoder: Decoder) -> Iterator[Scaled]:
+    """Yield each asked frame at its asked sizes, or raise `Rejected`."""
+    read = frame_folder.read_frames if source.info.kind == "frames" else _READERS[decoder]
     try:
-        try:
-            yield from _READERS[decoder](source.path, source.info, request)
-        finally:
-            # On failure too: a file that is being overwritten must not pass for a damaged one.
-            check_unchanged(source)
-    except OSError as error:
-        raise Rejected.from_os_error(error) from error
+        with blaming_the_file():
+            yield from read(source.path, source.info, request)
+    except Rejected:
+        check_unchanged(source)  # a file that is being overwritten must not pass for a damaged one
+        raise

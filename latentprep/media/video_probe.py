@@ -4,13 +4,15 @@ import struct
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
+from typing import cast
 
 import av
 
 from latentprep.errors import Reason, Rejected
-from latentprep.media import color
+from latentprep.media import color, matroska
 from latentprep.media.container import PacketEntry, Video, open_video
 from latentprep.media.info import MediaInfo, Orientation, check_frame_size
+from latentprep.media.timing import uneven_ticks
 
 # In these, a packet is one frame and carries its display time. Others are counted by decoding.
 _INDEXED_CONTAINERS = {"mov", "matroska"}
@@ -22,7 +24,10 @@ _PROGRESSIVE_FIELD_ORDER = 1  # 0 is unknown; higher values name an interlaced o
 
 def probe_video(path: Path) -> MediaInfo:
     with open_video(path) as video:
-        _check_complete(video, path.stat().st_size)
+        if _container(video).endswith("_pipe"):  # how FFmpeg names its readers of stills
+            message = "is a picture that is broken, or of a kind that is not read. Save it as PNG."
+            raise Rejected(message, Reason.UNSUPPORTED)
+        _check_complete(video, path)
         packets = video.list_packets()
     with open_video(path) as video:
         frames = video.frames()
@@ -37,6 +42,9 @@ def probe_video(path: Path) -> MediaInfo:
         else:
             times = [first.pts, *(frame.pts for frame in frames)]
 
+        if not times:
+            raise Rejected.damaged("its edit list hides every frame")
+        ticks = [] if None in times else sorted(cast(list[int], times))
         orientation = _orientation_of(first)
         width = max(1, round(first.width * (video.stream.sample_aspect_ratio or 1)))
         check_frame_size(first.height, width)
@@ -52,7 +60,9 @@ def probe_video(path: Path) -> MediaInfo:
             kind="video",
             size_hw=orientation.swap((first.height, width)),
             num_frames=len(times),
-            fps=_mean_rate(video.stream, times),
+            fps=_mean_rate(video.stream, ticks),
+            frame_ticks=uneven_ticks(ticks) if ticks else None,
+            tick=video.stream.time_base or Fraction(1),
             orientation=orientation,
             interlaced=interlaced,
             indexed=indexed,
@@ -68,12 +78,14 @@ def _container(video: Video) -> str:
     return video.container.format.name.partition(",")[0]
 
 
-def _check_complete(video: Video, file_size: int) -> None:
-    """Catch an MP4 that ends between two packets, where no packet looks damaged."""
+def _check_complete(video: Video, path: Path) -> None:
+    """Catch lost parts that leave no packet looking damaged."""
+    if _container(video) == "matroska":
+        matroska.check_structure(path)
     entries = video.stream.index_entries
     if _container(video) == "mov" and len(entries):
         last = entries[len(entries) - 1]
-        if last.pos + last.size > file_size:
+        if last.pos + last.size > path.stat().st_size:
             raise Rejected.damaged(f"it is cut off before the last of its {len(entries)} frames")
 
 
@@ -91,13 +103,12 @@ def _is_indexed(video: Video, packets: Sequence[PacketEntry]) -> bool:
     )
 
 
-def _mean_rate(stream: av.VideoStream, times: Sequence[int | None]) -> Fraction | None:
-    known = sorted(time for time in times if time is not None)
+def _mean_rate(stream: av.VideoStream, ticks: Sequence[int]) -> Fraction | None:
     nominal = stream.guessed_rate or None
-    if len(known) < len(times) or known[0] == known[-1] or not stream.time_base:
+    if not ticks or ticks[0] == ticks[-1] or not stream.time_base:
         return nominal
-    seconds = (known[-1] - known[0]) * stream.time_base
-    steps = len(known) - 1
+    seconds = (ticks[-1] - ticks[0]) * stream.time_base
+    steps = len(ticks) - 1
     # Matroska rounds times to milliseconds, which must not turn 30 fps into 30.01.
     if nominal and abs(steps / nominal - seconds) <= min(stream.time_base, Fraction(1, 1000)):
         return nominal

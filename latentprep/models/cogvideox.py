@@ -1,5 +1,6 @@
 """CogVideoX: a causal 3D VAE, and T5 over the padded caption with no attention mask."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ class CogVideoX:
     text_encoder: Weights
     vae: Weights
     vae_config: dict[str, Any]
+    text_width: int
     caveat: str | None = None
 
     @classmethod
@@ -33,6 +35,7 @@ class CogVideoX:
             text_encoder=StoredWeights(checkpoint.part("text_encoder", model_files, memo)),
             vae=StoredWeights(checkpoint.part("vae", model_files, memo)),
             vae_config=checkpoint.read_json("vae/config.json"),
+            text_width=checkpoint.read_json("text_encoder/config.json").get("d_model", 512),
         )
 
     @property
@@ -67,10 +70,21 @@ class CogVideoX:
             "text": {
                 "axes": ["tokens", "width"],
                 "max_tokens": self.settings.max_sequence_length,
+                "width": self.text_width,
                 "padded": True,
                 "masked": False,
             },
         }
+
+    def latent_bytes(self, shape: tuple[int, int, int]) -> int:
+        frames, height, width = shape
+        channels = 2 * int(self.describe()["latents"]["channels"])
+        values = channels * math.ceil(frames / 4) * (height // 8) * (width // 8)
+        return values * DTYPES[self.settings.dtype].itemsize
+
+    def embedding_bytes(self) -> int:
+        values = self.settings.max_sequence_length * self.text_width
+        return values * DTYPES[self.settings.dtype].itemsize
 
     def load_vae(self, device: torch.device) -> PixelEncoder:
         from diffusers import AutoencoderKLCogVideoX

@@ -49,5 +49,6 @@ def open_demo(settings: EncodeSettings, memo: Memo) -> CogVideoX:
         text_encoder=StoredWeights(checkpoint.part("", model_files, memo)),
         vae=SeededWeights(VAE_CONFIG),
         vae_config=VAE_CONFIG,
+        text_width=checkpoint.read_json("config.json")["d_model"],
         caveat=CAVEAT,
     )

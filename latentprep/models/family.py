@@ -47,6 +47,11 @@ class Model(Protocol):
     def describe(self) -> dict[str, Any]:
         """Return the `model`, `latents` and `text` sections of dataset_info.json."""
 
+    def latent_bytes(self, shape: tuple[int, int, int]) -> int:
+        """Return the size of the latent of so many frames, rows and columns of pixels."""
+
+    def embedding_bytes(self) -> int: ...
+
     def load_vae(self, device: torch.device) -> PixelEncoder: ...
 
     def load_text_encoder(self, device: torch.device) -> TextEncoder: ...

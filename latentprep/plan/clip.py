@@ -3,25 +3,15 @@
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from random import Random
-from typing import Literal
 
 from latentprep.errors import Reason, Rejected
-from latentprep.media.info import MediaInfo, Resampling, Size, check_frame_size
+from latentprep.media.info import MediaInfo, Resampling, Scaling, Size, check_frame_size
+from latentprep.plan.settings import Settings
+from latentprep.plan.sizes import choose_sizes, log_distance
+from latentprep.plan.spans import choose_spans, shortest_length
+from latentprep.plan.timeline import Timeline, retime
 
-SIZE_BUCKETS = (256, 320, 384, 480, 512, 576, 720, 768, 960, 1024, 1280, 1536)
-
-Fit = Literal["keep", "stretch", "center", "random"]
 Shape = tuple[int, int, int]  # frames, height, width
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class ClipRules:
-    fit: Fit  # "keep" uses no buckets
-    max_num_frames: int
-    frame_buckets: tuple[int, ...]
-    height_buckets: tuple[int, ...]
-    width_buckets: tuple[int, ...]
-    flip_chance: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -29,6 +19,8 @@ class Clip:
     """Take these frames upright, resize them, crop them, then flip them."""
 
     frames: tuple[int, ...]  # in display order; a still has (0,)
+    start: int  # the first frame's position after retiming
+    fps: Fraction | None  # the rate at which the frames were taken
     resized_hw: Size
     resampling: Resampling
     crop_yx: tuple[int, int]  # the top left corner
@@ -39,63 +31,86 @@ class Clip:
     def shape(self) -> Shape:
         return len(self.frames), *self.size_hw
 
+    @property
+    def scaling(self) -> Scaling:
+        return self.resized_hw, self.resampling
+
     def first_frame(self) -> "Clip":
         return replace(self, frames=self.frames[:1])
 
+    def mirrored(self) -> "Clip":
+        return replace(self, flip=not self.flip)
 
-def plan_clip(info: MediaInfo, rules: ClipRules, rng: Random) -> Clip:
-    """Plan a source's clip, or raise `Rejected`. Only the crop and the flip depend on `rng`."""
-    size_hw = resized_hw = info.size_hw
-    if rules.fit != "keep":
-        size_hw = resized_hw = (
-            _nearest(rules.height_buckets, info.size_hw[0]),
-            _nearest(rules.width_buckets, info.size_hw[1]),
-        )
-    crops = rules.fit in ("center", "random")
-    if crops:
-        resized_hw = _cover(info.size_hw, size_hw)
-        check_frame_size(*resized_hw)
-    # Only random() is promised to give the same draws in every Python.
-    flip_draw, *crop_draws = rng.random(), rng.random(), rng.random()
+
+def plan_clips(info: MediaInfo, settings: Settings, seed: str) -> list[Clip]:
+    """Plan a source's clips, or raise `Rejected`. Only crops and flips depend on `seed`."""
+    timeline = retime(info, settings)
+    if settings.size_rule == "listed":
+        settings = _narrow_to_one_bucket(info, len(timeline.frames), settings)
+    spans = [range(1)] if info.kind == "still" else choose_spans(len(timeline.frames), settings)
+    if not spans:
+        raise _too_short(info, timeline, settings)
+    return [
+        _plan_clip(info, timeline, span, size_hw, settings, seed)
+        for size_hw in choose_sizes(info.size_hw, settings)
+        for span in spans
+    ]
+
+
+def _plan_clip(
+    info: MediaInfo, timeline: Timeline, span: range, size_hw: Size, settings: Settings, seed: str
+) -> Clip:
+    crops = settings.fit != "stretch"
+    resized_hw = _cover(info.size_hw, size_hw) if crops else size_hw
+    check_frame_size(*resized_hw)
+    flip_draw, crop_draws = 1.0, [0.0, 0.0]
+    if settings.random_flip or settings.fit == "random":
+        # A generator for each clip, so that adding a resolution moves no other clip's crop. Only
+        # random() is promised to give the same draws in every Python.
+        rng = Random(f"{seed} {span.start} {len(span)} {size_hw}")
+        flip_draw, *crop_draws = rng.random(), rng.random(), rng.random()
     top, left = (
-        int(draw * (resized - kept + 1)) if rules.fit == "random" else (resized - kept) // 2
+        int(draw * (resized - kept + 1)) if settings.fit == "random" else (resized - kept) // 2
         for draw, resized, kept in zip(crop_draws, resized_hw, size_hw, strict=True)
     )
     return Clip(
-        frames=(0,) if info.kind == "still" else choose_frames(info.num_frames, rules),
+        frames=tuple(timeline.frames[span.start : span.stop : span.step]),
+        start=span.start,
+        fps=timeline.fps and timeline.fps / span.step,
         resized_hw=resized_hw,
         resampling="bicubic" if crops else "bilinear",
         crop_yx=(top, left),
         size_hw=size_hw,
-        flip=flip_draw < rules.flip_chance,
+        flip=flip_draw < settings.random_flip,
     )
 
 
-def choose_frames(num_frames: int, rules: ClipRules) -> tuple[int, ...]:
-    """Stride evenly from the first frame: 9 frames of 20 are 0, 2, ..., 16."""
-    length = min(num_frames, rules.max_num_frames)
-    if rules.fit != "keep":
-        length = _nearest(rules.frame_buckets, length)
-    if length > num_frames:
-        length = max((bucket for bucket in rules.frame_buckets if bucket <= num_frames), default=0)
-    if not length:
-        raise Rejected(
-            f"has {num_frames} frames, but the shortest bucket needs {min(rules.frame_buckets)}. "
-            "Add a shorter length to --frame_buckets.",
-            Reason.TOO_SHORT,
-        )
-    stride = num_frames // length
-    return tuple(range(0, length * stride, stride))
+def _narrow_to_one_bucket(info: MediaInfo, available: int, settings: Settings) -> Settings:
+    """Where sizes come with lengths, take the nearest shape that fits, then its longest clip."""
+    if info.kind == "still":
+        fitting = [bucket for bucket in settings.listed_buckets if bucket[1] == 1]
+    else:
+        limit = min(available, settings.max_num_frames or available)
+        fitting = [bucket for bucket in settings.listed_buckets if 1 < bucket[1] <= limit]
+    if not fitting or settings.every_length:
+        return settings
+    ratio = info.size_hw[1] / info.size_hw[0]
+    size_hw, length = min(
+        fitting, key=lambda b: (round(log_distance(b[0][1] / b[0][0], ratio), 9), -b[1])
+    )
+    return replace(settings, listed_buckets=((size_hw, length),), frame_buckets=(length,))
 
 
-def sampled_fps(info: MediaInfo, clip: Clip) -> Fraction | None:
-    """Return the rate at which the clip's frames were taken from the source."""
-    stride = clip.frames[1] - clip.frames[0] if len(clip.frames) > 1 else 1
-    return info.fps and info.fps / stride
-
-
-def _nearest(buckets: tuple[int, ...], value: int) -> int:
-    return min(buckets, key=lambda bucket: abs(bucket - value))  # a tie goes to the first listed
+def _too_short(info: MediaInfo, timeline: Timeline, settings: Settings) -> Rejected:
+    has = f"has {info.num_frames} frames"
+    if info.fps and timeline.fps and timeline.fps != info.fps:
+        has += f" at {float(info.fps):.4g} fps, which make {len(timeline.frames)}"
+        has += f" at {float(timeline.fps):.4g} fps"
+    if needed := shortest_length(settings):
+        problem = f"the shortest bucket needs {needed}. Add a shorter length to --frame_buckets."
+    else:
+        problem = "the only frame bucket is that of stills. Add a length to --frame_buckets."
+    return Rejected(f"{has}, but {problem}", Reason.TOO_SHORT)
 
 
 def _cover(source_hw: Size, bucket_hw: Size) -> Size:

@@ -1,25 +1,32 @@
 """A planned sample, and the cache keys of the files that it needs."""
 
 from dataclasses import dataclass
-from fractions import Fraction
+from typing import Literal
 
 from latentprep.hashing import digest
 from latentprep.media.info import Decoder, Source
 from latentprep.plan.clip import Clip
+from latentprep.plan.settings import Settings
+from latentprep.sources.item import Item
 
 # Raise this when the same clip of the same file gives other pixels, so that caches are redone.
 PIXEL_VERSION = 1
+
+Kind = Literal["prompt_embed", "video_latent", "image_latent", "video", "image"]
+MIRRORED = "mirrored"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Sample:
     """One row of the manifest: one clip, at one size, with one caption."""
 
-    name: str  # the path as listed
+    item: Item
+    settings: Settings
     source: Source
     clip: Clip
     decoder: Decoder
     caption: str
+    shuffled_captions: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -30,21 +37,16 @@ class Outputs:
     text_encoder: str | None  # likewise
     videos: bool
     first_frames: bool
-    video_fps: Fraction
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Keys:
-    """A sample's files, named as in its row. Files with equal keys have equal content."""
+@dataclass(frozen=True, slots=True)
+class File:
+    """One of a sample's files. Files with equal keys have equal content."""
 
-    prompt_embed: str | None = None
-    video_latent: str | None = None
-    image_latent: str | None = None
-    video: str | None = None
-    image: str | None = None
-
-    def by_field(self) -> dict[str, str]:
-        return {field: key for field in self.__dataclass_fields__ if (key := getattr(self, field))}
+    kind: Kind
+    key: str
+    made_from: Clip | str  # pixels, or a caption
+    variant: str = ""  # MIRRORED, or the name of a tag order
 
 
 def pixel_key(source: Source, clip: Clip, decoder: Decoder) -> str:
@@ -52,17 +54,34 @@ def pixel_key(source: Source, clip: Clip, decoder: Decoder) -> str:
     return digest("pixels", PIXEL_VERSION, source.sha256, decoder, *layout)
 
 
-def keys_of(sample: Sample, outputs: Outputs) -> Keys:
-    pixels = pixel_key(sample.source, sample.clip, sample.decoder)
-    first_frame = pixel_key(sample.source, sample.clip.first_frame(), sample.decoder)
+def text_key(text_encoder: str, caption: str) -> str:
+    return digest("text", text_encoder, caption)
+
+
+def tag_order(number: int) -> str:
+    return f"tags_{number}"
+
+
+def files_of(sample: Sample, outputs: Outputs) -> tuple[File, ...]:
+    files = []
+    if encoder := outputs.text_encoder:
+        orders = {tag_order(n): text for n, text in enumerate(sample.shuffled_captions, 1)}
+        for variant, caption in {"": sample.caption, **orders}.items():
+            files.append(File("prompt_embed", text_key(encoder, caption), caption, variant))
+
+    def add(kind: Kind, maker: str, clip: Clip, variant: str = "") -> None:
+        key = digest(maker, pixel_key(sample.source, clip, sample.decoder))
+        files.append(File(kind, key, clip, variant))
+
+    if outputs.vae:
+        mirrored = {MIRRORED: sample.clip.mirrored()} if sample.settings.flip_chance else {}
+        for variant, clip in {"": sample.clip, **mirrored}.items():
+            add("video_latent", outputs.vae, clip, variant)
+            if outputs.first_frames:
+                add("image_latent", outputs.vae, clip.first_frame(), variant)
     is_still = sample.source.info.kind == "still"
-    saves_video = outputs.videos and not is_still
-    saves_image = outputs.first_frames or (outputs.videos and is_still)
-    vae, text_encoder = outputs.vae, outputs.text_encoder
-    return Keys(
-        prompt_embed=digest("text", text_encoder, sample.caption) if text_encoder else None,
-        video_latent=digest("latent", vae, pixels) if vae else None,
-        image_latent=digest("latent", vae, first_frame) if vae and outputs.first_frames else None,
-        video=digest("mp4", pixels, str(outputs.video_fps)) if saves_video else None,
-        image=digest("png", first_frame) if saves_image else None,
-    )
+    if outputs.videos and not is_still:
+        add("video", f"mp4 at {sample.settings.target_fps}", sample.clip)
+    if outputs.first_frames or (outputs.videos and is_still):
+        add("image", "png", sample.clip.first_frame())
+    return tuple(files)

@@ -2,30 +2,25 @@
 
 import logging
 import time
-from collections import ChainMap
+from contextlib import nullcontext
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 from latentprep.console import printable
-from latentprep.data.datasets import (
-    VideoDataset,
-    VideoDatasetWithResizeAndRectangleCrop,
-    VideoDatasetWithResizing,
-)
-from latentprep.errors import UsageError
 from latentprep.models.family import EncodeSettings, Model
 from latentprep.models.registry import open_model
+from latentprep.run.advice import advise
 from latentprep.run.coordinator import Coordinator
+from latentprep.run.forecast import forecast
 from latentprep.run.hardware import choose_device, count_cores, share_cores, use_threads
+from latentprep.run.inputs import open_dataset
 from latentprep.run.options import Options
 from latentprep.run.passes import CAPTIONS, CLIPS, PROBES, Encoding, RankReport, probe_files
+from latentprep.run.plan import Plan
 from latentprep.run.progress import Stopwatch, show_progress
 from latentprep.run.ranks import Ranks
 from latentprep.run.summary import summarise
 from latentprep.run.writers import WriterPool
-from latentprep.sources.columns import Columns
-from latentprep.sources.discover import list_items
 from latentprep.store.folder import OutputFolder
 from latentprep.store.staging import Staging
 
@@ -34,8 +29,6 @@ logger = logging.getLogger(__name__)
 
 class Job:
     def __init__(self, options: Options, ranks: Ranks) -> None:
-        if options.decoder == "decord" and not find_spec("decord"):
-            raise UsageError("--decoder decord: decord is not installed. Use --decoder auto.")
         self._options, self._ranks = options, ranks
         self._device = choose_device(options.device, ranks.local_rank)
         self._cores = share_cores(
@@ -45,7 +38,8 @@ class Job:
             options.num_decode_threads,
         )
         use_threads(self._cores.torch_threads)
-        self._stopwatch = Stopwatch()
+        self._stopwatch, self._start = Stopwatch(), time.perf_counter()
+        self._progress = partial(show_progress, count_done=lambda stage: ranks.add(stage, 0))
 
     def run(self) -> int:
         """Return the exit status."""
@@ -53,56 +47,74 @@ class Job:
 
     def _follow(self) -> int:
         self._probe()
-        self._encode(self._ranks.receive("model"))
+        if not self._options.dry_run:
+            self._encode(self._ranks.receive("model"))
         return int(self._ranks.receive("status"))
 
     def _lead(self) -> int:
-        options, ranks, stopwatch = self._options, self._ranks, self._stopwatch
-        start = time.perf_counter()
-        progress = partial(show_progress, count_done=lambda stage: ranks.add(stage, 0))
-        with stopwatch.time("planning"):
-            dataset = _open_dataset(options)
-        with OutputFolder.open(options.output_dir) as folder:
-            with stopwatch.time("planning"):
+        options = self._options
+        with self._stopwatch.time("planning"):
+            dataset = open_dataset(options)
+        root = options.output_dir
+        with (
+            nullcontext(OutputFolder(root))
+            if options.dry_run
+            else OutputFolder.open(root) as folder
+        ):
+            with self._stopwatch.time("planning"):
                 model = _open_model(options, folder)
                 coordinator = Coordinator(options, dataset, model, folder)
-                paths = coordinator.paths_to_probe()
-                ranks.offer(PROBES, paths)
-            with progress({PROBES: len(paths)}):
-                probes = self._probe()
-
-            with stopwatch.time("planning"):
-                coordinator.plan(probes)
-                texts, sources = coordinator.text_tasks(), coordinator.source_tasks()
-                ranks.announce("model", model)
-                ranks.offer(CAPTIONS, texts)
-                ranks.offer(CLIPS, sources)
-            num_clips = sum(len(task.jobs) for task in sources)
-            with progress({CAPTIONS: sum(map(len, texts)), CLIPS: num_clips}):
-                reports = self._encode(model)
-
-            with stopwatch.time("merging"):
-                outcome = coordinator.merge(ChainMap(*(report.failures for report in reports)))
-
-        summary = summarise(
-            outcome,
-            options,
-            bytes_written=sum(report.bytes_written for report in reports),
-            seconds_by_rank=[stopwatch.seconds, *(report.seconds for report in reports[1:])],
-            wall_seconds=time.perf_counter() - start,
-        )
-        print(printable(summary), flush=True)
+            plan = self._plan(coordinator)
+            if options.dry_run:
+                lines = list(forecast(plan, coordinator.missing_keys(plan), model))
+            else:
+                lines = [self._carry_out(plan, coordinator, model)]
+        lines += (f"warning: {text}" for text in advise([sample for sample, _ in plan.samples()]))
         if model and model.caveat:
-            print(model.caveat, flush=True)
+            lines.append(model.caveat)
+        print(printable("\n".join(lines)), flush=True)
+
         status = 0
-        if not outcome.rows:
-            logger.error("No sample was produced. The reasons are above.")
+        if not plan.accepted:
+            logger.error("There is no sample. The reasons are above.")
             status = 1
-        elif options.strict and outcome.rejected:
-            logger.error("--strict is set, and %d inputs were rejected.", len(outcome.rejected))
+        elif options.strict and plan.rejected:
+            logger.error("--strict is set, and %d inputs were rejected.", len(plan.rejected))
             status = 1
-        ranks.announce("status", status)
+        self._ranks.announce("status", status)
         return status
+
+    def _plan(self, coordinator: Coordinator) -> Plan:
+        with self._stopwatch.time("planning"):
+            paths = coordinator.paths_to_probe()
+            self._ranks.offer(PROBES, paths)
+        with self._progress({PROBES: len(paths)}):
+            probes = self._probe()
+        with self._stopwatch.time("planning"):
+            return coordinator.plan(probes)
+
+    def _carry_out(self, plan: Plan, coordinator: Coordinator, model: Model | None) -> str:
+        """Return the summary."""
+        with self._stopwatch.time("planning"):
+            missing = coordinator.missing_keys(plan)
+            coordinator.make_ready(plan, missing)
+            texts, sources = plan.text_tasks(missing), plan.source_tasks(missing)
+            self._ranks.announce("model", model)
+            self._ranks.offer(CAPTIONS, texts)
+            self._ranks.offer(CLIPS, sources)
+        num_clips = sum(len(task.jobs) for task in sources)
+        with self._progress({CAPTIONS: sum(map(len, texts)), CLIPS: num_clips}):
+            reports = self._encode(model)
+        with self._stopwatch.time("merging"):
+            failures = {key: why for report in reports for key, why in report.failures.items()}
+            outcome = coordinator.merge(plan, missing, failures)
+        return summarise(
+            outcome,
+            self._options,
+            bytes_written=sum(report.bytes_written for report in reports),
+            seconds_by_rank=[self._stopwatch.seconds, *(report.seconds for report in reports[1:])],
+            wall_seconds=time.perf_counter() - self._start,
+        )
 
     def _probe(self) -> list[Any]:
         with self._stopwatch.time("probing"):
@@ -129,33 +141,6 @@ class Job:
             bytes_written=staging.bytes_written,
         )
         return self._ranks.gather("reports", report)
-
-
-def _open_dataset(options: Options) -> VideoDataset:
-    if options.output_dir.resolve() == options.data_root.resolve():
-        raise UsageError(
-            f"{options.output_dir}: is also --data_root, so the results would mix with the inputs. "
-            "Use another --output_dir. A folder inside it will do."
-        )
-    columns = Columns.of(options.caption_column, options.video_column, default_caption="caption")
-    listing = list_items(options.data_root, options.dataset_file, columns, options.encoding)
-    logger.info("Found %d inputs in %s.", len(listing.items), listing.layout)
-    make: Any = VideoDatasetWithResizing
-    if options.video_reshape_mode:
-        make = partial(VideoDatasetWithResizeAndRectangleCrop, options.video_reshape_mode)
-    dataset: VideoDataset = make(
-        options.data_root,
-        max_num_frames=options.max_num_frames,
-        id_token=options.id_token,
-        height_buckets=options.height_buckets,
-        width_buckets=options.width_buckets,
-        frame_buckets=options.frame_buckets,
-        random_flip=options.random_flip,
-        seed=options.seed,
-        _listing=listing,
-        _decoder=options.decoder,
-    )
-    return dataset
 
 
 def _open_model(options: Options, folder: OutputFolder) -> Model | None:

@@ -1,32 +1,28 @@
 """What the user asked for. Each field is the flag of the same name."""
 
+import json
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from latentprep.sources.item import Choices
+
 if TYPE_CHECKING:
-    from latentprep.media.info import DecoderChoice
     from latentprep.models.family import DtypeName
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Options:
     # What is made. These are recorded in dataset_info.json.
-    data_root: Path
+    data_root: Path | None
+    dataset_config: list[Path]
+    layout: str
     dataset_file: Path | None
     caption_column: str | None
     video_column: str | None
     encoding: str | None
-    id_token: str | None
-    height_buckets: list[int]
-    width_buckets: list[int]
-    frame_buckets: list[int]
-    max_num_frames: int
-    video_reshape_mode: str | None
-    random_flip: float | None
+    planning: Choices  # those that were given, of the flags that plan.settings.Settings holds
     seed: int
-    decoder: "DecoderChoice"
     model_id: str
     dtype: "DtypeName"
     max_sequence_length: int
@@ -34,7 +30,6 @@ class Options:
     save_latents_and_embeddings: bool
     save_image_latents: bool
     no_save_videos: bool
-    target_fps: Fraction
     # How it is made. These leave the result as it is.
     output_dir: Path
     device: str
@@ -44,6 +39,7 @@ class Options:
     dataloader_num_workers: int | None
     num_decode_threads: int
     num_artifact_workers: int
+    dry_run: bool
     strict: bool
     prune: bool
     allow_shrink: bool
@@ -52,4 +48,5 @@ class Options:
     def recorded(self) -> dict[str, Any]:
         names = list(self.__dataclass_fields__)
         values = {name: getattr(self, name) for name in names[: names.index("output_dir")]}
-        return {k: str(v) if isinstance(v, Path | Fraction) else v for k, v in values.items()}
+        values |= dict(values.pop("planning"))
+        return dict(json.loads(json.dumps(values, default=str)))  # paths and rates become text

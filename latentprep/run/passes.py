@@ -1,7 +1,6 @@
 """What every rank does: probe files, encode captions, then encode clips."""
 
 import gc
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -26,7 +25,7 @@ from latentprep.run.writers import WriterPool
 
 PROBES, CAPTIONS, CLIPS = "probing", "captions", "clips"  # the task queues, and their stages
 
-_MAX_OPEN_BATCHES = 4
+_MAX_OPEN_BATCHES = 8
 
 
 @dataclass(kw_only=True)
@@ -102,32 +101,37 @@ class Encoding:
     def _accepted(
         self, results: Iterable[tuple[SourceTask, DecodedClip | Rejected]]
     ) -> Iterator[DecodedClip]:
-        delivered: Counter[int] = Counter()  # clips so far, for each task under way
+        awaited: dict[int, set[int]] = {}  # positions, for each task under way
         for task, result in results:
+            if id(task) not in awaited:
+                awaited[id(task)] = set(range(len(task.jobs)))
+            positions = awaited[id(task)]
             if isinstance(result, Rejected):
-                jobs = task.jobs[delivered.pop(id(task), 0) :]
-                for job in jobs:
-                    self.failures.update(dict.fromkeys(job.missing.by_field().values(), result))
-                self.ranks.add(CLIPS, len(jobs))
-                continue
-            delivered[id(task)] += 1
-            if delivered[id(task)] == len(task.jobs):
-                del delivered[id(task)]
-            yield result
+                files = (file for position in positions for file in task.jobs[position].files)
+                self.failures.update((file.key, result) for file in files)
+                self.ranks.add(CLIPS, len(positions))
+                positions.clear()
+            else:
+                positions.remove(result.position)
+                yield result
+            if not positions:
+                del awaited[id(task)]
 
     def _encode_batch(self, batch: list[DecodedClip]) -> None:
         clips, first_frames = {}, {}
         for decoded in batch:
-            missing, pixels_FHWC = decoded.job.missing, decoded.pixels_FHWC
-            if missing.video:
-                mp4 = partial(mp4_bytes, pixels_FHWC, self.options.target_fps)
-                self.writers.save(missing.video, ".mp4", mp4)
-            if missing.image:
-                self.writers.save(missing.image, ".png", partial(png_bytes, pixels_FHWC[0]))
-            if missing.video_latent:
-                clips[missing.video_latent] = pixels_FHWC
-            if missing.image_latent:
-                first_frames[missing.image_latent] = pixels_FHWC[:1]
+            pixels_FHWC = decoded.pixels_FHWC
+            for file in decoded.job.files:
+                match file.kind:
+                    case "video":
+                        mp4 = partial(mp4_bytes, pixels_FHWC, decoded.job.video_fps)
+                        self.writers.save(file.key, ".mp4", mp4)
+                    case "image":
+                        self.writers.save(file.key, ".png", partial(png_bytes, pixels_FHWC[0]))
+                    case "video_latent":
+                        clips[file.key] = pixels_FHWC
+                    case "image_latent":
+                        first_frames[file.key] = pixels_FHWC[:1]
         for pixels_by_key in filter(None, (clips, first_frames)):
             moments_BCFHW = self._run_vae(list(pixels_by_key.values()))
             for key, moments_CFHW in zip(pixels_by_key, moments_BCFHW, strict=True):

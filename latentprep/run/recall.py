@@ -1,5 +1,6 @@
 """What earlier runs learnt about the sources, so that a rerun need not open them."""
 
+from collections.abc import Sequence
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -51,12 +52,12 @@ class Recall:
             known = {"sha256": result.sha256, "info": result.info.to_json()}
             self._memo[_probe_key(path, result.stamp)] = known
 
-    def failure_of(self, sample: Sample) -> Rejected | None:
-        known = self._get(_failure_key(sample))
+    def failure_of(self, samples: Sequence[Sample]) -> Rejected | None:
+        known = self._get(_failure_key(samples))
         return _rejection(known) if known else None
 
-    def remember_failure(self, sample: Sample, error: Rejected) -> None:
-        self._remember(_failure_key(sample), error)
+    def remember_failure(self, samples: Sequence[Sample], error: Rejected) -> None:
+        self._remember(_failure_key(samples), error)
 
     def _get(self, key: str) -> dict[str, Any] | None:
         if not self._trust and key in self._memo:
@@ -76,8 +77,8 @@ def _probe_key(path: Path, stamp: Stamp) -> str:
     return digest("probe", _readers(), str(path.absolute()), stamp)
 
 
-def _failure_key(sample: Sample) -> str:
-    return digest("failure", _readers(), pixel_key(sample.source, sample.clip, sample.decoder))
+def _failure_key(samples: Sequence[Sample]) -> str:
+    return digest("failure", _readers(), [pixel_key(s.source, s.clip, s.decoder) for s in samples])
 
 
 @cache

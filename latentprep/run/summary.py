@@ -10,8 +10,6 @@ from latentprep.run.options import Options
 from latentprep.store.folder import MANIFEST_FILE, REJECTED_FILE
 from latentprep.store.rows import Row
 
-_EXAMPLES_PER_REASON = 2
-
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
@@ -45,13 +43,13 @@ def summarise(
     return "\n".join(lines)
 
 
-def describe_rejections(rejected: Sequence[Row]) -> str:
+def describe_rejections(rejected: Sequence[Row], examples_per_reason: int = 2) -> str:
     messages = defaultdict(list)
     for row in rejected:
         messages[row["reason"]].append(row["message"])
     return "\n".join(
         f"  {reason}: {len(its_messages)}"
-        + "".join(f"\n    {message}" for message in its_messages[:_EXAMPLES_PER_REASON])
+        + "".join(f"\n    {message}" for message in its_messages[:examples_per_reason])
         for reason, its_messages in sorted(messages.items())
     )
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from latentprep.data.catalog import read_clip, try_probe
+from latentprep.data.catalog import read_clips, try_probe
 from latentprep.errors import Rejected
 from latentprep.media.info import Decoder, Source
 from latentprep.plan.clip import Clip
-from latentprep.plan.sample import Keys
+from latentprep.plan.sample import File
 
 TextTask = dict[str, str]  # a batch of captions, by key
 
@@ -19,7 +20,8 @@ TextTask = dict[str, str]  # a batch of captions, by key
 @dataclass(frozen=True, slots=True)
 class ClipJob:
     clip: Clip
-    missing: Keys  # the files to make from its pixels
+    files: tuple[File, ...]  # to make from its pixels, or from its first frame
+    video_fps: Fraction
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,7 @@ class SourceTask:
 
 @dataclass(frozen=True, slots=True)
 class DecodedClip:
+    position: int  # among its task's jobs
     job: ClipJob
     pixels_FHWC: NDArray[np.uint8]  # sRGB
 
@@ -46,8 +49,9 @@ def probe_file(path: Path) -> Iterator[Source | Rejected]:
 
 def decode_source(task: SourceTask, threads: int) -> Iterator[DecodedClip | Rejected]:
     """Yield the task's clips. A `Rejected` stands for all that have not come yet."""
+    clips = [job.clip for job in task.jobs]
     try:
-        for job in task.jobs:
-            yield DecodedClip(job, read_clip(task.source, job.clip, task.decoder, threads))
+        for position, pixels_FHWC in read_clips(task.source, clips, task.decoder, threads):
+            yield DecodedClip(position, task.jobs[position], pixels_FHWC)
     except Rejected as error:
         yield error

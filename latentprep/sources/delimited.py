@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from latentprep.errors import UsageError
 from latentprep.sources.columns import Columns, Row
+
+logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",\t;|"
 _MAX_TITLE_LINES = 50
@@ -24,10 +27,18 @@ def parse_delimited(text: str, table: Path, columns: Columns) -> dict[str, Row]:
     try:
         records = list(_records(text, table, start, delimiter, csv.QUOTE_MINIMAL))
     except UsageError:
-        if delimiter != "\t":
+        if delimiter != "\t" or '""' in text:  # doubled quotes show that cells are quoted
             raise
         # Spreadsheets quote TSV cells, but scripts write quotation marks as they are.
+        logger.warning("%s: its quotation marks are read as part of the text.", table)
         records = list(_records(text, table, start, delimiter, csv.QUOTE_NONE))
+    if short := [
+        line for line, cells in records if any(cells) and len(cells) < _named_width(header)
+    ]:
+        logger.warning(
+            "%s: %d rows have fewer cells than the header, such as line %d. Check their captions.",
+            *(table, len(short), short[0]),
+        )
 
     rows: dict[str, Row] = {}
     for line, cells in records:
@@ -87,7 +98,7 @@ def _records(
     )
     # A stray quote that a later one closes would swallow the rows between them without an error.
     name, mark = r"\.(mp4|mov|mkv|webm|avi|gif|jpe?g|png|webp)", re.escape(delimiter)
-    swallowed_row = re.compile(rf"\n[^\n]*{name}{mark}|{mark}\S*{name}\n", re.IGNORECASE)
+    swallowed_row = re.compile(rf"\n[^\n]*{name}{mark}\S|{mark}\S*{name}\n", re.IGNORECASE)
     line = header_line + 1
     try:
         for cells in reader:

@@ -1,14 +1,17 @@
 """Find out how a dataset is laid out, and list it."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
 from latentprep.errors import UsageError
 from latentprep.sources.columns import Columns
-from latentprep.sources.folders import Tree, is_media, read_folders, scan
+from latentprep.sources.folders import Folder, is_media, read_folders, scan
 from latentprep.sources.item import Listing
 from latentprep.sources.lists import read_lists
 from latentprep.sources.tables import read_table
+
+logger = logging.getLogger(__name__)
 
 _METADATA_NAMES = tuple(f"metadata.{kind}" for kind in ("csv", "jsonl", "parquet"))
 _CAPTION_LIST_NAMES = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
@@ -77,6 +80,7 @@ def _as_tree(root: Path, columns: Columns, encoding: str | None) -> Listing:
             prefix = "".join(f"{part}/" for part in table.parent.relative_to(root).parts)
             listed = read_table(table.parent, table, columns, encoding)
             items += [replace(item, source=prefix + item.source) for item in listed]
+        _warn_of_uncovered_media(tree, tables)
         others = f" and {len(tables) - 1} more metadata files" if tables[1:] else ""
         return Listing(layout=f"{tables[0]}{others}", items=items)
     for column in (columns.caption, columns.media):
@@ -85,15 +89,30 @@ def _as_tree(root: Path, columns: Columns, encoding: str | None) -> Listing:
                 f"{root / column.asked}: no such list file. {column.flag} names a file in "
                 "--data_root, or a column of the table that --dataset_file gives."
             )
-    items = read_folders(root, tree, encoding)
-    return Listing(layout=f"{root}, with caption files beside the media", items=items)
+    items = read_folders(tree, encoding)
+    return Listing(
+        layout=f"{root}, with caption files beside the media", items=items, is_scanned=True
+    )
 
 
-def _metadata_files(tree: Tree) -> list[Path]:
+def _warn_of_uncovered_media(tree: list[Folder], tables: list[Path]) -> None:
+    covered = {table.parent for table in tables}
+    outside = (folder for folder in tree if covered.isdisjoint((folder.path, *folder.path.parents)))
+    if media := [f.prefix + name for f in outside for name in f.names if is_media(f.path / name)]:
+        logger.warning(
+            "%d media files, such as %s, are outside the folders of the metadata files and are "
+            "not used. Give them a metadata file too.",
+            *(len(media), media[0]),
+        )
+
+
+def _metadata_files(tree: list[Folder]) -> list[Path]:
     tables = []
-    for folder, names in tree.items():
-        found = [name for name in names if name.lower() in _METADATA_NAMES]
+    for folder in tree:
+        found = [name for name in folder.names if name.lower() in _METADATA_NAMES]
         if len(found) > 1:
-            raise UsageError(f"{folder}: has {' and '.join(found)}. Pick one with --dataset_file.")
-        tables += [folder / name for name in found]
+            raise UsageError(
+                f"{folder.path}: has {' and '.join(found)}. Pick one with --dataset_file."
+            )
+        tables += [folder.path / name for name in found]
     return tables

@@ -4,24 +4,25 @@ import logging
 import os
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 from latentprep.errors import Reason, Rejected, UsageError
-from latentprep.marker import INFO_FILE, is_output_folder
-from latentprep.sources.item import MAX_CAPTION_CHARACTERS, MAX_NESTING, Item, make_item
+from latentprep.marker import is_output_folder
+from latentprep.sources.item import MAX_CAPTION_CHARACTERS, MAX_NESTING, Item
 from latentprep.sources.text import read_text
 
 logger = logging.getLogger(__name__)
 
-Tree = dict[Path, list[str]]  # each folder's file names, sorted
-
 _CAPTION_SUFFIXES = (".txt", ".caption")
+_LITTER_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 _MEDIA_NAME = re.compile(
     r".*\.(3g[p2]|a?png|asf|avif?|bmp|dv|f[4l]v|gif|hei[cf]|jfif|jp[2g]|jpeg|jxl|m2?ts|m[24]v|mkv"
-    r"|mov|mp4|mpe?g|mxf|nut|ogv|qt|tiff?|ts|vob|web[mp]|wmv|y4m)",
+    r"|mov|mp4|mpe?g|mxf|nut|ogv|qt|tiff?|ts|vob|web[mp]|wmv|y4m"
+    r"|dpx|exr|h26[45]|hevc|ivf|p[gp]m|rm(vb)?|tga)",
     re.IGNORECASE | re.DOTALL,
 )
 _NEVER_MEDIA_SUFFIXES = (*_CAPTION_SUFFIXES, ".m4a", ".mka", ".part", ".crdownload", ".lrv", ".thm")
@@ -30,52 +31,103 @@ _MEDIA_MAGIC = re.compile(
 )
 
 
-def scan(root: Path) -> Tree:
-    """List the tree, without hidden files, archive litter and our own output."""
-    return dict(_walk(root, ()))
+@dataclass(frozen=True)
+class Folder:
+    """One folder's visible files."""
+
+    path: Path
+    prefix: str  # goes before a file's name in its `source`
+    names: list[str]  # sorted
+    subfolders: list[str]
+
+    @classmethod
+    def open(cls, path: Path, listed_as: str) -> "Folder":
+        try:
+            with os.scandir(path) as entries:
+                is_folder = {e.name: e.is_dir() for e in entries if not e.name.startswith(".")}
+        except OSError as error:
+            raise UsageError(
+                f"{path}: cannot be listed ({error.strerror}). Check its path and permissions."
+            ) from error
+        names = sorted(is_folder, key=lambda name: (_fold(name), name))
+        return cls(
+            path=path,
+            prefix=listed_as and listed_as.rstrip("/\\") + "/",
+            names=[name for name in names if not is_folder[name]],
+            subfolders=[name for name in names if is_folder[name]],
+        )
+
+    def spelling_of(self, name: str) -> str:
+        """Return the file's name as it is on disk, where case or accents are all that differ."""
+        matches = self._by_folded_name.get(_fold(name), [name])
+        return name if name in matches else matches[0]
+
+    def sidecar(self, media_name: str, suffixes: Sequence[str]) -> Path | None:
+        for stem in (media_name, Path(media_name).stem):  # x.mp4.txt tells x.mp4 from x.mov
+            for suffix in suffixes:
+                if matches := self._by_folded_name.get(_fold(stem + suffix)):
+                    return self.path / next((m for m in matches if m.startswith(stem)), matches[0])
+        return None
+
+    def item(self, name: str, caption: str) -> Item:
+        return Item(source=self.prefix + name, path=self.path / name).with_caption(caption)
+
+    def captioned_item(self, name: str, caption_file: Path, encoding: str | None) -> Item:
+        try:
+            # Four bytes are the most that a character takes.
+            if (
+                caption_file.is_file()
+                and caption_file.stat().st_size > 4 * MAX_CAPTION_CHARACTERS + 8
+            ):
+                limit = f"{MAX_CAPTION_CHARACTERS:,} characters"
+                raise UsageError(f"{caption_file}: is over the limit of {limit}. Shorten it.")
+            return self.item(name, read_text(caption_file, encoding))
+        except UsageError as error:
+            problem = Rejected(f"its caption file {error}", Reason.BAD_CAPTION)
+            return replace(self.item(name, ""), problem=problem)
+
+    def uncaptioned_item(self, name: str, fix: str) -> Item:
+        problem = Rejected(
+            f"has no caption, so its trainer leaves it out. {fix}", Reason.NO_CAPTION
+        )
+        return replace(self.item(name, ""), problem=problem)
+
+    @cached_property
+    def _by_folded_name(self) -> dict[str, list[str]]:
+        return {folded: list(names) for folded, names in groupby(self.names, key=_fold)}
 
 
-def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[tuple[Path, list[str]]]:
-    real = folder.resolve()
-    if real in ancestors:  # a link back up the tree
-        return
-    if len(ancestors) > MAX_NESTING:
-        raise UsageError(f"{folder}: lies over {MAX_NESTING} folders deep. Move it up.")
-    try:
-        with os.scandir(folder) as entries:
-            is_folder = {e.name: e.is_dir() for e in entries if not e.name.startswith(".")}
-        if ancestors and INFO_FILE in is_folder and is_output_folder(folder):
-            return
-    except OSError as error:
-        raise UsageError(
-            f"{folder}: cannot be listed ({error.strerror}). Check its permissions, or move it."
-        ) from error
-    names = sorted(is_folder, key=lambda name: (_fold(name), name))
-    yield folder, [name for name in names if not is_folder[name]]
-    for name in names:
-        if is_folder[name] and name not in ("__MACOSX", "lost+found"):
-            yield from _walk(folder / name, (*ancestors, real))
+def scan(root: Path) -> list[Folder]:
+    """List the tree, parents first, without archive litter and our own output."""
+    return list(_walk(Folder.open(root, listed_as=""), (root.resolve(),)))
 
 
-def read_folders(root: Path, tree: Tree, encoding: str | None) -> list[Item]:
+def _walk(folder: Folder, ancestors: tuple[Path, ...]) -> Iterator[Folder]:
+    yield folder
+    for name in folder.subfolders:
+        path = folder.path / name
+        if name in _LITTER_FOLDERS or path.resolve() in ancestors:  # a link back up
+            continue
+        if len(ancestors) > MAX_NESTING:
+            raise UsageError(f"{path}: lies over {MAX_NESTING} folders deep. Move it up.")
+        child = Folder.open(path, listed_as=folder.prefix + name)
+        if not is_output_folder(path):
+            yield from _walk(child, (*ancestors, path.resolve()))
+
+
+def read_folders(folders: Sequence[Folder], encoding: str | None) -> list[Item]:
     items, uncaptioned = [], []
-    for folder, names in tree.items():
-        caption_files = defaultdict(list)
-        for name in names:
-            if name.lower().endswith(_CAPTION_SUFFIXES):
-                caption_files[_fold(name)].append(name)
-        for name in filter(lambda name: is_media(folder / name), names):
-            entry = (folder / name).relative_to(root).as_posix()
-            caption_file = _caption_file(name, caption_files)
-            if caption_file:
-                items.append(_captioned(root, entry, folder / caption_file, encoding))
+    for folder in folders:
+        for name in filter(lambda name: is_media(folder.path / name), folder.names):
+            if caption_file := folder.sidecar(name, _CAPTION_SUFFIXES):
+                items.append(folder.captioned_item(name, caption_file, encoding))
             else:
-                items.append(make_item(root, entry, ""))
-                uncaptioned.append(entry)
+                items.append(folder.item(name, ""))
+                uncaptioned.append(items[-1].source)
     if uncaptioned:
         logger.warning(
             "%d of %d files have no caption file and get an empty caption, such as %s. "
-            "Put a .txt file of the same name beside each.",
+            "Put a .txt file of the same name beside each, or name a table with --dataset_file.",
             *(len(uncaptioned), len(items), uncaptioned[0]),
         )
     return items
@@ -96,23 +148,3 @@ def is_media(path: Path) -> bool:
 
 def _fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
-
-
-def _caption_file(media_name: str, caption_files: dict[str, list[str]]) -> str | None:
-    for stem in (media_name, Path(media_name).stem):  # x.mp4.txt tells x.mp4 from x.mov
-        for suffix in _CAPTION_SUFFIXES:
-            if matches := caption_files.get(_fold(stem + suffix)):
-                return next((name for name in matches if name.startswith(stem)), matches[0])
-    return None
-
-
-def _captioned(root: Path, entry: str, caption_file: Path, encoding: str | None) -> Item:
-    try:
-        # Four bytes are the most that a character takes.
-        if caption_file.is_file() and caption_file.stat().st_size > 4 * MAX_CAPTION_CHARACTERS + 8:
-            limit = f"{MAX_CAPTION_CHARACTERS:,} characters"
-            raise UsageError(f"{caption_file}: is over the limit of {limit}. Shorten it.")
-        return make_item(root, entry, read_text(caption_file, encoding))
-    except UsageError as error:
-        problem = Rejected(f"its caption file {error}", Reason.BAD_CAPTION)
-        return replace(make_item(root, entry, ""), problem=problem)

@@ -3,8 +3,10 @@
 import os
 import re
 import unicodedata
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from latentprep.errors import Reason, Rejected
 from latentprep.marker import EMPTY_CAPTION_LINE
@@ -15,45 +17,69 @@ MAX_NESTING = 32
 _PROTOCOL = re.compile(r"[a-z][a-z0-9+.-]+(,[^/]*)?:", re.IGNORECASE)  # one letter is a drive
 
 
+# Values for fields of plan.settings.Settings. Pairs, so that they can key a cache.
+Choices = tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Tag:
+    text: str
+    weight: float = 1.0
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Item:
     """A media file with one caption. The two never travel apart."""
 
     source: str  # the path as listed
     path: Path
-    caption: str
+    caption: str = ""
     problem: Rejected | None = None  # known from the list alone
+    # The rest comes from a dataset config.
+    dataset: str | None = None
+    config: Choices | None = None
+    training: Choices = ()  # for the trainer, under their names in the row
+    tags: tuple[Tag, ...] = ()  # the caption's parts, where they have weights
+
+    def with_caption(self, caption: str) -> "Item":
+        caption = caption.replace("\r\n", "\n").strip()
+        problem = self.problem or _caption_problem(caption)
+        if problem or caption == EMPTY_CAPTION_LINE:
+            caption = ""
+        return replace(self, caption=caption, problem=problem)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Listing:
     layout: str  # where the items were found, in words
     items: list[Item]
+    is_scanned: bool = False  # found by listing folders, so a file that vanishes is not listed
 
 
 def make_item(root: Path, entry: str, caption: str) -> Item:
     """Pair a path as listed, relative to `root`, with a caption."""
-    caption = caption.replace("\r\n", "\n").strip()
-    if caption == EMPTY_CAPTION_LINE:
-        caption = ""
-    path = _locate(root, entry)
-    problem = _entry_problem(entry, path) or _caption_problem(caption)
-    return Item(source=entry, path=path, caption="" if problem else caption, problem=problem)
+    path = locate(root, entry)
+    return Item(source=entry, path=path, problem=_entry_problem(entry, path)).with_caption(caption)
 
 
-def _locate(root: Path, entry: str) -> Path:
+def locate(root: Path, entry: str) -> Path:
     """Find the file whichever system wrote the list. The entry as it stands is tried first."""
     portable = entry.strip('"').replace("\\", "/")  # Windows copies paths in quotes
     if portable == entry and entry.isascii():
         return root / entry
-    # macOS decomposes accents in names.
-    spellings = (entry, portable, *(unicodedata.normalize(f, portable) for f in ("NFC", "NFD")))
-    return root / next((name for name in spellings if os.path.lexists(root / name)), portable)
+    if os.path.lexists(root / entry):
+        return root / entry
+    path = root
+    for part in Path(portable).parts:  # macOS decomposes accents in names
+        spellings = (part, *(unicodedata.normalize(form, part) for form in ("NFC", "NFD")))
+        path /= next((name for name in spellings if os.path.lexists(path / name)), part)
+    return path
 
 
 def _entry_problem(entry: str, path: Path) -> Rejected | None:
-    if "\0" in entry or not _encodes(entry, "surrogateescape"):
-        return Rejected("is not a possible file name. Correct the list.", Reason.MISSING)
+    if "\0" in entry or not _encodes(entry, os.fsencode):
+        message = "is not a possible file name here. Correct the list, or use a UTF-8 locale."
+        return Rejected(message, Reason.MISSING)
     if _PROTOCOL.match(entry) and not os.path.lexists(path):
         message = "is an address, which is never followed. Download it and list the local file."
         return Rejected(message, Reason.NOT_LOCAL)
@@ -67,15 +93,15 @@ def _caption_problem(caption: str) -> Rejected | None:
             f"{MAX_CAPTION_CHARACTERS:,}. Shorten it.",
             Reason.BAD_CAPTION,
         )
-    if not _encodes(caption, "strict"):
+    if not _encodes(caption, str.encode):
         message = "has half of a surrogate pair in its caption, as from a cut emoji. Remove it."
         return Rejected(message, Reason.BAD_CAPTION)
     return None
 
 
-def _encodes(text: str, errors: str) -> bool:
+def _encodes(text: str, encode: Callable[[str], bytes]) -> bool:
     try:
-        text.encode("utf-8", errors)
+        encode(text)
     except UnicodeEncodeError:
         return False
     return True

@@ -10,7 +10,20 @@ from latentprep.errors import UsageError
 from latentprep.sources.columns import Columns, Row
 from latentprep.sources.item import MAX_NESTING
 
+_JSON_START = re.compile(r'\s*(\{|\[\s*([]{"]|\[\s*[][{"]))')  # but not TOML's [table] or [[table]]
 _SPACE = re.compile(r"\s*")
+
+
+def looks_like_json(text: str) -> bool:
+    return bool(_JSON_START.match(text))
+
+
+def json_document(text: str, file: Path) -> Any:
+    """Parse a file that holds one value. Numbers come as text."""
+    values = [value for _, value in _values(text, file)]
+    if len(values) != 1:
+        raise UsageError(f"{file}: should hold one JSON value, but has {len(values)}. Correct it.")
+    return values[0]
 
 
 def parse_json(text: str, table: Path, columns: Columns) -> dict[str, Row]:

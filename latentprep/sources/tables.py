@@ -1,6 +1,5 @@
 """A table of any supported format becomes items. Its content tells the format."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,12 +7,11 @@ from latentprep.errors import Reason, Rejected, UsageError
 from latentprep.sources.columns import Columns, Row
 from latentprep.sources.delimited import parse_delimited
 from latentprep.sources.item import Item, make_item
-from latentprep.sources.json_rows import parse_json
+from latentprep.sources.json_rows import looks_like_json, parse_json
 from latentprep.sources.parquet import read_parquet
 from latentprep.sources.text import read_text
 
 _WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_JSON_START = re.compile(r'\s*(\{|\[\s*[\[\]{"])')
 
 
 def read_table(root: Path, table: Path, columns: Columns, encoding: str | None) -> list[Item]:
@@ -50,7 +48,7 @@ def _read_rows(table: Path, columns: Columns, encoding: str | None) -> dict[str,
     if magic in _WORKBOOK_MAGIC:
         raise UsageError(f"{table}: is a workbook or an archive. Save the sheet as CSV UTF-8.")
     text = read_text(table, encoding)
-    is_json = table.suffix.lower() in (".json", ".jsonl") or _JSON_START.match(text)
+    is_json = table.suffix.lower() in (".json", ".jsonl") or looks_like_json(text)
     return (parse_json if is_json else parse_delimited)(text, table, columns)
 
 

@@ -58,8 +58,10 @@ def _decode(data: bytes, path: Path, encoding: str | None) -> str:
             f"{path}: is not UTF-8, and line {line} does not look like Windows-1252. Save it as "
             "UTF-8, or name its encoding, as in --encoding cp1251, cp1250, gbk or shift_jis."
         )
+    accented = re.search(r".{0,15}[^\x00-\x7f].{0,15}", text)
     logger.warning(
-        "%s: is not UTF-8, so it is read as Windows-1252. If that is wrong, use --encoding.", path
+        "%s: is not UTF-8, so it is read as Windows-1252: %r. If that is wrong, use --encoding.",
+        *(path, accented[0] if accented else ""),
     )
     return text
 

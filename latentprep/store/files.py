@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -10,12 +11,18 @@ from typing import Any
 
 from latentprep.errors import RunError
 
+logger = logging.getLogger(__name__)
+
 PARTIAL_SUFFIX = ".partial"
 
 
-def stage(path: Path, chunks: Iterable[bytes], folder: Path | None = None) -> Path:
-    """Write what will be `path` under another name, in `folder` or beside it."""
-    partial = (folder or path.parent) / (path.name + PARTIAL_SUFFIX)
+def partial_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+
+
+def stage(path: Path, chunks: Iterable[bytes]) -> Path:
+    """Write what will be `path` beside it, under a hidden name."""
+    partial = partial_of(path)
     partial.unlink(missing_ok=True)  # a leftover may be a link to a published file
     try:
         with partial.open("wb") as file:
@@ -28,13 +35,13 @@ def stage(path: Path, chunks: Iterable[bytes], folder: Path | None = None) -> Pa
     return partial
 
 
-def write_atomically(path: Path, chunks: Iterable[bytes], folder: Path | None = None) -> None:
-    stage(path, chunks, folder).replace(path)
+def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
+    stage(path, chunks).replace(path)
 
 
-def link_atomically(source: Path, path: Path, folder: Path) -> None:
-    """Make `path` a hard link to `source`, or a copy where links fail. `folder` is for scratch."""
-    partial = folder / (path.name + PARTIAL_SUFFIX)
+def link_atomically(source: Path, path: Path) -> None:
+    """Make `path` a hard link to `source`, or a copy where links fail."""
+    partial = partial_of(path)
     partial.unlink(missing_ok=True)
     try:
         os.link(source, partial)
@@ -50,17 +57,20 @@ def json_lines(rows: Iterable[dict[str, Any]]) -> Iterator[bytes]:
     return (json.dumps(row).encode() + b"\n" for row in rows)
 
 
-def read_json_lines(path: Path, *, may_be_torn: bool = False) -> Iterator[dict[str, Any]]:
+def read_json_lines(path: Path, *, skip_damaged: bool = False) -> Iterator[dict[str, Any]]:
     """Yield the rows of one of our files. One that is absent has none."""
     if not path.exists():
         return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if (may_be_torn and not line.endswith(b"\n")) or not line.strip():
+            if not line.strip():
                 continue
             try:
                 yield dict(json.loads(line))
             except (ValueError, TypeError) as error:
+                if skip_damaged:
+                    logger.warning("%s: line %d is damaged, so its work is redone.", path, number)
+                    continue
                 raise RunError(
                     f"{path}: line {number} is damaged. Delete that line and run again."
                 ) from error

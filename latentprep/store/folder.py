@@ -26,12 +26,11 @@ _TOP_FILES = (MANIFEST_FILE, REJECTED_FILE, INFO_FILE, _CAPTION_LIST, _PATH_LIST
 
 
 class OutputFolder:
-    """Use `open`, which holds the folder's lock."""
+    """To write, use `open`, which holds the folder's lock. The constructor only reads."""
 
     def __init__(self, root: Path) -> None:
+        _check_is_ours(root)
         self.root = root
-        if not (root / INFO_FILE).exists():
-            self._replace({INFO_FILE: _info_bytes({})})  # marks an unfinished folder as ours
         self.index = Index(root)
         self.memo = Memo(root / INDEX_FOLDER / "memo.jsonl")
 
@@ -52,12 +51,22 @@ class OutputFolder:
                 f"{root}: cannot be written to ({error.strerror}). Use another --output_dir."
             ) from error
         try:
-            yield cls(root)
+            folder = cls(root)
+            if not (root / INFO_FILE).exists():
+                folder._replace({INFO_FILE: _info_bytes({})})  # marks an unfinished folder as ours
+            folder.index.collect_staged()
+            yield folder
         finally:
             lock.release()
 
     def rows(self) -> Iterator[Row]:
-        return read_json_lines(self.root / MANIFEST_FILE)
+        for row in read_json_lines(self.root / MANIFEST_FILE):
+            if not row.keys() >= {"id", "source", "prompt", "origin"}:
+                raise RunError(
+                    f"{self.root / MANIFEST_FILE}: has a row that latentprep did not write. Move "
+                    "the file away, and the next run rebuilds it without encoding again."
+                )
+            yield row
 
     def withdraw_broken_rows(self) -> None:
         """Unlist the rows whose files are lost or about to be replaced."""
@@ -78,7 +87,7 @@ class OutputFolder:
         changed = {}
         for name, chunks in contents.items():
             path = self.root / name
-            partial = stage(path, chunks, self.root / INDEX_FOLDER)
+            partial = stage(path, chunks)
             filecmp.clear_cache()
             is_same = path.exists() and filecmp.cmp(path, partial, shallow=False)
             # The two lists pair by position, so a new one must never lie beside an old one.

@@ -31,8 +31,8 @@ class Index:
         self._file = root / INDEX_FOLDER / "files.jsonl"
         self._records: dict[str, Record] = {}
         self._by_key: dict[str, Record] = {}
-        self._read(self._file)
-        self.collect_staged()
+        for file in (self._file, *self._journals()):
+            self._read(file)
 
     def find(self, key: str) -> Record | None:
         return self._by_key.get(key)
@@ -42,7 +42,7 @@ class Index:
 
     def collect_staged(self) -> None:
         """Take in what ranks have written, in this run or in one that was cut short."""
-        journals = sorted(self._root.glob(f"{TMP_FOLDER}/*/{JOURNAL_FILE}"))
+        journals = self._journals()
         for journal in journals:
             self._read(journal)
         if journals:
@@ -72,16 +72,15 @@ class Index:
         # Claimed first, so that a merge that is cut short leaves no file unaccounted for.
         self._records.update((record.path, replace(record, key=None)) for record in new)
         self._save()
-        scratch = self._root / INDEX_FOLDER
         for folder in {(self._root / record.path).parent for record in new}:
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
         for record in new:
             path = self._root / record.path
             if record.path in texts:
-                write_atomically(path, [texts[record.path]], scratch)
+                write_atomically(path, [texts[record.path]])
             else:
                 origin = self._by_key[keys_by_path[record.path]]
-                link_atomically(self._root / origin.path, path, scratch)
+                link_atomically(self._root / origin.path, path)
             self._add(record)
         self._save()
 
@@ -117,9 +116,12 @@ class Index:
             self._delete(record.path)
         self._reindex()
 
+    def _journals(self) -> list[Path]:
+        return sorted(self._root.glob(f"{TMP_FOLDER}/*/{JOURNAL_FILE}"))
+
     def _read(self, file: Path) -> None:
         """Take in the records whose files are there, at their recorded size."""
-        for fields in read_json_lines(file, may_be_torn=file.name == JOURNAL_FILE):
+        for fields in read_json_lines(file, skip_damaged=True):
             record = Record(**fields)
             if not _OUR_PATH.fullmatch(record.path):
                 raise RunError(

@@ -15,7 +15,7 @@ class Memo(UserDict[str, Any]):
         self._file = file
         self._used: set[str] = set()
         self._changed = False
-        self.data = {row["key"]: row["value"] for row in read_json_lines(file)}
+        self.data = {row["key"]: row["value"] for row in read_json_lines(file, skip_damaged=True)}
 
     def __getitem__(self, key: str) -> Any:
         self._used.add(key)

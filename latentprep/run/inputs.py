@@ -1,0 +1,48 @@
+"""List the inputs that the options name, and check their settings."""
+
+import logging
+from importlib.util import find_spec
+from pathlib import Path
+
+from latentprep.data.datasets import VideoDataset
+from latentprep.errors import UsageError
+from latentprep.plan.settings import check
+from latentprep.plan.sizes import check_resolutions
+from latentprep.run.options import Options
+from latentprep.sources.columns import Columns
+from latentprep.sources.configs.recognise import list_config, list_configs
+from latentprep.sources.discover import list_items
+from latentprep.sources.item import Listing
+
+logger = logging.getLogger(__name__)
+
+
+def open_dataset(options: Options) -> VideoDataset:
+    if ("decoder", "decord") in options.planning and not find_spec("decord"):
+        raise UsageError("--decoder decord: decord is not installed. Use --decoder auto.")
+    out = options.output_dir.resolve()
+    for folder in filter(None, (options.data_root, *options.dataset_config)):
+        if folder.resolve() in (out, out / "videos", out / "images"):
+            raise UsageError(
+                f"{folder}: is both an input and a folder of --output_dir, so the results would "
+                "mix with the inputs. Use another --output_dir."
+            )
+    listing = _list(options)
+    logger.info("Found %d inputs in %s.", len(listing.items), listing.layout)
+    dataset = VideoDataset(
+        options.data_root or Path(), seed=options.seed, _listing=listing, _flags=options.planning
+    )
+    for item in {item.config: item for item in listing.items}.values():
+        settings = dataset._catalog.settings_of(item)
+        check(settings, origin=f"The dataset {item.dataset}" if item.dataset else "")
+        check_resolutions(settings)
+    return dataset
+
+
+def _list(options: Options) -> Listing:
+    if options.data_root is None:
+        return list_configs(options.dataset_config, options.encoding)
+    if options.layout == "everydream":
+        return list_config(options.data_root, options.encoding)
+    columns = Columns.of(options.caption_column, options.video_column, default_caption="caption")
+    return list_items(options.data_root, options.dataset_file, columns, options.encoding)

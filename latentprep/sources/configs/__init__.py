@@ -1,0 +1,1 @@
+"""Other trainers' dataset configs, one module for each trainer."""

@@ -1,0 +1,130 @@
+"""diffusion-pipe's dataset TOML."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from latentprep.errors import Reason, Rejected, UsageError
+from latentprep.sources.configs import keys
+from latentprep.sources.folders import Folder
+from latentprep.sources.item import Choices, Item
+from latentprep.sources.json_rows import json_document
+from latentprep.sources.text import read_text
+
+_NOT_MEDIA = (".txt", ".npz", ".json", ".parquet", ".bak", ".db", ".toml")
+_RATIO_RANGE = ("min_ar", "max_ar", "num_ar_buckets")
+_SHARED = {
+    "resolutions": keys.list_of(keys.number_or_pair(keys.positive, lambda w, h: math.sqrt(w * h))),
+    "enable_ar_bucket": keys.switch,
+    "ar_buckets": keys.list_of(keys.number_or_pair(keys.positive, lambda w, h: w / h)),
+    "min_ar": keys.positive,
+    "max_ar": keys.positive,
+    "num_ar_buckets": keys.size,
+    "frame_buckets": keys.list_of(keys.size),
+    "size_buckets": keys.list_of(keys.list_of(keys.size, 3)),
+    "num_repeats": keys.positive,
+    "caption_prefix": keys.text,
+    "cache_shuffle_num": keys.count,
+    "cache_shuffle_delimiter": keys.text,
+    "shuffle_tags": keys.switch,
+    "skip_empty_caption": keys.switch,
+}
+_IGNORED = ("shuffle_metadata", "online_captions")
+_UNSUPPORTED = ("mask_path", "default_mask_file", "control_path")
+_TOP = keys.Keys(
+    _SHARED | {"directory": keys.list_of(lambda table: table), "subsample_ratio": keys.share},
+    _IGNORED,
+    _UNSUPPORTED,
+)
+_DIRECTORY = keys.Keys(_SHARED | {"path": keys.text}, _IGNORED, _UNSUPPORTED)
+# The training TOML's keys that bear on the dataset.
+TRAINING_KEYS = keys.Keys(
+    {
+        "dataset": keys.text,
+        "video_clip_mode": keys.one_of({"single_beginning": "head", "single_middle": "middle"}),
+        "uncond_fraction": keys.share,
+    }
+)
+
+
+def read(
+    document: dict[str, Any], config: Path, encoding: str | None, training: dict[str, Any]
+) -> Iterator[Item]:
+    """`training` holds what `TRAINING_KEYS` read, if the training TOML was given."""
+    top = training | _TOP.read(document, str(config))
+    for number, table in enumerate(top.get("directory", ()), 1):
+        where = f"{config}, directory {number}"
+        values = top | _DIRECTORY.read(table, where)
+        if "caption_prefix" in table:  # an empty one switches off the inherited prefix
+            values["caption_prefix"] = table["caption_prefix"]
+        if "path" not in values:
+            raise UsageError(f"{where}: has no path. Add one.")
+        folder = Folder.open(keys.find(values["path"], config, where), listed_as=values["path"])
+        choices, for_trainer = _choices(values), _training(values)
+        for item in _items(folder, values.get("skip_empty_caption", True), encoding):
+            yield replace(item, config=choices, training=for_trainer)
+
+
+def _choices(values: dict[str, Any]) -> Choices:
+    choices = {
+        "retiming": "diffusion-pipe",
+        "rounds_lengths": True,
+        "clip_mode": values.get("video_clip_mode", "head"),
+        "frame_buckets": values.get("frame_buckets", (1,)),
+        "size_rule": "aspect",
+        "resolutions": tuple(sorted({round(side, 3) for side in values.get("resolutions", ())})),
+        "ar_buckets": values.get("ar_buckets", ()) if values.get("enable_ar_bucket") else (1.0,),
+        **{key: values[key] for key in _RATIO_RANGE if key in values},
+        "caption_prefix": values.get("caption_prefix", ""),
+        "shuffle_tags": values.get("cache_shuffle_num") or int(values.get("shuffle_tags", False)),
+        "tag_delimiter": values.get("cache_shuffle_delimiter", ", "),
+    }
+    if buckets := values.get("size_buckets"):
+        choices["size_rule"] = "listed"
+        choices["listed_buckets"] = tuple(((h, w), frames) for w, h, frames in buckets)
+        choices["frame_buckets"] = tuple(frames for _, _, frames in buckets)
+    return tuple(choices.items())
+
+
+def _training(values: dict[str, Any]) -> Choices:
+    names = {
+        "num_repeats": "repeats",
+        "subsample_ratio": "subsample_ratio",
+        "uncond_fraction": "caption_dropout",
+    }
+    return tuple((name, values[key]) for key, name in names.items() if key in values)
+
+
+def _items(folder: Folder, needs_caption: bool, encoding: str | None) -> Iterator[Item]:
+    listed = _read_captions(folder, encoding) if "captions.json" in folder.names else None
+    for name in folder.names:
+        if name.lower().endswith(_NOT_MEDIA):
+            continue
+        if name.lower().endswith(".tar"):
+            problem = Rejected("is an archive. Unpack it into its folder.", Reason.UNSUPPORTED)
+            yield replace(folder.item(name, ""), problem=problem)
+        elif listed is not None and listed.get(name):
+            yield from (folder.item(name, caption) for caption in listed[name])
+        elif listed is None and (caption_file := folder.sidecar(name, (".txt",))):
+            yield folder.captioned_item(name, caption_file, encoding)
+        elif needs_caption:
+            yield folder.uncaptioned_item(name, "Add one, or set skip_empty_caption = false.")
+        else:
+            yield folder.item(name, "")
+
+
+def _read_captions(folder: Folder, encoding: str | None) -> dict[str, list[str]]:
+    file = folder.path / "captions.json"
+    document = json_document(read_text(file, encoding), file)
+    example = 'Write it like {"a.mp4": ["a cat", "a pet"]}.'
+    if not isinstance(document, dict):
+        raise UsageError(f"{file}: is not an object. {example}")
+    captions = {}
+    for name, value in document.items():
+        texts = value if isinstance(value, list) else [value]
+        if not all(isinstance(text, str) for text in texts):
+            raise UsageError(f"{file}: the captions of {name} are not text. {example}")
+        captions[folder.spelling_of(name)] = texts
+    return captions

@@ -1,0 +1,162 @@
+"""An EveryDream2 folder or JSON list: settings in layers, of which the most specific wins."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from latentprep.errors import UsageError
+from latentprep.sources.configs import keys
+from latentprep.sources.folders import Folder, scan
+from latentprep.sources.item import MAX_NESTING, Item, Tag, locate, make_item
+from latentprep.sources.text import read_text
+
+Layer = dict[str, Any]
+
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".jfif")
+_SIDECAR_SUFFIXES = (".txt", ".caption", ".yml", ".yaml")  # later ones win
+_LOCAL_FILES = (
+    *("multiply.txt", "cond_dropout.txt", "flip_p.txt", "local.yaml", "local.yml"),
+    *("batch_id.txt", "loss_scale.txt", "shuffle_tags.txt"),
+)
+_NUM_TAG_ORDERS = 4  # EveryDream2 shuffles each epoch, and a cache needs a number
+_NAMES_IN_ROW = {
+    "multiply": "repeats",
+    "rating": "rating",
+    "loss_scale": "loss_scale",
+    "batch_id": "batch_id",
+    "cond_dropout": "caption_dropout",
+}
+
+
+def _read_tags(value: Any) -> tuple[Tag, ...]:
+    def read(tag: Any) -> Tag:
+        if isinstance(tag, dict):
+            return Tag(
+                keys.text(tag.get("tag")).strip(), keys.non_negative(tag.get("weight", 1)) or 1
+            )
+        return Tag(keys.text(tag).strip())
+
+    return keys.list_of(read)(value) if value != [] else ()
+
+
+_KEYS = keys.Keys(
+    {
+        "image": keys.text,
+        "main_prompt": lambda value: keys.text(value).strip(),
+        "tags": _read_tags,
+        "caption": lambda value: value if isinstance(value, dict) else keys.text(value),
+        "rating": lambda value: keys.non_negative(value) or 1,
+        "multiply": lambda value: keys.non_negative(value) or 1,
+        "cond_dropout": keys.share,
+        "flip_p": keys.share,
+        "shuffle_tags": keys.switch,
+        "max_caption_length": keys.size,
+        "loss_scale": keys.non_negative,
+        "batch_id": lambda value: keys.text(value).strip(),
+    }
+)
+
+
+def read_folder(root: Path, encoding: str | None) -> Iterator[Item]:
+    inherited: dict[Path, Layer] = {}
+    for folder in scan(root):
+        files = (
+            folder.path / name for name in ("global.yaml", "global.yml") if name in folder.names
+        )
+        above = inherited.get(folder.path.parent, {}) if folder.path != root else {}
+        inherited[folder.path] = _merge(above, *(_read_file(file, encoding) for file in files))
+        local = _merge(inherited[folder.path], *_local_layers(folder, encoding))
+        for name in folder.names:
+            if name.lower().endswith(_IMAGE_SUFFIXES):
+                sidecars = filter(None, (folder.sidecar(name, (s,)) for s in _SIDECAR_SUFFIXES))
+                layer = _merge(local, *(_read_file(file, encoding) for file in sidecars))
+                yield _finish(folder.item(name, ""), layer)
+
+
+def read_list(rows: list[Any], file: Path, encoding: str | None) -> Iterator[Item]:
+    for number, row in enumerate(rows, 1):
+        layer = _read_table(row, file, f"{file}, entry {number}", encoding)
+        if "image" not in layer:
+            raise UsageError(f'{file}, entry {number}: has no "image". Add its path.')
+        yield _finish(make_item(keys.base_of(layer["image"], file), layer["image"], ""), layer)
+
+
+def _local_layers(folder: Folder, encoding: str | None) -> Iterator[Layer]:
+    for file in (folder.path / name for name in _LOCAL_FILES if name in folder.names):
+        if file.name == "shuffle_tags.txt":
+            yield {"shuffle_tags": True}
+        elif file.suffix == ".txt":
+            yield _KEYS.read({file.stem: read_text(file, encoding).strip()}, str(file))
+        else:
+            yield _read_file(file, encoding)
+
+
+def _read_file(file: Path, encoding: str | None, depth: int = 0) -> Layer:
+    text = read_text(file, encoding)
+    if file.suffix.lower() not in (".yml", ".yaml"):
+        return _read_caption(text)
+    try:
+        # BaseLoader builds nothing but text, lists and tables, so a tag of 007 or no stays text.
+        document = yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        detail = " ".join(str(error).split())
+        raise UsageError(f"{file}: is not valid YAML ({detail}). Correct it.") from error
+    return _read_table(document or {}, file, str(file), encoding, depth)
+
+
+def _read_table(table: Any, file: Path, where: str, encoding: str | None, depth: int = 0) -> Layer:
+    if depth > MAX_NESTING:
+        raise UsageError(
+            f"{where}: its captions nest over {MAX_NESTING} levels deep. Flatten them."
+        )
+    layer = _KEYS.read(table, where)
+    caption = layer.pop("caption", "")
+    if isinstance(caption, dict):
+        return _merge(layer, _read_table(caption, file, where, encoding, depth + 1))
+    if caption.lower().endswith(_SIDECAR_SUFFIXES):
+        path = locate(keys.base_of(caption, file), caption)
+        if os.path.lexists(path) or " " not in caption:  # a lost file's name is no caption
+            return _merge(layer, _read_file(path, encoding, depth + 1))
+    return _merge(layer, _read_caption(caption))
+
+
+def _read_caption(text: str) -> Layer:
+    main_prompt, *tags = (piece.strip() for piece in text.split(","))
+    return {"tags": tuple(map(Tag, tags))} | ({"main_prompt": main_prompt} if main_prompt else {})
+
+
+def _merge(*layers: Layer) -> Layer:
+    def overlay(lower: Layer, upper: Layer) -> Layer:
+        return {
+            **lower,
+            **upper,
+            "tags": (*upper.get("tags", ()), *lower.get("tags", ())),
+            "shuffle_tags": lower.get("shuffle_tags") or upper.get("shuffle_tags"),
+        }
+
+    return reduce(overlay, layers, {})
+
+
+def _finish(item: Item, layer: Layer) -> Item:
+    if not layer.get("main_prompt"):
+        layer = _merge(layer, _read_caption(item.path.stem.partition("_")[0]))
+    by_weight = sorted(dict.fromkeys(layer["tags"]), key=lambda tag: -tag.weight)
+    tags = (Tag(layer.get("main_prompt", "")), *(tag for tag in by_weight if tag.text))
+    choices = {
+        "size_rule": "everydream",
+        "resolutions": (512,),
+        "flip_chance": layer.get("flip_p", 0.0),
+        "shuffle_tags": _NUM_TAG_ORDERS if layer["shuffle_tags"] else 0,
+        "max_caption_length": layer.get("max_caption_length", 2048),
+    }
+    return replace(
+        item.with_caption(", ".join(tag.text for tag in tags if tag.text)),
+        tags=tags,
+        config=tuple(choices.items()),
+        training=tuple((name, layer[key]) for key, name in _NAMES_IN_ROW.items() if key in layer),
+    )

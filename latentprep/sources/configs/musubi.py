@@ -1,0 +1,129 @@
+"""musubi-tuner's dataset config, in TOML or JSON."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from latentprep.errors import UsageError
+from latentprep.sources.columns import Columns
+from latentprep.sources.configs import keys
+from latentprep.sources.folders import Folder
+from latentprep.sources.item import Choices, Item, make_item
+from latentprep.sources.json_rows import parse_json
+from latentprep.sources.text import read_text
+
+_SUFFIXES = {
+    "image": (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl"),
+    "video": (".mp4", ".webm", ".avi", ".mkv", ".mov", ".flv", ".wmv", ".m4v", ".mpg", ".mpeg"),
+}
+_INPUTS = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")
+_MODES = ("head", "chunk", "slide", "uniform", "full")
+_SHARED = {
+    "resolution": keys.number_or_pair(lambda side: (keys.size(side),) * 2, lambda w, h: (w, h)),
+    "caption_extension": keys.text,
+    "batch_size": keys.size,
+    "num_repeats": keys.size,
+    "enable_bucket": keys.switch,
+    "bucket_no_upscale": keys.switch,
+}
+_TOP = keys.Keys({"general": lambda table: table, "datasets": keys.list_of(lambda table: table)})
+_GENERAL = keys.Keys(_SHARED)
+_DATASET = keys.Keys(
+    {
+        **_SHARED,
+        **dict.fromkeys(_INPUTS, keys.text),
+        "target_frames": keys.list_of(keys.size),
+        "frame_extraction": keys.one_of({mode: mode for mode in _MODES}),
+        "frame_stride": keys.size,
+        "frame_sample": keys.size,
+        "max_frames": keys.size,
+        "source_fps": keys.positive,
+    },
+    ignored=("cache_directory", "fp_latent_window_size"),
+    unsupported=(
+        "control_directory",
+        "control_resolution",
+        "no_resize_control",
+        "multiple_target",
+        "fp_1f_no_post",
+        "fp_1f_clean_indices",
+        "fp_1f_target_index",
+        "flux_kontext_no_resize_control",
+        "qwen_image_edit_no_resize_control",
+        "qwen_image_edit_control_resolution",
+    ),
+)
+_UNSUPPORTED_COLUMN = re.compile(r"control_path(_\d+)?|image_path_\d+")
+
+
+def read(document: dict[str, Any], config: Path, encoding: str | None) -> Iterator[Item]:
+    top = _TOP.read(document, str(config))
+    general = _GENERAL.read(top.get("general", {}), f"{config}, general")
+    for number, table in enumerate(top.get("datasets", ()), 1):
+        where = f"{config}, dataset {number}"
+        values = general | _DATASET.read(table, where)
+        inputs = [key for key in _INPUTS if key in values]
+        if len(inputs) != 1:
+            raise UsageError(f"{where}: needs exactly one of {', '.join(_INPUTS)}.")
+        medium, _, form = inputs[0].partition("_")
+        path = keys.find(values[inputs[0]], config, where)
+        if form == "jsonl_file":
+            items = _from_jsonl(path, f"{medium}_path", encoding)
+        elif "caption_extension" in values:
+            folder = Folder.open(path, listed_as=values[inputs[0]])
+            items = _from_folder(folder, _SUFFIXES[medium], values["caption_extension"], encoding)
+        else:
+            raise UsageError(
+                f'{where}: a folder needs its captions. Add caption_extension = ".txt".'
+            )
+        names = {"num_repeats": "repeats", "batch_size": "batch_size"}
+        training = tuple((name, values[key]) for key, name in names.items() if key in values)
+        choices = _choices(values)
+        yield from (replace(item, config=choices, training=training) for item in items)
+
+
+def _choices(values: dict[str, Any]) -> Choices:
+    width, height = values.get("resolution", (960, 544))
+    has_buckets = values.get("enable_bucket", False)
+    lengths = {(length - 1) // 4 * 4 + 1 for length in values.get("target_frames", (1,))}
+    choices: dict[str, Any] = {
+        "size_rule": "musubi" if has_buckets else "grid",
+        "resolutions": (math.sqrt(width * height),),
+        "height_buckets": (height,),
+        "width_buckets": (width,),
+        "no_upscale": has_buckets and values.get("bucket_no_upscale", False),
+        "retiming": "musubi",
+        "clip_mode": values.get("frame_extraction", "head"),
+        "frame_buckets": tuple(sorted(lengths)),
+        "every_length": True,
+        "max_num_frames": values.get("max_frames", 129),
+        **{k: values[k] for k in ("frame_stride", "frame_sample", "source_fps") if k in values},
+    }
+    return tuple(choices.items())
+
+
+def _from_folder(
+    folder: Folder, suffixes: tuple[str, ...], caption_suffix: str, encoding: str | None
+) -> Iterator[Item]:
+    for name in folder.names:
+        if not name.lower().endswith(suffixes):
+            continue
+        if caption_file := folder.sidecar(name, (caption_suffix,)):
+            yield folder.captioned_item(name, caption_file, encoding)
+        else:
+            yield folder.uncaptioned_item(name, f"Put a {caption_suffix} file beside it.")
+
+
+def _from_jsonl(file: Path, path_key: str, encoding: str | None) -> Iterator[Item]:
+    columns = Columns.of("caption", path_key, default_caption="caption")
+    for place, row in parse_json(read_text(file, encoding), file, columns).items():
+        for key in filter(_UNSUPPORTED_COLUMN.fullmatch, row):
+            if row[key]:
+                raise keys.unsupported(key, f"{file}, {place}")
+        entry, caption = row.get(path_key), row.get("caption")
+        if not (entry and isinstance(entry, str) and isinstance(caption, str)):
+            raise UsageError(f"{file}, {place}: needs {path_key} and caption, as text. Add them.")
+        yield make_item(keys.base_of(entry, file), entry, caption)

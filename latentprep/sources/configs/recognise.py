@@ -1,0 +1,76 @@
+"""Tell from a config's content whose it is, and list its inputs."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from latentprep.errors import UsageError
+from latentprep.sources.configs import diffusion_pipe, everydream, keys, musubi
+from latentprep.sources.item import Item, Listing
+from latentprep.sources.json_rows import json_document, looks_like_json
+from latentprep.sources.text import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def list_configs(configs: Sequence[Path], encoding: str | None) -> Listing:
+    """List each config's inputs, under the config's stem as their dataset's name."""
+    stems = [config.absolute().stem for config in configs]
+    items: list[Item] = []
+    layouts = []
+    for config, stem in zip(configs, stems, strict=True):
+        if configs.count(config) > 1:
+            raise UsageError(f"{config}: is given twice. Remove one --dataset_config.")
+        name = stem if stems.count(stem) == 1 else config.with_suffix("").as_posix()
+        listing = list_config(config, encoding)
+        items += [replace(item, dataset=name) for item in listing.items]
+        layouts.append(listing.layout)
+    return Listing(layout=" and ".join(layouts), items=items, is_scanned=True)
+
+
+def list_config(config: Path, encoding: str | None) -> Listing:
+    trainer, found = _recognise(config, encoding)
+    if not (items := list(found)):
+        raise UsageError(f"{config}: names no clip or picture. Check its paths.")
+    return Listing(layout=f"{config} ({trainer})", items=items, is_scanned=True)
+
+
+def _recognise(config: Path, encoding: str | None) -> tuple[str, Iterator[Item]]:
+    if config.is_dir():
+        return "EveryDream2", everydream.read_folder(config, encoding)
+    document = _parse(config, encoding)
+    if isinstance(document, list):
+        return "EveryDream2", everydream.read_list(document, config, encoding)
+    if "datasets" in document:
+        return "musubi-tuner", musubi.read(document, config, encoding)
+    if "directory" in document:
+        return "diffusion-pipe", diffusion_pipe.read(document, config, encoding, {})
+    if isinstance(document.get("dataset"), str):  # its training TOML, which names the other
+        relevant = {k: v for k, v in document.items() if k in diffusion_pipe.TRAINING_KEYS.readers}
+        training = diffusion_pipe.TRAINING_KEYS.read(relevant, str(config))
+        named = keys.find(document["dataset"], config, str(config))
+        return "diffusion-pipe", diffusion_pipe.read(
+            _parse(named, encoding), named, encoding, training
+        )
+    raise UsageError(
+        f"{config}: is not a dataset config of diffusion-pipe ([[directory]] tables), "
+        "musubi-tuner ([[datasets]] tables) or EveryDream2 (a JSON list). "
+        "For a table of paths and captions, use --dataset_file."
+    )
+
+
+def _parse(config: Path, encoding: str | None) -> Any:
+    text = read_text(config, encoding)
+    if looks_like_json(text):
+        return json_document(text, config)
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        about_escape = any(word in str(error) for word in ("scape", "hex"))
+        advice = keys.BACKSLASH_ADVICE if about_escape else "Correct it"
+        raise UsageError(f"{config}: is not valid TOML: {error}. {advice}.") from error
