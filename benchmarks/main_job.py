@@ -16,11 +16,12 @@ from benchmarks import baseline
 from benchmarks.measure import cost_of, make_clip, print_row, run_parts
 from latentprep.cli.main import main as latentprep
 from latentprep.data.catalog import read_clips
+from latentprep.geometry import COGVIDEOX
 from latentprep.media.info import Decoder
 from latentprep.media.probe import probe
 from latentprep.models.demo import TEXT_MODEL_ID
 from latentprep.plan.clip import plan_clips
-from latentprep.plan.settings import COGVIDEOX, resolve
+from latentprep.plan.settings import resolve
 
 FULL_SHAPE = (49, 480, 720)
 SMALL_SHAPE = (17, 64, 96)

@@ -25,6 +25,8 @@ class Reason(str, Enum):
     TOO_LARGE = "too_large"
     TOO_SMALL = "too_small"
     TOO_SHORT = "too_short"
+    NOT_A_STILL = "not_a_still"
+    NOT_ENCODED = "not_encoded"
     NO_CAPTION = "no_caption"
     BAD_CAPTION = "bad_caption"
     WRONG_DECODER = "wrong_decoder"

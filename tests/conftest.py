@@ -56,8 +56,10 @@ def root(three_clips, tmp_path):
 def prepare(checkpoint, tmp_path, capsys):
     """Run the command in this process. Later flags override the first ones."""
 
-    def run(root, *flags, out=tmp_path / "out", tensors=True, buckets=SMALL_BUCKETS):
-        arguments = ["prepare", ["--data_root", root] if root else [], "--output_dir", out, buckets]
+    def run(
+        root, *flags, out=tmp_path / "out", tensors=True, buckets=SMALL_BUCKETS, name="prepare"
+    ):
+        arguments = [name, ["--data_root", root] if root else [], "--output_dir", out, buckets]
         arguments += ["--device cpu --dataloader_num_workers 0"]
         if tensors:
             arguments += ["--save_latents_and_embeddings --model_id", checkpoint]
@@ -85,14 +87,14 @@ def work(monkeypatch):
         original = getattr(owner, method)
 
         def counting(*args, **kwargs):
-            counts[name] += amount(*args)
+            counts[name] += amount(*args, **kwargs)
             return original(*args, **kwargs)
 
         monkeypatch.setattr(owner, method, counting)
 
     monkeypatch.setattr(StoredWeights, "load", counting_load)
     count(AutoencoderKLCogVideoX, "_encode", "latents", lambda _, pixels: len(pixels))
-    count(T5EncoderModel, "forward", "captions", lambda _, ids: len(ids))
+    count(T5EncoderModel, "forward", "captions", lambda _, input_ids, **__: len(input_ids))
     count(container, "_main_stream", "opened", lambda _: 1)
     count(pictures, "_open", "opened", lambda _: 1)
     return counts

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from latentprep.geometry import COGVIDEOX
 from latentprep.media.info import MediaInfo
 from latentprep.plan.clip import plan_clips
-from latentprep.plan.settings import COGVIDEOX, resolve
+from latentprep.plan.settings import resolve
 from latentprep.sources.configs.recognise import list_config
 from tests import stock
 from tests.cards import card, cards, noise, write_video
@@ -245,7 +246,7 @@ def test_everydream_layers(here):
         "global.yaml": "tags: [everywhere]\nmultiply: 2\nrating: 0\nshuffle_tags: true",
         "multiply.txt": "3\n",
         "a cat, grey_01.jpg": "",
-        "sub/local.yml": "main_prompt: local\ntags:\n- {tag: heavy, weight: 2}\n- 007\n- everywhere",
+        "sub/local.yml": "main_prompt: m\ntags:\n- {tag: heavy, weight: 2}\n- 007\n- everywhere",
         "sub/batch_id.txt": "faces\n",
         "sub/loss_scale.txt": "0.5",
         "sub/cond_dropout.txt": "0.1",

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from latentprep.models.checkpoint import Checkpoint, model_files, tokenizer_files
-from latentprep.run.passes import to_device
+from latentprep.models.pixels import to_device
 from tests import stock
 from tests.cards import noise
 from tests.jobs import relative_error
@@ -78,7 +78,7 @@ def test_another_family_is_refused(root, prepare, own_checkpoint):
     run = prepare(root, "--model_id", own_checkpoint)
 
     assert run.status == 2
-    assert "AutoencoderOobleck, which is not supported" in run.log
+    assert "AutoencoderOobleck with no model_index.json, which is not a known family" in run.log
 
 
 def test_pixels_reach_the_device_channels_last():

@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latentprep.errors import Rejected
+from latentprep.geometry import COGVIDEOX
 from latentprep.media.info import MediaInfo
 from latentprep.plan.captions import shuffled_captions
 from latentprep.plan.clip import plan_clips
-from latentprep.plan.settings import CLIP_MODES, COGVIDEOX, resolve
+from latentprep.plan.settings import CLIP_MODES, resolve
 from latentprep.sources.item import Item, Tag
 
 

@@ -14,7 +14,9 @@ import torch
 from PIL import Image
 
 from latentprep.cli.prepare import parse_options
-from latentprep.plan.settings import COGVIDEOX, resolve
+from latentprep.geometry import COGVIDEOX
+from latentprep.models.request import DEFAULT_MODEL_ID
+from latentprep.plan.settings import resolve
 from latentprep.run import tasks
 from latentprep.run.hardware import Cores, share_cores
 from latentprep.store.folder import OutputFolder
@@ -39,15 +41,16 @@ def test_defaults_are_those_of_cogvideox_factory():
     settings = resolve(COGVIDEOX, None, options.planning)
     sizes = (256, 320, 384, 480, 512, 576, 720, 768, 960, 1024, 1280, 1536)
     expected = {
-        "model_id": "THUDM/CogVideoX-2b", "height_buckets": sizes, "width_buckets": sizes,
+        "height_buckets": sizes, "width_buckets": sizes,
         "frame_buckets": (49,), "max_num_frames": 49, "fit": "stretch",
         "random_flip": 0, "save_latents_and_embeddings": False, "save_image_latents": False,
-        "max_sequence_length": 226, "target_fps": 8, "dtype": "fp32", "batch_size": 1, "seed": 42,
+        "target_fps": 8, "vae_dtype": "float32", "batch_size": 1, "seed": 42,
         "use_slicing": False, "use_tiling": False, "pin_memory": False,
         "num_artifact_workers": 4, "num_decode_threads": 0,
     }  # fmt: skip
 
-    assert expected.items() <= (asdict(options) | asdict(settings)).items()
+    assert expected.items() <= (asdict(options) | asdict(options.model) | asdict(settings)).items()
+    assert (options.model.model_id or DEFAULT_MODEL_ID) == "THUDM/CogVideoX-2b"
     assert options.output_dir.name == "b-c"
 
 
@@ -115,7 +118,7 @@ def test_the_empty_line_of_prompts_txt_encodes_as_an_empty_caption(checkpoint):
 
 
 def test_without_the_tensor_flag_no_model_is_contacted(root, prepare, monkeypatch):
-    monkeypatch.setattr("latentprep.run.job.open_model", None)
+    monkeypatch.setattr("latentprep.models.resolve.Checkpoint", None)
 
     run = prepare(root, "--save_image_latents", tensors=False)
 
@@ -189,13 +192,13 @@ def test_clips_of_one_shape_share_a_vae_call(tmp_path, prepare, monkeypatch):
     encode, calls = stock.AutoencoderKLCogVideoX._encode, []
 
     def recording(vae, pixels):
-        calls.append((len(pixels), pixels.shape[2], vae.decoder))
+        calls.append((len(pixels), pixels.shape[2], type(vae.decoder).__name__))
         return encode(vae, pixels)
 
     monkeypatch.setattr(stock.AutoencoderKLCogVideoX, "_encode", recording)
     prepare(tmp_path / "data", "--batch_size 3")
 
-    assert calls == [(3, 9, None), (3, 17, None)]
+    assert calls == [(3, 9, "Identity"), (3, 17, "Identity")]
 
 
 def test_equal_stems_and_repeated_lines_give_separate_rows(tmp_path, prepare, work):
@@ -241,7 +244,7 @@ def test_truncated_captions_are_counted_on_a_rerun_too(root, prepare):
         ("--bach_size 2", "--batch_size is the nearest"),
         ("--dataset_file nowhere.csv", "nowhere.csv: cannot be read"),
         ("--data_root nowhere", "nowhere: is not a folder"),
-        ("--model_id .", "has no vae/config.json"),
+        ("--model_id .", "has no model_index.json"),
         ("--model_id /no/such/model", "is no folder here"),
     ],
 )
@@ -309,10 +312,10 @@ def test_odd_file_names_stay_text(tmp_path, prepare):
 def test_a_writer_failure_stops_the_run_and_keeps_finished_work(root, prepare, work, monkeypatch):
     put = Staging.put
 
-    def full_for_videos(staging, key, suffix, *rest):
+    def full_for_videos(staging, key, suffix, *rest, **named):
         if suffix == ".mp4":
             raise OSError(28, "No space left on device", f"{key}{suffix}")
-        put(staging, key, suffix, *rest)
+        put(staging, key, suffix, *rest, **named)
 
     with monkeypatch.context() as patch:
         patch.setattr(Staging, "put", full_for_videos)

@@ -4,11 +4,11 @@ import sys
 from collections.abc import Sequence
 
 from latentprep import __version__
-from latentprep.cli import prepare
+from latentprep.cli import encode_text, prepare
 from latentprep.cli.parser import Parser
 from latentprep.console import show_messages
 
-_COMMANDS = {"prepare": prepare.main}
+_COMMANDS = {"prepare": prepare.main, "encode-text": encode_text.main}
 
 
 def main(arguments: Sequence[str] | None = None, prog: str | None = None) -> int:
@@ -17,8 +17,10 @@ def main(arguments: Sequence[str] | None = None, prog: str | None = None) -> int
     parser = Parser(prog="latentprep", epilog="Each command has its own --help.")
     parser.add_argument("--version", action="version", version=f"latentprep {__version__}")
     parser.add_argument(
-        "command", choices=_COMMANDS, help="prepare: turn media and captions into tensors"
+        "command",
+        choices=_COMMANDS,
+        help="prepare: turn media and captions into tensors; encode-text: captions alone",
     )
-    command = parser.parse(arguments[:1]).command
+    command = parser.parse([word.replace("_", "-") for word in arguments[:1]]).command
     show_messages()
     return _COMMANDS[command](arguments[1:], prog or f"latentprep {command}")

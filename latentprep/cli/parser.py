@@ -11,19 +11,16 @@ from typing import Any, NoReturn
 class Parser(argparse.ArgumentParser):
     """Takes `-` and `_` alike in flags, and reports a mistake once, in one line."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, *, keep_lines: bool = False, **options: Any) -> None:
+        if keep_lines:
+            options["formatter_class"] = argparse.RawDescriptionHelpFormatter
         # An abbreviation that works today would break with the next flag.
         super().__init__(allow_abbrev=False, **options)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         arguments = [_with_underscores(argument) for argument in arguments]
-        for argument in arguments:
-            flag = argument.partition("=")[0]
-            if (
-                flag.startswith("--")
-                and " " not in flag
-                and flag not in self._option_string_actions
-            ):
+        for flag in flags_in(arguments):
+            if flag not in self._option_string_actions:
                 near = get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.5)
                 self.error(f"{flag} is not a flag" + "".join(f"; {n} is the nearest" for n in near))
         return self.parse_args(arguments)
@@ -33,6 +30,11 @@ class Parser(argparse.ArgumentParser):
             time.sleep(3)  # torchrun ends every rank when one exits, so let rank 0 speak first
             self.exit(2)
         self.exit(2, f"error: {message}. See {self.prog} --help.\n")
+
+
+def flags_in(arguments: Sequence[str]) -> list[str]:
+    names = (_with_underscores(argument).partition("=")[0] for argument in arguments)
+    return [name for name in names if name.startswith("--") and " " not in name]
 
 
 def _with_underscores(argument: str) -> str:

@@ -43,7 +43,7 @@ def _add_sizes(parser: Parser) -> None:
             type=_COUNT,
             nargs="+",
             metavar="N",
-            help=f"multiples of 16; the nearest wins (default: {' '.join(map(str, SIZE_BUCKETS))})",
+            help=f"the nearest wins (default: {' '.join(map(str, SIZE_BUCKETS))})",
         )
     add(
         "--resolutions",
@@ -86,26 +86,29 @@ def _add_clips(parser: Parser) -> None:
         choices=CLIP_MODES,
         metavar="MODE",
         help="stride spreads one clip over the video, whatever its speed. The others keep the "
-        f"speed, at --target_fps: {', '.join(CLIP_MODES[1:])} (default: stride)",
+        f"speed, at --target_fps: {', '.join(CLIP_MODES[1:])} "
+        "(default: head, but stride for CogVideoX)",
     )
     add(
         "--target_fps",
         type=values.rate,
         metavar="FPS",
-        help="the rate of the saved MP4s, and of the frames taken except under stride (default: 8)",
+        help="the rate of the saved MP4s, and of the frames taken except under stride "
+        "(default: the model's, 8 for CogVideoX)",
     )
     add(
         "--frame_buckets",
         type=_COUNT,
         nargs="+",
         metavar="N",
-        help="clip lengths, each 4k or 4k+1 and at best 8k+1 (default: 49)",
+        help="clip lengths (default: the model's, 49 for CogVideoX)",
     )
     add(
         "--max_num_frames",
         type=_COUNT,
         metavar="N",
-        help="caps a video's length when its bucket is chosen (default: 49 under stride and full)",
+        help="caps a video's length when its bucket is chosen "
+        "(default: none, but 49 for CogVideoX under stride and full)",
     )
     add(
         "--frame_stride",

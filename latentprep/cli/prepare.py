@@ -6,41 +6,47 @@ from pathlib import Path
 from latentprep import __version__
 from latentprep.cli import values
 from latentprep.cli.launch import run_on_all_ranks
+from latentprep.cli.model import add_model, take_model
 from latentprep.cli.parser import Parser
 from latentprep.cli.planning import add_planning, take_planning
 from latentprep.run.options import Options
 
+_EVERYTHING = "Turn videos, pictures and captions into VAE latents and text embeddings."
+_TEXT_ONLY = (
+    "Encode the captions alone, and keep any latents that the folder has. It takes the command "
+    "line of prepare_dataset.py, whose flags for pixels have no effect here."
+)
 
-def main(arguments: Sequence[str], prog: str) -> int:
-    options = parse_options(arguments, prog)
+
+def main(arguments: Sequence[str], prog: str, text_only: bool = False) -> int:
+    options = parse_options(arguments, prog, text_only)
     from latentprep.run.job import Job  # torch takes seconds to import, and --help needs none
 
     return run_on_all_ranks(lambda ranks: Job(options, ranks).run())
 
 
-def parse_options(arguments: Sequence[str], prog: str) -> Options:
-    parser = _build_parser(prog)
+def parse_options(arguments: Sequence[str], prog: str, text_only: bool = False) -> Options:
+    parser = _build_parser(prog, _TEXT_ONLY if text_only else _EVERYTHING)
     flags = vars(parser.parse(arguments))
     if flags["dataset_config"] or flags["layout"] != "auto":
         for name in ("dataset_file", "caption_column", "video_column"):
             if flags[name]:
                 parser.error(f"--{name} has no meaning beside a trainer's config. Remove it")
-    planning = take_planning(flags, parser)
-    return Options(planning=planning, **flags)
+    planning, model = take_planning(flags, parser), take_model(flags)
+    return Options(planning=planning, model=model, text_only=text_only, **flags)
 
 
-def _build_parser(prog: str) -> Parser:
+def _build_parser(prog: str, purpose: str) -> Parser:
     parser = Parser(
         prog=prog,
-        usage="%(prog)s --data_root DIR --output_dir DIR [--save_latents_and_embeddings] [...]",
-        description="Turn videos, pictures and captions into VAE latents and text embeddings, "
-        "listed in data.jsonl. Run it with python or torchrun. A rerun encodes only what is "
+        usage="%(prog)s --data_root DIR --output_dir DIR [...]",
+        description=f"{purpose} Run it with python or torchrun. A rerun encodes only what is "
         "missing. Flags take - and _ alike.",
         epilog="Exit status: 0 when the manifest is complete, 1 when the run failed or produced "
         "no sample, 2 for a wrong flag or list.",
     )
     parser.add_argument("--version", action="version", version=f"latentprep {__version__}")
-    for add_group in (_add_inputs, add_planning, _add_model, _add_outputs, _add_reruns, _add_speed):
+    for add_group in (_add_inputs, add_planning, add_model, _add_outputs, _add_reruns, _add_speed):
         add_group(parser)
     return parser
 
@@ -100,35 +106,6 @@ def _add_inputs(parser: Parser) -> None:
     )
 
 
-def _add_model(parser: Parser) -> None:
-    add = parser.add_argument_group("model").add_argument
-    add(
-        "--model_id",
-        default="THUDM/CogVideoX-2b",
-        metavar="ID",
-        help="a Hub repository, a diffusers folder, or demo, whose latents are not for training "
-        "(default: %(default)s)",
-    )
-    add(
-        "--dtype",
-        choices=("fp32", "fp16", "bf16"),
-        default="fp32",
-        help="of the models and the saved tensors (default: fp32)",
-    )
-    add(
-        "--max_sequence_length",
-        type=values.whole_number(1),
-        default=226,
-        metavar="N",
-        help="tokens in an embedding (default: 226)",
-    )
-    add(
-        "--use_tiling",
-        action="store_true",
-        help="encode in tiles, which saves memory and changes the latents",
-    )
-
-
 def _add_outputs(parser: Parser) -> None:
     add = parser.add_argument_group("outputs").add_argument
     add("--output_dir", type=Path, required=True, metavar="DIR", help="shared by all ranks")
@@ -182,7 +159,6 @@ def _add_speed(parser: Parser) -> None:
         metavar="N",
         help="clips in one VAE call (default: 1)",
     )
-    add("--use_slicing", action="store_true", help="encode a batch one clip at a time")
     add(
         "--dataloader_num_workers",
         type=values.whole_number(0),

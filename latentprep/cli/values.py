@@ -44,6 +44,13 @@ def ratio(text: str) -> float:
     return float(numbers[0] / numbers[1])
 
 
+def dtype(text: str) -> str:
+    names = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+    if text not in (*names, *names.values()):
+        raise ArgumentTypeError(f"{text!r} is none of fp32, fp16 and bf16")
+    return names.get(text, text)
+
+
 def device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9]\d?))?", text):
         raise ArgumentTypeError(f"{text!r} is none of auto, cpu, mps, cuda and cuda:N")

@@ -9,19 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentprep.errors import Rejected
+from latentprep.geometry import Geometry
 from latentprep.media.info import Decoder, FrameRequest, Scaling, Source
 from latentprep.media.probe import check_unchanged, probe
 from latentprep.media.read import choose_decoder, read_frames
 from latentprep.plan.captions import final_caption, shuffled_captions
 from latentprep.plan.clip import Clip, plan_clips
 from latentprep.plan.sample import Sample
-from latentprep.plan.settings import COGVIDEOX, Settings, resolve
+from latentprep.plan.settings import Settings, resolve
 from latentprep.sources.item import Choices, Item, Listing
 
 
 @dataclass(kw_only=True)
 class Catalog:
     listing: Listing
+    geometry: Geometry
     flags: Choices
     seed: int | None
     # Filled on demand. The main job fills it beforehand, from all its ranks.
@@ -32,7 +34,7 @@ class Catalog:
         return [path for path in paths if path not in self.probes]
 
     def settings_of(self, item: Item) -> Settings:
-        return resolve(COGVIDEOX, item.config, self.flags)
+        return resolve(self.geometry, item.config, self.flags)
 
     def plan(self, index: int, draw: int = 0) -> list[Sample]:
         """Plan an item, or raise `Rejected`. Without a seed, `draw` decides its crop and flip."""

@@ -12,8 +12,9 @@ import torch
 from torch.utils.data import Dataset
 
 from latentprep.data.catalog import Catalog, read_clips, try_probe
-from latentprep.data.tensors import load_cached, pixel_shape
+from latentprep.data.tensors import load_cached, load_text, pixel_shape
 from latentprep.errors import Rejected, UsageError
+from latentprep.geometry import COGVIDEOX, Geometry
 from latentprep.plan.clip import Shape
 from latentprep.plan.settings import RESHAPE_MODES, SIZE_BUCKETS, Fit, SizeRule
 from latentprep.sources.columns import Columns
@@ -55,6 +56,7 @@ class VideoDataset(Dataset[Any]):
         # The main job has inputs and settings that the arguments above cannot express.
         _listing: Listing | None = None,
         _flags: Choices | None = None,
+        _geometry: Geometry = COGVIDEOX,
     ) -> None:
         self.data_root = Path(data_root)
         self.max_num_frames = max_num_frames
@@ -86,6 +88,7 @@ class VideoDataset(Dataset[Any]):
         }
         self._catalog = Catalog(
             listing=_listing or list_items(self.data_root, table, columns),
+            geometry=_geometry,
             flags=tuple(flags.items()) if _flags is None else _flags,
             seed=seed,
         )
@@ -122,8 +125,11 @@ class VideoDataset(Dataset[Any]):
         path = self._catalog.listing.items[index].path
         moments_CFHW = load_cached(path, "video_latents")
         image_CFHW = load_cached(path, "image_latents") if self.image_to_video else None
-        embedding_SD = load_cached(path, "prompt_embeds")
-        return _example(embedding_SD, image_CFHW, moments_CFHW, pixel_shape(moments_CFHW))
+        embedding_SD, extras = load_text(path)
+        return (
+            _example(embedding_SD, image_CFHW, moments_CFHW, pixel_shape(path, moments_CFHW))
+            | extras
+        )
 
     def _subset(self, indices: Sequence[int]) -> "VideoDataset":
         subset, listing = copy(self), self._catalog.listing
@@ -135,8 +141,8 @@ class VideoDataset(Dataset[Any]):
         """Return each item's shape, or why it has none, without loading it."""
         if self.load_tensors:
             paths = (item.path for item in self._catalog.listing.items)
-            latents = (load_cached(path, "video_latents", lazily=True) for path in paths)
-            return dict(enumerate(map(pixel_shape, latents)))
+            sizes = (pixel_shape(p, load_cached(p, "video_latents", lazily=True)) for p in paths)
+            return dict(enumerate(sizes))
         unprobed = self._catalog.unprobed_paths()
         with ThreadPoolExecutor(max_workers=8) as pool:
             self._catalog.probes.update(zip(unprobed, pool.map(try_probe, unprobed), strict=True))

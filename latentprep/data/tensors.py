@@ -1,14 +1,18 @@
 """Load a sample's cached tensors by its stem, as cogvideox-factory's trainers do."""
 
+import json
 import pickle
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from latentprep.errors import Rejected
+from latentprep.hashing import Stamp, stamp_of
+from latentprep.marker import INFO_FILE
 from latentprep.plan.clip import Shape
-
-_SPATIAL_STRIDE, _TEMPORAL_STRIDE = 8, 4
 
 
 def load_cached(video_path: Path, folder: str, *, lazily: bool = False) -> torch.Tensor:
@@ -29,8 +33,38 @@ def load_cached(video_path: Path, folder: str, *, lazily: bool = False) -> torch
     return tensor
 
 
-def pixel_shape(moments_CFHW: torch.Tensor) -> Shape:
-    """Return the frames, height and width that a CogVideoX latent decodes to."""
+def load_text(video_path: Path) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """Return the embedding with its padding restored, and any further item keys of its family."""
+    text = _section(video_path.parent.parent, "text")
+    embedding_SD = load_cached(video_path, "prompt_embeds")
+    lacking = 0 if text.get("padding_stored", True) else text["max_tokens"] - len(embedding_SD)
+    stored: Any = load_cached(video_path, "prompt_extras") if text.get("has_extras") else {}
+    extras = {}
+    if "attention_mask" in stored:
+        extras["prompt_attention_mask"] = pad(stored["attention_mask"], (0, lacking))
+    if "pooled" in stored:
+        extras["pooled_prompt"] = stored["pooled"]
+    return pad(embedding_SD, (0, 0, 0, lacking)), extras
+
+
+def pixel_shape(video_path: Path, moments_CFHW: torch.Tensor) -> Shape:
+    """Return the frames, height and width that a latent decodes to."""
+    root = video_path.parent.parent
+    latents = _section(root, "latents")
+    in_space, in_time = latents.get("spatial_stride", 8), latents.get("temporal_stride", 4)
     _, frames, height, width = moments_CFHW.shape
-    num_frames = (frames - 1) * _TEMPORAL_STRIDE + 1 if frames % 2 else frames * _TEMPORAL_STRIDE
-    return num_frames, height * _SPATIAL_STRIDE, width * _SPATIAL_STRIDE
+    num_frames = (frames - 1) * in_time + 1
+    if frames % 2 == 0 and _section(root, "model").get("family", "cogvideox") == "cogvideox":
+        num_frames = frames * in_time
+    return num_frames, height * in_space, width * in_space
+
+
+def _section(root: Path, name: str) -> dict[str, Any]:
+    """Read part of dataset_info.json. A folder that cogvideox-factory wrote has none."""
+    file = root / INFO_FILE
+    return (_parse(file, stamp_of(file)).get(name) or {}) if file.is_file() else {}
+
+
+@lru_cache(maxsize=16)
+def _parse(file: Path, _: Stamp) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes()))

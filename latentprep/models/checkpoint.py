@@ -3,12 +3,13 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+from huggingface_hub.errors import GatedRepoError
 
 from latentprep.errors import RunError, UsageError
 from latentprep.hashing import digest, hash_file, stamp_of
@@ -31,6 +32,10 @@ _WEIGHT_FILES = (
 
 def tokenizer_files(names: Iterable[str]) -> list[str]:
     return sorted(filter(_TOKENIZER_FILE.fullmatch, names))
+
+
+def only(name: str) -> FileFilter:
+    return lambda names: [name] if name in names else []
 
 
 def model_files(names: Iterable[str]) -> list[str]:
@@ -71,24 +76,22 @@ class Checkpoint:
     hub_files: tuple[str, ...] | None = None  # None when only what is in `folder` can be had
 
     @classmethod
-    def open(cls, model_id: str, landmark: str) -> "Checkpoint":
-        """Open a checkpoint that must hold the small file `landmark`."""
+    def local(cls, folder: Path) -> "Checkpoint":
+        return cls(model_id=str(folder), folder=folder.absolute())
+
+    @classmethod
+    def open(cls, model_id: str, *landmarks: str, revision: str | None = None) -> "Checkpoint":
+        """Open a checkpoint that must hold one of the small files `landmarks`."""
         if Path(model_id).is_dir():
-            if not (Path(model_id) / landmark).is_file():
+            if not any((Path(model_id) / landmark).is_file() for landmark in landmarks):
                 raise UsageError(
-                    f"{model_id}: has no {landmark}. --model_id needs a diffusers folder, with "
-                    "vae, text_encoder and tokenizer in it."
+                    f"{model_id}: has no {' or '.join(landmarks)}. Give a folder that diffusers or "
+                    "transformers saved."
                 )
-            return cls(model_id=model_id, folder=Path(model_id).absolute())
-        # The Hub client's errors have no common base, and differ between its versions.
-        try:
-            snapshot = Path(hub.hf_hub_download(model_id, landmark)).parents[landmark.count("/")]
-        except Exception as error:
-            raise UsageError(
-                f"{model_id}: is no folder here, and the Hub did not give its {landmark} "
-                f"({_brief(error)}). Check --model_id and the network. For a gated model, accept "
-                "its licence and run: hf auth login"
-            ) from error
+            if revision:
+                raise UsageError(f"{model_id}: is a folder, so it has no --revision. Remove it.")
+            return cls.local(Path(model_id))
+        snapshot = _find_snapshot(model_id, landmarks, revision)
         try:
             siblings = hub.model_info(model_id, revision=snapshot.name).siblings or []
             hub_files = tuple(sibling.rfilename for sibling in siblings)
@@ -108,13 +111,18 @@ class Checkpoint:
                 f"{path}: is not a JSON object ({error}). Download it again."
             ) from error
 
+    def read_json_if_present(self, name: str) -> dict[str, Any]:
+        path = Path(name)
+        return self.read_json(name) if path.name in self.names_in(str(path.parent)) else {}
+
+    def names_in(self, subfolder: str) -> list[str]:
+        if self.hub_files is None:
+            return [path.name for path in (self.folder / subfolder).glob("*") if path.is_file()]
+        return [path.name for path in map(Path, self.hub_files) if path.parent == Path(subfolder)]
+
     def part(self, subfolder: str, select: FileFilter, memo: Memo) -> Part:
         folder = self.folder / subfolder
-        if self.hub_files is None:
-            names = select(path.name for path in folder.glob("*") if path.is_file())
-        else:
-            paths = map(Path, self.hub_files)
-            names = select(path.name for path in paths if path.parent == Path(subfolder))
+        names = select(self.names_in(subfolder))
         if not names:
             raise UsageError(
                 f"{folder}: lacks its files. Download the model's {subfolder or 'files'} again."
@@ -143,7 +151,13 @@ class Checkpoint:
             url = hub.hf_hub_url(
                 self.model_id, Path(subfolder, name).as_posix(), revision=self.commit
             )
-            return str(hub.get_hf_file_metadata(url).etag)
+            try:
+                return str(hub.get_hf_file_metadata(url).etag)
+            except Exception as error:
+                raise RunError(
+                    f"{self.model_id}: the Hub did not describe {name} ({_brief(error)}). "
+                    "Check the network, then run again."
+                ) from error
         if self.commit and path.is_symlink():
             return path.readlink().name  # the cache names each blob by its hash
         key = digest("model file", str(path), stamp_of(path))
@@ -152,6 +166,28 @@ class Checkpoint:
             in_git = path.suffix in (".json", ".txt") and size < 10**7
             memo[key] = hash_file(path, "sha1", b"blob %d\0" % size) if in_git else hash_file(path)
         return str(memo[key])
+
+
+def _find_snapshot(model_id: str, landmarks: Sequence[str], revision: str | None) -> Path:
+    """Download the first landmark that exists, and return the folder of its commit."""
+    failures = []
+    for landmark in landmarks:
+        try:
+            path = Path(hub.hf_hub_download(model_id, landmark, revision=revision))
+        except GatedRepoError as error:
+            raise UsageError(
+                f"{model_id}: is gated. Accept its licence at https://huggingface.co/{model_id}, "
+                "then run: hf auth login"
+            ) from error
+        except Exception as error:  # noqa: BLE001 - the client's errors have no common base
+            failures.append(error)
+        else:
+            return path.parents[landmark.count("/")]
+    raise UsageError(
+        f"{model_id}: is no folder here, and the Hub did not give its {landmarks[0]} "
+        f"({_brief(failures[0])}). Check the name, the revision and the network. For a private "
+        "model, run: hf auth login"
+    ) from failures[0]
 
 
 def _stamps(paths: Iterable[Path]) -> str:

@@ -8,10 +8,6 @@ import numpy as np
 import torch
 
 from latentprep.hashing import digest
-from latentprep.models.checkpoint import Checkpoint, Memo, model_files, tokenizer_files
-from latentprep.models.cogvideox import CogVideoX
-from latentprep.models.family import EncodeSettings
-from latentprep.models.weights import StoredWeights
 
 TEXT_MODEL_ID = "google/flan-t5-small"
 VAE_CONFIG = {"block_out_channels": (8,) * 4, "layers_per_block": 1, "norm_num_groups": 2}
@@ -37,18 +33,3 @@ class SeededWeights:
                 values = 0.1 * noise + name.endswith("weight")
             parameter.copy_(torch.from_numpy(values))
         return torch.nn.Module.to(network, dtype)  # diffusers' own `to` warns about any cast
-
-
-def open_demo(settings: EncodeSettings, memo: Memo) -> CogVideoX:
-    checkpoint = Checkpoint.open(TEXT_MODEL_ID, landmark="config.json")
-    return CogVideoX(
-        model_id="demo",
-        revision=None,
-        settings=settings,
-        tokenizer=checkpoint.part("", tokenizer_files, memo),
-        text_encoder=StoredWeights(checkpoint.part("", model_files, memo)),
-        vae=SeededWeights(VAE_CONFIG),
-        vae_config=VAE_CONFIG,
-        text_width=checkpoint.read_json("config.json")["d_model"],
-        caveat=CAVEAT,
-    )

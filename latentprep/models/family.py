@@ -1,57 +1,101 @@
-"""What differs between model families. Claims, batching, resume and writing are shared."""
+"""What differs between model families, as plain data. Everything else is shared."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-import torch
+from latentprep.geometry import Geometry
 
-DtypeName = Literal["fp32", "fp16", "bf16"]
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+Config = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Configs:
+    """A checkpoint's small files. All are empty when a family is named without a model."""
+
+    pipeline: Config = field(default_factory=dict)  # model_index.json
+    vae: Config = field(default_factory=dict)
+    read: Callable[[str], Config] = lambda _: {}  # any other, by its path; empty if it is absent
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class EncodeSettings:
-    dtype: DtypeName
-    max_sequence_length: int
-    use_tiling: bool
-    use_slicing: bool
+class Template:
+    text: str  # with {} for the caption
+    dropped_tokens: int  # at the start of the output
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TextRecipe:
+    """How a pipeline uses one text encoder."""
+
+    network: str  # a class in transformers
+    number: Literal[1, 2] = 1  # 2 is the one in text_encoder_2
+    max_tokens: int | None = None  # None for CLIP, whose length is fixed by its checkpoint
+    masked: bool = False  # whether the encoder is told where the padding is
+    # Skipped where it changes nothing, and computed where it changes only the real tokens.
+    padding: Literal["stored", "computed", "skipped"]
+    layer: int | None = -1  # of hidden_states, with -1 after the final norm; None takes no sequence
+    pooled: Literal["pooler_output", "text_embeds"] | None = None
+    cleaning: Literal["wan", "pixart", "llamagen"] | None = None
+    template: Template | None = None
+    image_template: Template | None = None
+    tokenizer: str = "AutoTokenizer"
+
+    @property
+    def suffix(self) -> str:
+        return "_2" if self.number == 2 else ""
 
 
 @dataclass(frozen=True, slots=True)
-class EncodedText:
-    embedding_SD: torch.Tensor  # on the CPU
-    num_tokens: int  # before truncation
+class Scaling:
+    """The denoiser takes (z - shift) * scale. A list has a value for each channel."""
+
+    shift: float | list[float]
+    scale: float | list[float]
+
+    @classmethod
+    def per_channel(
+        cls, mean: Sequence[float], std: Sequence[float], factor: float = 1
+    ) -> "Scaling":
+        return cls(list(mean), [factor / value for value in std])
+
+    @classmethod
+    def from_config(cls, vae: Config, default_factor: float = 1.0) -> "Scaling":
+        factor = vae.get("scaling_factor", default_factor)
+        if vae.get("latents_mean") and vae.get("latents_std"):
+            return cls.per_channel(vae["latents_mean"], vae["latents_std"], factor)
+        return cls(vae.get("shift_factor") or 0.0, factor)
 
 
-# Maps RGB in [-1, 1], [B, 3, F, H, W], to the raw mean and log-variance, [B, 2C, f, h, w].
-PixelEncoder = Callable[[torch.Tensor], torch.Tensor]
-TextEncoder = Callable[[Sequence[str]], list[EncodedText]]
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    name: str
+    geometry: Geometry
+    vae_class: str  # in diffusers
+    spatial_stride: int
+    channels: int
+    scaling: Scaling | None  # None if the VAE's weights hold it, as latents_mean and latents_std
+    # In the order in which they run. Their sequences are joined on width.
+    text: tuple[TextRecipe, ...]
+    denoiser_takes_mask: bool = False
+    first_frame: Literal["alone", "grey clip"] = "alone"  # how it is encoded for conditioning
+    has_image_encoder: bool = False
+    latent_notes: Config = field(default_factory=dict)  # further facts for dataset_info.json
+    text_notes: Config = field(default_factory=dict)
 
 
-class Model(Protocol):
-    """A checkpoint that is identified but not loaded. It is pickled and sent to every rank."""
-
-    @property
-    def vae_identity(self) -> str:
-        """Changes whenever the same pixels would give another latent."""
-
-    @property
-    def text_identity(self) -> str:
-        """Changes whenever the same caption would give another embedding."""
-
-    @property
-    def caveat(self) -> str | None:
-        """What the user must know about these tensors, if anything."""
-
-    def describe(self) -> dict[str, Any]:
-        """Return the `model`, `latents` and `text` sections of dataset_info.json."""
-
-    def latent_bytes(self, shape: tuple[int, int, int]) -> int:
-        """Return the size of the latent of so many frames, rows and columns of pixels."""
-
-    def embedding_bytes(self) -> int: ...
-
-    def load_vae(self, device: torch.device) -> PixelEncoder: ...
-
-    def load_text_encoder(self, device: torch.device) -> TextEncoder: ...
+def still_family(name: str, configs: Configs, *, patch: int, **fields: Any) -> Family:
+    """Describe a family whose VAE is AutoencoderKL."""
+    stride = 2 ** (len(configs.vae.get("block_out_channels", range(4))) - 1)
+    geometry = Geometry(
+        size_multiple=stride * patch, conditions_on_size=fields.pop("conditions_on_size", False)
+    )
+    return Family(
+        name=name,
+        geometry=geometry,
+        vae_class="AutoencoderKL",
+        spatial_stride=stride,
+        channels=configs.vae.get("latent_channels", 4),
+        scaling=Scaling.from_config(configs.vae, 0.18215),
+        **fields,
+    )

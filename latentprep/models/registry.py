@@ -1,27 +1,44 @@
-"""Recognise a checkpoint's family."""
-
-from collections.abc import Callable
+"""The families, and how a checkpoint's is recognised."""
 
 from latentprep.errors import UsageError
-from latentprep.models.checkpoint import Checkpoint, Memo
-from latentprep.models.cogvideox import CogVideoX
-from latentprep.models.demo import open_demo
-from latentprep.models.family import EncodeSettings, Model
+from latentprep.models.families import (
+    cogvideox,
+    flux,
+    hunyuan_video,
+    ltx_video,
+    pixart,
+    qwen_image,
+    sd15,
+    sdxl,
+    wan,
+)
+from latentprep.models.family import Configs, Family
 
-_FAMILIES_BY_VAE: dict[str, Callable[[Checkpoint, EncodeSettings, Memo], Model]] = {
-    "AutoencoderKLCogVideoX": CogVideoX.open,
+FAMILIES = {
+    module.describe(Configs()).name: module
+    for module in (cogvideox, wan, hunyuan_video, ltx_video, flux, qwen_image, sd15, sdxl, pixart)
 }
 
 
-def open_model(model_id: str, settings: EncodeSettings, memo: Memo) -> Model:
-    """Identify a model without loading or downloading its weights."""
-    if model_id == "demo":
-        return open_demo(settings, memo)
-    checkpoint = Checkpoint.open(model_id, landmark="vae/config.json")
-    vae_class = checkpoint.read_json("vae/config.json").get("_class_name")
-    if vae_class not in _FAMILIES_BY_VAE:
+def recognise(model_id: str, configs: Configs, name: str | None) -> Family:
+    """Describe a checkpoint as the family `name`, or else as the one that its configs show."""
+    pipeline, vae_class = configs.pipeline.get("_class_name"), configs.vae.get("_class_name")
+    fitting = [
+        module
+        for known, module in FAMILIES.items()
+        if (known == name if name else pipeline in module.PIPELINES)
+        or (not name and not pipeline and module.describe(Configs()).vae_class == vae_class)
+    ]
+    if len(fitting) != 1:
+        found = pipeline or f"an {vae_class} with no model_index.json"
         raise UsageError(
-            f"{model_id}: its VAE is {vae_class}, which is not supported. "
-            f"Give --model_id a model with one of these: {', '.join(_FAMILIES_BY_VAE)}."
+            f"{model_id}: is {found}, which is not a known family. The families are "
+            f"{', '.join(FAMILIES)}. If it has the parts of one of them, name that with --family."
         )
-    return _FAMILIES_BY_VAE[vae_class](checkpoint, settings, memo)
+    family: Family = fitting[0].describe(configs)
+    if vae_class not in (None, family.vae_class):
+        raise UsageError(
+            f"{model_id}: its VAE is an {vae_class}, but {family.name} needs an "
+            f"{family.vae_class}. Check --model_id, --family and --vae."
+        )
+    return family

@@ -1,15 +1,18 @@
 """Load a network through diffusers or transformers, and insist on all its weights."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from safetensors.torch import load_file
 
 from latentprep.errors import RunError
+from latentprep.hashing import digest
 from latentprep.models.checkpoint import Part
 
 
@@ -24,6 +27,8 @@ class Weights(Protocol):
 
 @dataclass(frozen=True)
 class StoredWeights:
+    """A folder with a config."""
+
     part: Part
 
     @property
@@ -33,28 +38,88 @@ class StoredWeights:
     def load(self, network_class: Any, dtype: torch.dtype) -> Any:
         folder = self.part.fetch()
         options: dict[str, Any] = {"dtype": dtype}
-        if network_class.__module__.startswith("diffusers"):
+        if _is_from_diffusers(network_class):
             options = {"torch_dtype": dtype, "low_cpu_mem_usage": bool(find_spec("accelerate"))}
-        try:
-            with _quiet():
-                network, report = network_class.from_pretrained(
-                    folder, output_loading_info=True, **options
-                )
-        except MemoryError:
-            raise
-        except Exception as error:  # each file format has its own
-            raise RunError(f"{folder}: cannot be loaded ({error}). Download it again.") from error
-        # The libraries would fill these with random numbers.
-        if missing := sorted(report["missing_keys"]):
-            raise RunError(
-                f"{folder}: lacks {len(missing)} weights of {network_class.__name__}, such as "
-                f"{missing[0]}. Download it again."
+        with _loading(folder):
+            network, report = network_class.from_pretrained(
+                folder, output_loading_info=True, **options
             )
+        _check_complete(folder, network_class, report["missing_keys"])
         return network
 
 
+@dataclass(frozen=True)
+class SingleFileWeights:
+    """One file, as ComfyUI uses them, under the config of the part that it replaces."""
+
+    file: Part
+    config: Part
+
+    @property
+    def identity(self) -> str:
+        return digest(*self.file.hashes.values(), self.config.identity)
+
+    def load(self, network_class: Any, dtype: torch.dtype) -> Any:
+        path, config = self.file.fetch() / next(iter(self.file.hashes)), self.config.fetch()
+        with _loading(path):
+            if _is_from_diffusers(network_class):
+                network, missing = _convert(network_class, path, config, dtype)
+            else:
+                network, report = network_class.from_pretrained(
+                    None,
+                    config=network_class.config_class.from_pretrained(config),
+                    state_dict=load_file(path),
+                    dtype=dtype,
+                    output_loading_info=True,
+                )
+                missing = report["missing_keys"]
+        _check_complete(path, network_class, missing)
+        return network
+
+
+def _convert(
+    network_class: Any, path: Path, config: Path, dtype: torch.dtype
+) -> tuple[Any, list[str]]:
+    # diffusers does not say what the file lacks, but whatever it makes up differs between loads.
+    first, second = (
+        network_class.from_single_file(
+            str(path), config=str(config), torch_dtype=dtype, low_cpu_mem_usage=False
+        )
+        for _ in range(2)
+    )
+    others = second.state_dict()
+    made_up = [name for name, value in first.state_dict().items() if not value.equal(others[name])]
+    return first, [name for name in made_up if not name.startswith("decoder.")]
+
+
+def _is_from_diffusers(network_class: Any) -> bool:
+    return bool(network_class.__module__.startswith("diffusers"))
+
+
+def _check_complete(path: Path, network_class: Any, missing: Collection[str]) -> None:
+    if missing:  # the libraries fill these with random numbers
+        raise RunError(
+            f"{path}: lacks {len(missing)} weights of {network_class.__name__}, such as "
+            f"{min(missing)}. Check that it is the right model, or download it again."
+        )
+
+
 @contextmanager
-def _quiet() -> Iterator[None]:
+def _loading(path: Path) -> Iterator[None]:
+    try:
+        with quiet():
+            yield
+    except MemoryError:
+        raise
+    except Exception as error:  # each file format has its own
+        raise RunError(
+            f"{path}: cannot be loaded ({error}). Check that it is the right model, or download it "
+            "again."
+        ) from error
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
     """Keep each rank's loading bar and list of unused weights off the one progress bar."""
     from transformers.utils import logging as transformers_logging
 

@@ -44,6 +44,10 @@ class Clip:
 
 def plan_clips(info: MediaInfo, settings: Settings, seed: str) -> list[Clip]:
     """Plan a source's clips, or raise `Rejected`. Only crops and flips depend on `seed`."""
+    if info.kind != "still" and not settings.geometry.takes_video:
+        raise Rejected(
+            "is a video, and the model takes stills. Take it off the list.", Reason.NOT_A_STILL
+        )
     timeline = retime(info, settings)
     if settings.size_rule == "listed":
         settings = _narrow_to_one_bucket(info, len(timeline.frames), settings)

@@ -1,5 +1,6 @@
 """A planned sample, and the cache keys of the files that it needs."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,7 +13,10 @@ from latentprep.sources.item import Item
 # Raise this when the same clip of the same file gives other pixels, so that caches are redone.
 PIXEL_VERSION = 1
 
-Kind = Literal["prompt_embed", "video_latent", "image_latent", "video", "image"]
+Kind = Literal[
+    "prompt_embed", "prompt_extras", "video_latent", "image_latent", "image_embed", "video", "image"
+]
+TEXT_KINDS: tuple[Kind, ...] = ("prompt_embed", "prompt_extras")
 MIRRORED = "mirrored"
 
 
@@ -33,10 +37,15 @@ class Sample:
 class Outputs:
     """What the run saves, with everything outside the sample that shapes it."""
 
-    vae: str | None  # identifies the weights and settings; None saves no latents
-    text_encoder: str | None  # likewise
-    videos: bool
-    first_frames: bool
+    # These identify weights and settings. None saves nothing from that network.
+    vae: str | None = None
+    text_encoder: str | None = None
+    image_encoder: str | None = None
+    text_extras: bool = False
+    image_template: bool = False
+    grey_clip: bool = False  # a first frame is encoded with grey frames after it
+    videos: bool = False
+    first_frames: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +54,11 @@ class File:
 
     kind: Kind
     key: str
-    made_from: Clip | str  # pixels, or a caption
     variant: str = ""  # MIRRORED, or the name of a tag order
+    # What it is made from. A file that is carried over from an earlier run needs neither.
+    prompt: tuple[str, bool] | None = None  # a caption, and whether it takes the image template
+    clip: Clip | None = None
+    num_frames: int = 0  # that the VAE sees; those beyond the clip's are grey
 
 
 def pixel_key(source: Source, clip: Clip, decoder: Decoder) -> str:
@@ -54,34 +66,36 @@ def pixel_key(source: Source, clip: Clip, decoder: Decoder) -> str:
     return digest("pixels", PIXEL_VERSION, source.sha256, decoder, *layout)
 
 
-def text_key(text_encoder: str, caption: str) -> str:
-    return digest("text", text_encoder, caption)
-
-
 def tag_order(number: int) -> str:
     return f"tags_{number}"
 
 
-def files_of(sample: Sample, outputs: Outputs) -> tuple[File, ...]:
-    files = []
-    if encoder := outputs.text_encoder:
-        orders = {tag_order(n): text for n, text in enumerate(sample.shuffled_captions, 1)}
-        for variant, caption in {"": sample.caption, **orders}.items():
-            files.append(File("prompt_embed", text_key(encoder, caption), caption, variant))
+def text_files(captions: Sequence[str], is_still: bool, outputs: Outputs) -> Iterator[File]:
+    """`captions` are a row's own, then its tag orders."""
+    for number, caption in enumerate(captions if outputs.text_encoder else ()):
+        prompt = caption, is_still and outputs.image_template
+        for kind in TEXT_KINDS[: 2 if outputs.text_extras else 1]:
+            key = digest(kind, outputs.text_encoder, prompt)
+            yield File(kind, key, tag_order(number) if number else "", prompt=prompt)
 
-    def add(kind: Kind, maker: str, clip: Clip, variant: str = "") -> None:
-        key = digest(maker, pixel_key(sample.source, clip, sample.decoder))
-        files.append(File(kind, key, clip, variant))
 
-    if outputs.vae:
-        mirrored = {MIRRORED: sample.clip.mirrored()} if sample.settings.flip_chance else {}
-        for variant, clip in {"": sample.clip, **mirrored}.items():
-            add("video_latent", outputs.vae, clip, variant)
-            if outputs.first_frames:
-                add("image_latent", outputs.vae, clip.first_frame(), variant)
+def pixel_files(sample: Sample, outputs: Outputs) -> Iterator[File]:
+    def file(kind: Kind, maker: str, clip: Clip, variant: str = "", num_frames: int = 0) -> File:
+        num_frames = num_frames or len(clip.frames)
+        key = digest(maker, pixel_key(sample.source, clip, sample.decoder), num_frames)
+        return File(kind, key, variant, clip=clip, num_frames=num_frames)
+
+    mirrored = {MIRRORED: sample.clip.mirrored()} if sample.settings.flip_chance else {}
+    for variant, clip in {"": sample.clip, **mirrored}.items():
+        if outputs.vae:
+            yield file("video_latent", outputs.vae, clip, variant)
+        if outputs.vae and outputs.first_frames:
+            length = len(clip.frames) if outputs.grey_clip else 1
+            yield file("image_latent", outputs.vae, clip.first_frame(), variant, length)
+        if outputs.image_encoder:
+            yield file("image_embed", outputs.image_encoder, clip.first_frame(), variant)
     is_still = sample.source.info.kind == "still"
     if outputs.videos and not is_still:
-        add("video", f"mp4 at {sample.settings.target_fps}", sample.clip)
+        yield file("video", f"mp4 at {sample.settings.target_fps}", sample.clip)
     if outputs.first_frames or (outputs.videos and is_still):
-        add("image", "png", sample.clip.first_frame())
-    return tuple(files)
+        yield file("image", "png", sample.clip.first_frame())

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from latentprep.errors import UsageError
+from latentprep.geometry import Geometry
 from latentprep.media.info import DecoderChoice, Size
 from latentprep.sources.item import Choices
 
@@ -21,33 +22,6 @@ _RATIO_RANGE = {"min_ar", "max_ar", "num_ar_buckets"}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Geometry:
-    """What a model family can take."""
-
-    size_multiple: int
-    temporal_stride: int
-    legal_remainders: tuple[int, ...]  # of a frame count over the stride
-    trained_stride: int  # the model was trained on multiples of this, plus one
-    fps: Fraction
-    frame_buckets: tuple[int, ...]
-    without_config: Choices = ()  # defaults that a dataset config switches off
-
-    def round_down(self, num_frames: int) -> int:
-        return (num_frames - 1) // self.temporal_stride * self.temporal_stride + 1
-
-
-COGVIDEOX = Geometry(
-    size_multiple=16,
-    temporal_stride=4,
-    legal_remainders=(0, 1),
-    trained_stride=8,
-    fps=Fraction(8),
-    frame_buckets=(49,),
-    without_config=(("clip_mode", "stride"), ("max_num_frames", 49)),
-)
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Settings:
     """Fields without a comment are the flags of the same name."""
 
@@ -55,8 +29,8 @@ class Settings:
     decoder: DecoderChoice = "auto"
 
     size_rule: SizeRule = "grid"  # which of the fields below choose the size
-    height_buckets: tuple[int, ...] = SIZE_BUCKETS
-    width_buckets: tuple[int, ...] = SIZE_BUCKETS
+    height_buckets: tuple[int, ...]
+    width_buckets: tuple[int, ...]
     resolutions: tuple[float, ...] = ()
     ar_buckets: tuple[float, ...] = ()
     min_ar: float = 0.5
@@ -92,7 +66,9 @@ def resolve(geometry: Geometry, config: Choices | None, flags: Choices) -> Setti
     """Merge the three layers. `config` is None for an input that no config lists."""
     given: dict[str, Any] = dict(flags)
     below = dict(geometry.without_config if config is None else config)
+    sides = tuple(side for side in SIZE_BUCKETS if side % geometry.size_multiple == 0)
     defaults = {"frame_buckets": geometry.frame_buckets, "target_fps": geometry.fps}
+    defaults |= {"height_buckets": sides, "width_buckets": sides}
     settings = Settings(geometry=geometry, **defaults | below | given)  # type: ignore[arg-type]
 
     # A flag also displaces whatever would have kept it from having an effect.
@@ -139,7 +115,9 @@ def _problems(settings: Settings) -> list[str]:
             problems.append(f"A side of {side} is not a multiple of {multiple}. Use {nearest}.")
 
     for length in () if settings.rounds_lengths else settings.frame_buckets:
-        if length % stride not in geometry.legal_remainders:
+        if length > 1 and not geometry.takes_video:
+            problems.append(f"The model takes stills, and not clips of {length} frames. Use 1.")
+        elif not geometry.takes(length):
             below = geometry.round_down(length)
             above = below - 1 + stride + min(geometry.legal_remainders)
             problems.append(f"The model cannot take {length} frames. Use {below} or {above}.")

@@ -23,7 +23,12 @@ def advise(samples: Sequence[Sample]) -> Iterator[str]:
     if repeating := sum(len(set(s.clip.frames)) < len(s.clip.frames) for s in clips):
         yield f"{repeating} clips repeat frames, as their source is slower than --target_fps."
 
-    odd = [s for s in clips if len(s.clip.frames) % s.settings.geometry.trained_stride != 1]
+    odd = [
+        sample
+        for sample in clips
+        if (stride := sample.settings.geometry.trained_stride)
+        and len(sample.clip.frames) % stride != 1
+    ]
     if odd:
         lengths = ", ".join(map(str, sorted({len(sample.clip.frames) for sample in odd})))
         rule = f"{odd[0].settings.geometry.trained_stride}k+1"

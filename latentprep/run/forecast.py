@@ -3,26 +3,28 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from random import Random
 from statistics import mean
 
 from tqdm import tqdm
 
-from latentprep.models.family import Model
+from latentprep.models.model import Model
 from latentprep.plan.sample import File, Sample
 from latentprep.run.plan import Plan
 from latentprep.run.summary import describe_rejections
 
 _TENSOR_FILE_OVERHEAD = 1500  # bytes of torch.save's container
 _MEDIA_BYTES_PER_PIXEL = {"video": 0.05, "image": 1.5}  # typical; it depends on the content
+_MAX_TOKENIZED = 2000  # captions; their lengths stand for all
 _REJECTIONS_PER_REASON = 20
 
 
 def forecast(plan: Plan, missing: Collection[str], model: Model | None) -> Iterator[str]:
-    samples = [sample for sample, _ in plan.samples()]
-    num_cached = sum(all(f.key not in missing for f in files) for _, files in plan.samples())
+    samples, drafts = plan.all_samples(), list(plan.drafts())
+    num_cached = sum(all(file.key not in missing for file in draft.files) for draft in drafts)
     yield (
-        f"Dry run: {len(samples)} samples from {len(plan.accepted)} inputs. "
-        f"{num_cached} cached, {len(samples) - num_cached} to encode, "
+        f"Dry run: {len(drafts)} samples from {len(plan.accepted)} inputs. "
+        f"{num_cached} cached, {len(drafts) - num_cached} to encode, "
         f"{len(plan.rejected)} inputs to reject."
     )
     if samples:
@@ -62,12 +64,21 @@ def _describe_fit(samples: Sequence[Sample]) -> str:
 def _describe_disk(files: Sequence[File], model: Model | None) -> str:
     tensors = media = 0.0
     for file in files:
-        shape = None if isinstance(file.made_from, str) else file.made_from.shape
-        if shape and file.kind in _MEDIA_BYTES_PER_PIXEL:
-            media += math.prod(shape) * _MEDIA_BYTES_PER_PIXEL[file.kind]
-        elif model:
-            size = model.latent_bytes(shape) if shape else model.embedding_bytes()
-            tensors += size + _TENSOR_FILE_OVERHEAD
+        if file.clip and file.kind in _MEDIA_BYTES_PER_PIXEL:
+            media += math.prod(file.clip.shape) * _MEDIA_BYTES_PER_PIXEL[file.kind]
+            continue
+        assert model
+        tensors += _TENSOR_FILE_OVERHEAD
+        if file.kind == "prompt_extras":
+            tensors += model.extras_bytes()
+        elif file.kind == "image_embed":
+            tensors += model.image_embed_bytes()
+        elif file.clip:
+            tensors += model.latent_bytes(file.num_frames, *file.clip.size_hw)
+    prompts = [file.prompt for file in files if file.prompt and file.kind == "prompt_embed"]
+    if model and prompts:
+        some = Random(0).sample(prompts, min(len(prompts), _MAX_TOKENIZED))
+        tensors += model.embedding_bytes(some) * len(prompts) / len(some)
     for_tensors, for_media = (
         tqdm.format_sizeof(size, "B") if size else "0B" for size in (tensors, media)
     )

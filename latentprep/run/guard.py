@@ -20,6 +20,8 @@ _MAX_LOST_SHARE = 0.05
 _CHOSEN_REASONS = {
     Reason.BAD_CAPTION,
     Reason.NO_CAPTION,
+    Reason.NOT_A_STILL,
+    Reason.NOT_ENCODED,
     Reason.NON_FINITE,
     Reason.TOO_SHORT,
     Reason.TOO_SMALL,
@@ -35,7 +37,7 @@ class ShrinkGuard:
         for row in old_rows:
             self._cached.add(row["source"])
             had_tensors = had_tensors or bool(row.get("video_latent"))
-        self._drops_tensors = had_tensors and not options.save_latents_and_embeddings
+        self._drops_tensors = had_tensors and not options.uses_model
         if self._drops_tensors:
             logger.warning(
                 "%s has tensors, which its manifest will not list without "

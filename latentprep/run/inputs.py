@@ -6,6 +6,7 @@ from pathlib import Path
 
 from latentprep.data.datasets import VideoDataset
 from latentprep.errors import UsageError
+from latentprep.geometry import Geometry
 from latentprep.plan.settings import check
 from latentprep.plan.sizes import check_resolutions
 from latentprep.run.options import Options
@@ -17,7 +18,7 @@ from latentprep.sources.item import Listing
 logger = logging.getLogger(__name__)
 
 
-def open_dataset(options: Options) -> VideoDataset:
+def list_inputs(options: Options) -> Listing:
     if ("decoder", "decord") in options.planning and not find_spec("decord"):
         raise UsageError("--decoder decord: decord is not installed. Use --decoder auto.")
     out = options.output_dir.resolve()
@@ -29,8 +30,16 @@ def open_dataset(options: Options) -> VideoDataset:
             )
     listing = _list(options)
     logger.info("Found %d inputs in %s.", len(listing.items), listing.layout)
+    return listing
+
+
+def open_dataset(options: Options, listing: Listing, geometry: Geometry) -> VideoDataset:
     dataset = VideoDataset(
-        options.data_root or Path(), seed=options.seed, _listing=listing, _flags=options.planning
+        options.data_root or Path(),
+        seed=options.seed,
+        _listing=listing,
+        _flags=options.planning,
+        _geometry=geometry,
     )
     for item in {item.config: item for item in listing.items}.values():
         settings = dataset._catalog.settings_of(item)

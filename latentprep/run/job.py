@@ -2,154 +2,167 @@
 
 import logging
 import time
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
 from latentprep.console import printable
-from latentprep.models.family import EncodeSettings, Model
-from latentprep.models.registry import open_model
+from latentprep.errors import Rejected
+from latentprep.models.model import Model
+from latentprep.models.resolve import Resolver
 from latentprep.run.advice import advise
 from latentprep.run.coordinator import Coordinator
 from latentprep.run.forecast import forecast
-from latentprep.run.hardware import choose_device, count_cores, share_cores, use_threads
-from latentprep.run.inputs import open_dataset
+from latentprep.run.inputs import list_inputs, open_dataset
 from latentprep.run.options import Options
-from latentprep.run.passes import CAPTIONS, CLIPS, PROBES, Encoding, RankReport, probe_files
+from latentprep.run.pixel_pass import CLIPS, FIRST_FRAMES, PROBES, PixelPass, probe_files
 from latentprep.run.plan import Plan
-from latentprep.run.progress import Stopwatch, show_progress
+from latentprep.run.rank import Rank
 from latentprep.run.ranks import Ranks
 from latentprep.run.summary import summarise
+from latentprep.run.text_pass import TextWork, encode_text, queue_of
 from latentprep.run.writers import WriterPool
 from latentprep.store.folder import OutputFolder
 from latentprep.store.staging import Staging
 
 logger = logging.getLogger(__name__)
 
+Failures = dict[str, Rejected]  # by the key that was not made
+
+
+@dataclass(frozen=True)
+class RankReport:
+    failures: Failures
+    seconds: dict[str, float]
+    bytes_written: int
+
 
 class Job:
     def __init__(self, options: Options, ranks: Ranks) -> None:
-        self._options, self._ranks = options, ranks
-        self._device = choose_device(options.device, ranks.local_rank)
-        self._cores = share_cores(
-            count_cores(),
-            ranks.local_world_size,
-            options.dataloader_num_workers,
-            options.num_decode_threads,
+        self._options, self._ranks, self._start = options, ranks, time.perf_counter()
+        self._rank = Rank.start(
+            ranks, options.device, options.dataloader_num_workers, options.num_decode_threads
         )
-        use_threads(self._cores.torch_threads)
-        self._stopwatch, self._start = Stopwatch(), time.perf_counter()
-        self._progress = partial(show_progress, count_done=lambda stage: ranks.add(stage, 0))
+        self._stopwatch = self._rank.stopwatch
 
     def run(self) -> int:
         """Return the exit status."""
-        return self._lead() if self._ranks.is_leader else self._follow()
-
-    def _follow(self) -> int:
-        self._probe()
+        if self._ranks.is_leader:
+            status = self._lead()
+            self._ranks.announce("status", status)
+            return status
+        probe_files(self._rank)
         if not self._options.dry_run:
             self._encode(self._ranks.receive("model"))
         return int(self._ranks.receive("status"))
 
     def _lead(self) -> int:
-        options = self._options
+        options, root = self._options, self._options.output_dir
         with self._stopwatch.time("planning"):
-            dataset = open_dataset(options)
-        root = options.output_dir
+            listing, resolver = list_inputs(options), Resolver(options.model)
+            family = resolver.family if options.uses_model else resolver.family_for_planning()
+            dataset = open_dataset(options, listing, family.geometry)
         with (
             nullcontext(OutputFolder(root))
             if options.dry_run
             else OutputFolder.open(root) as folder
         ):
             with self._stopwatch.time("planning"):
-                model = _open_model(options, folder)
+                model = None
+                if options.uses_model:
+                    pixels, first_frames = not options.text_only, options.save_image_latents
+                    model = resolver.model(folder.memo, pixels=pixels, first_frames=first_frames)
                 coordinator = Coordinator(options, dataset, model, folder)
             plan = self._plan(coordinator)
             if options.dry_run:
                 lines = list(forecast(plan, coordinator.missing_keys(plan), model))
             else:
-                lines = [self._carry_out(plan, coordinator, model)]
-        lines += (f"warning: {text}" for text in advise([sample for sample, _ in plan.samples()]))
+                lines = list(self._carry_out(plan, coordinator, model, folder))
+        lines += (f"warning: {text}" for text in advise(plan.all_samples()))
         if model and model.caveat:
             lines.append(model.caveat)
         print(printable("\n".join(lines)), flush=True)
 
-        status = 0
         if not plan.accepted:
             logger.error("There is no sample. The reasons are above.")
-            status = 1
-        elif options.strict and plan.rejected:
+            return 1
+        if options.strict and plan.rejected:
             logger.error("--strict is set, and %d inputs were rejected.", len(plan.rejected))
-            status = 1
-        self._ranks.announce("status", status)
-        return status
+            return 1
+        return 0
 
     def _plan(self, coordinator: Coordinator) -> Plan:
         with self._stopwatch.time("planning"):
             paths = coordinator.paths_to_probe()
             self._ranks.offer(PROBES, paths)
-        with self._progress({PROBES: len(paths)}):
-            probes = self._probe()
+        with self._rank.progress({PROBES: len(paths)}):
+            probes = probe_files(self._rank)
         with self._stopwatch.time("planning"):
             return coordinator.plan(probes)
 
-    def _carry_out(self, plan: Plan, coordinator: Coordinator, model: Model | None) -> str:
-        """Return the summary."""
+    def _carry_out(
+        self, plan: Plan, coordinator: Coordinator, model: Model | None, folder: OutputFolder
+    ) -> Iterator[str]:
+        """Encode and merge, and yield the summary's lines."""
         with self._stopwatch.time("planning"):
             missing = coordinator.missing_keys(plan)
             coordinator.make_ready(plan, missing)
-            texts, sources = plan.text_tasks(missing), plan.source_tasks(missing)
+            files = [file for key, file in plan.files_by_key().items() if key in missing]
+            text = TextWork(model, files, folder.index) if model else None
+            for_features = {file.key for file in files if file.kind == "image_embed"}
+            sources = {
+                FIRST_FRAMES: plan.source_tasks(for_features),
+                CLIPS: plan.source_tasks(missing - for_features),
+            }
             self._ranks.announce("model", model)
-            self._ranks.offer(CAPTIONS, texts)
-            self._ranks.offer(CLIPS, sources)
-        num_clips = sum(len(task.jobs) for task in sources)
-        with self._progress({CAPTIONS: sum(map(len, texts)), CLIPS: num_clips}):
-            reports = self._encode(model)
+            for queue, tasks in sources.items():
+                self._ranks.offer(queue, tasks)
+
+        def offer_captions(stage: int, failures: Failures) -> None:
+            assert model
+            assert text is not None
+            if stage:
+                folder.index.collect_staged()
+            jobs = text.jobs(stage, failures)
+            self._ranks.add(queue_of(stage, model), len(text) - len(jobs))
+            self._rank.offer_captions(queue_of(stage, model), jobs)
+
+        stages = range(len(model.text_encoders)) if model else ()
+        totals = {queue_of(stage, model): len(text or ()) for stage in stages if model}
+        totals |= {queue: sum(len(task.jobs) for task in tasks) for queue, tasks in sources.items()}
+        with self._rank.progress(totals):
+            reports = self._encode(model, offer_captions)
         with self._stopwatch.time("merging"):
             failures = {key: why for report in reports for key, why in report.failures.items()}
-            outcome = coordinator.merge(plan, missing, failures)
-        return summarise(
+            outcome = coordinator.merge(
+                plan, missing, failures, text.part_keys() if text else set()
+            )
+        yield from summarise(
             outcome,
             self._options,
+            max_tokens=model.text_encoders[-1].max_tokens if model else None,
             bytes_written=sum(report.bytes_written for report in reports),
             seconds_by_rank=[self._stopwatch.seconds, *(report.seconds for report in reports[1:])],
             wall_seconds=time.perf_counter() - self._start,
         )
 
-    def _probe(self) -> list[Any]:
-        with self._stopwatch.time("probing"):
-            return self._ranks.gather("probes", probe_files(self._ranks, self._cores))
-
-    def _encode(self, model: Model | None) -> list[RankReport]:
-        options, stopwatch = self._options, self._stopwatch
-        staging = Staging(options.output_dir, self._ranks.rank)
-        with WriterPool(staging, options.num_artifact_workers, stopwatch) as writers:
-            encoding = Encoding(
-                options=options,
-                model=model,
-                device=self._device,
-                ranks=self._ranks,
-                cores=self._cores,
-                writers=writers,
-                stopwatch=stopwatch,
-            )
-            encoding.encode_captions()
-            encoding.encode_clips()
-        report = RankReport(
-            failures=encoding.failures,
-            seconds=dict(stopwatch.seconds),
-            bytes_written=staging.bytes_written,
-        )
+    def _encode(
+        self,
+        model: Model | None,
+        offer_captions: Callable[[int, Failures], None] = lambda _stage, _failures: None,
+    ) -> list[RankReport]:
+        """Do this rank's share, one network at a time. The leader gets every rank's report."""
+        options, rank, root = self._options, self._rank, self._options.output_dir
+        staging, failures = Staging(root, self._ranks.rank), Failures()
+        for stage in range(len(model.text_encoders) if model else 0):
+            assert model
+            if stage:  # the next encoder reads the parts that all ranks have written
+                for share in self._ranks.gather(f"parts for {stage}", dict(failures)):
+                    failures |= share
+            offer_captions(stage, failures)
+            with WriterPool(options.num_artifact_workers, self._stopwatch) as writers:
+                failures |= encode_text(rank, model, stage, root, staging, writers)
+        with WriterPool(options.num_artifact_workers, self._stopwatch) as writers:
+            failures |= PixelPass(rank, options.batch_size, staging, writers).run(model)
+        report = RankReport(failures, dict(self._stopwatch.seconds), staging.bytes_written)
         return self._ranks.gather("reports", report)
-
-
-def _open_model(options: Options, folder: OutputFolder) -> Model | None:
-    if not options.save_latents_and_embeddings:
-        return None
-    settings = EncodeSettings(
-        dtype=options.dtype,
-        max_sequence_length=options.max_sequence_length,
-        use_tiling=options.use_tiling,
-        use_slicing=options.use_slicing,
-    )
-    return open_model(options.model_id, settings, folder.memo)

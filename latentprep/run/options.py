@@ -1,14 +1,12 @@
 """What the user asked for. Each field is the flag of the same name."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from latentprep.models.request import ModelRequest
 from latentprep.sources.item import Choices
-
-if TYPE_CHECKING:
-    from latentprep.models.family import DtypeName
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -23,18 +21,15 @@ class Options:
     encoding: str | None
     planning: Choices  # those that were given, of the flags that plan.settings.Settings holds
     seed: int
-    model_id: str
-    dtype: "DtypeName"
-    max_sequence_length: int
-    use_tiling: bool
+    model: ModelRequest
     save_latents_and_embeddings: bool
     save_image_latents: bool
     no_save_videos: bool
     # How it is made. These leave the result as it is.
     output_dir: Path
+    text_only: bool  # set by encode_text.py
     device: str
     batch_size: int
-    use_slicing: bool
     pin_memory: bool
     dataloader_num_workers: int | None
     num_decode_threads: int
@@ -45,8 +40,13 @@ class Options:
     allow_shrink: bool
     regenerate_cache: bool
 
+    @property
+    def uses_model(self) -> bool:
+        return self.save_latents_and_embeddings or self.text_only
+
     def recorded(self) -> dict[str, Any]:
         names = list(self.__dataclass_fields__)
         values = {name: getattr(self, name) for name in names[: names.index("output_dir")]}
-        values |= dict(values.pop("planning"))
+        values |= dict(values.pop("planning")) | asdict(values.pop("model"))
+        del values["use_slicing"]  # like the batch size, it changes nothing but rounding
         return dict(json.loads(json.dumps(values, default=str)))  # paths and rates become text

@@ -1,5 +1,6 @@
 """The closing summary."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from tqdm import tqdm
 from latentprep.run.options import Options
 from latentprep.store.folder import MANIFEST_FILE, REJECTED_FILE
 from latentprep.store.rows import Row
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +27,11 @@ def summarise(
     outcome: Outcome,
     options: Options,
     *,
+    max_tokens: int | None,
     bytes_written: int,
     seconds_by_rank: Sequence[Mapping[str, float]],
     wall_seconds: float,
-) -> str:
+) -> list[str]:
     num_rows, num_rejected = len(outcome.rows), len(outcome.rejected)
     lines = [
         f"{num_rows} samples in {options.output_dir / MANIFEST_FILE}: "
@@ -35,12 +39,20 @@ def summarise(
         f"{num_rejected} rejected.",
         f"Wrote {tqdm.format_sizeof(bytes_written, 'B') if bytes_written else '0 bytes'} "
         f"in {wall_seconds:.1f} s. {_describe_time(seconds_by_rank)}",
-        *_notes(outcome, options),
+        *_notes(outcome, options, max_tokens),
     ]
     if outcome.rejected:
         lines.append(f"Rejected, all listed in {options.output_dir / REJECTED_FILE}:")
         lines.append(describe_rejections(outcome.rejected))
-    return "\n".join(lines)
+    return lines
+
+
+def close_text_job(*, written: int, reused: int, problems: Sequence[str], strict: bool) -> int:
+    """Sum up a text pass in another tool's layout, and return its exit status."""
+    for problem in problems:
+        logger.warning("Left out %s", problem)
+    print(f"{written} files written, {reused} reused, {len(problems)} left out.", flush=True)
+    return int(written + reused == 0 or (strict and bool(problems)))
 
 
 def describe_rejections(rejected: Sequence[Row], examples_per_reason: int = 2) -> str:
@@ -64,11 +76,10 @@ def _describe_time(seconds_by_rank: Sequence[Mapping[str, float]]) -> str:
     return f"Time{f', as the mean of {num_ranks} ranks' if num_ranks > 1 else ''}: {parts}."
 
 
-def _notes(outcome: Outcome, options: Options) -> Iterator[str]:
-    if not options.save_latents_and_embeddings:
+def _notes(outcome: Outcome, options: Options, limit: int | None) -> Iterator[str]:
+    if not options.uses_model:
         yield "No tensors were written. For those, add --save_latents_and_embeddings."
-    limit = options.max_sequence_length
-    if cut := [row for row in outcome.rows if (row["prompt_tokens"] or 0) > limit]:
+    if cut := [row for row in outcome.rows if limit and row["prompt_tokens"] > limit]:
         yield f"{len(cut)} captions were truncated to {limit} tokens, as for {cut[0]['source']}."
     if empty := sum(not row["prompt"] for row in outcome.rows):
         yield f"{empty} samples have an empty caption."

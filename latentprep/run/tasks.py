@@ -14,8 +14,6 @@ from latentprep.media.info import Decoder, Source
 from latentprep.plan.clip import Clip
 from latentprep.plan.sample import File
 
-TextTask = dict[str, str]  # a batch of captions, by key
-
 
 @dataclass(frozen=True, slots=True)
 class ClipJob:

@@ -40,6 +40,7 @@ class Item:
     config: Choices | None = None
     training: Choices = ()  # for the trainer, under their names in the row
     tags: tuple[Tag, ...] = ()  # the caption's parts, where they have weights
+    cache_directory: Path | None = None  # musubi-tuner's
 
     def with_caption(self, caption: str) -> "Item":
         caption = caption.replace("\r\n", "\n").strip()

@@ -15,7 +15,7 @@ from latentprep.marker import EMPTY_CAPTION_LINE, GENERATOR, INFO_FILE, is_outpu
 from latentprep.store.files import json_lines, read_json_lines, stage
 from latentprep.store.index import INDEX_FOLDER, Index
 from latentprep.store.memo import Memo
-from latentprep.store.rows import Row, named_paths
+from latentprep.store.rows import Row, named_files
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "data.jsonl"
@@ -68,11 +68,18 @@ class OutputFolder:
                 )
             yield row
 
+    def rejected_rows(self) -> Iterator[Row]:
+        return read_json_lines(self.root / REJECTED_FILE)
+
+    def info(self) -> dict[str, Any]:
+        file = self.root / INFO_FILE
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
     def withdraw_broken_rows(self) -> None:
         """Unlist the rows whose files are lost or about to be replaced."""
 
         def is_whole(row: Row) -> bool:
-            return all(map(self.index.vouches_for, named_paths(row)))
+            return all(self.index.key_of(path) for _, _, path in named_files(row))
 
         if not all(map(is_whole, self.rows())):
             self._replace(_listings(list(filter(is_whole, self.rows()))))
@@ -142,5 +149,7 @@ def _listings(rows: Sequence[Row]) -> dict[str, Iterable[bytes]]:
 def _listed_path(row: Row) -> str:
     # Trainers find the tensors by this path's stem, whether or not the file was saved.
     return (
-        f"images/{row['id']}.png" if row["origin"]["kind"] == "still" else f"videos/{row['id']}.mp4"
+        f"images/{row['id']}.png"
+        if (row["origin"] or {}).get("kind") == "still"
+        else f"videos/{row['id']}.mp4"
     )

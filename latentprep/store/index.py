@@ -37,8 +37,9 @@ class Index:
     def find(self, key: str) -> Record | None:
         return self._by_key.get(key)
 
-    def vouches_for(self, path: str) -> bool:
-        return path in self._records and self._records[path].key is not None
+    def key_of(self, path: str) -> str | None:
+        """Return the key of the file at `path`, if it is whole and may be reused."""
+        return self._records[path].key if path in self._records else None
 
     def collect_staged(self) -> None:
         """Take in what ranks have written, in this run or in one that was cut short."""

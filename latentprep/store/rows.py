@@ -10,65 +10,72 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from latentprep.hashing import digest
-from latentprep.plan.sample import MIRRORED, File, Kind, Sample, pixel_key, tag_order
+from latentprep.plan.sample import (
+    MIRRORED,
+    TEXT_KINDS,
+    File,
+    Kind,
+    Outputs,
+    Sample,
+    pixel_files,
+    tag_order,
+    text_files,
+)
+from latentprep.sources.item import Item
 
 Row = dict[str, Any]
 
-SUFFIXES: dict[Kind, str] = {
-    "prompt_embed": ".pt",
-    "image": ".png",
-    "image_latent": ".pt",
-    "video": ".mp4",
-    "video_latent": ".pt",
+_SHAPE_FIELDS = ("num_frames", "height", "width")
+# A row's fields that name files, with their folders and suffixes.
+_PLACES: dict[Kind, tuple[str, str]] = {
+    "prompt_embed": ("prompt_embeds", ".pt"),
+    "prompt_extras": ("prompt_extras", ".pt"),
+    "image": ("images", ".png"),
+    "image_latent": ("image_latents", ".pt"),
+    "image_embed": ("image_embeds", ".pt"),
+    "video": ("videos", ".mp4"),
+    "video_latent": ("video_latents", ".pt"),
 }
+_MIRRORED_KINDS: tuple[Kind, ...] = ("video_latent", "image_latent", "image_embed")
 # Apart from the plain folders, in which a trainer may take every file for a sample.
 _VARIANTS_FOLDER = "variants"
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """A sample under its stem."""
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Draft:
+    """A row before it has a stem. Without `origin`, it is a row of text alone."""
 
-    stem: str
-    sample: Sample
+    item: Item
+    captions: tuple[str, ...]  # its own, then its tag orders
     files: tuple[File, ...]
+    metadata: Row | None = None
+    origin: Row | None = None
+    flip_chance: float = 0.0
 
-    def keys_by_path(self) -> dict[str, str]:
-        return {self._path(file): file.key for file in self.files}
-
-    def texts_by_path(self) -> dict[str, str]:
-        return {
-            f"prompts/{self.stem}.txt": self.sample.caption,
-            f"videos/{self.stem}.txt": json.dumps(self._shape()),
-        }
-
-    def row(self, prompt_tokens: int | None) -> Row:
-        sample, clip = self.sample, self.sample.clip
-        paths = {(file.variant, file.kind): self._path(file) for file in self.files}
-        mirrored = {kind: paths.get((MIRRORED, kind)) for kind in ("video_latent", "image_latent")}
-        flip_chance = sample.settings.flip_chance
-        return {
-            "id": self.stem,
-            "source": sample.item.source,
-            "dataset": sample.item.dataset,
-            "prompt": sample.caption,
-            "prompt_tokens": prompt_tokens,
-            **{kind: paths.get(("", kind)) for kind in SUFFIXES},
-            "metadata": {**self._shape(), "fps": clip.fps and float(clip.fps)},
-            "variants": {
-                "tag_orders": [
-                    {"prompt": caption, "prompt_embed": paths.get((tag_order(n), "prompt_embed"))}
-                    for n, caption in enumerate(sample.shuffled_captions, 1)
-                ],
-                MIRRORED: mirrored if mirrored["video_latent"] else None,
-            },
-            "training": dict(sample.item.training)
-            | ({"flip_chance": flip_chance} if flip_chance else {}),
-            "origin": {
+    @classmethod
+    def of(cls, sample: Sample, outputs: Outputs) -> "Draft":
+        clip, info = sample.clip, sample.source.info
+        captions = (sample.caption, *sample.shuffled_captions)
+        metadata: Row = dict(zip(_SHAPE_FIELDS, clip.shape, strict=True))
+        metadata["fps"] = clip.fps and float(clip.fps)
+        if sample.settings.geometry.conditions_on_size:
+            top, left = clip.crop_yx
+            if clip.flip:  # as if the picture had been mirrored before it was cropped
+                left = clip.resized_hw[1] - clip.size_hw[1] - left
+            metadata |= {"original_size": info.size_hw, "crop_top_left": (top, left)}
+        return cls(
+            item=sample.item,
+            captions=captions,
+            files=(
+                *text_files(captions, info.kind == "still", outputs),
+                *pixel_files(sample, outputs),
+            ),
+            metadata=metadata,
+            origin={
                 "sha256": sample.source.sha256,
-                "kind": sample.source.info.kind,
+                "kind": info.kind,
                 "decoder": sample.decoder,
-                "size_hw": sample.source.info.size_hw,
+                "size_hw": info.size_hw,
                 "start": clip.start,
                 "frames": clip.frames,
                 "resized_hw": clip.resized_hw,
@@ -76,37 +83,89 @@ class Entry:
                 "crop_yx": clip.crop_yx,
                 "flip": clip.flip,
             },
+            flip_chance=sample.settings.flip_chance,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A draft under its stem."""
+
+    stem: str
+    draft: Draft
+
+    def keys_by_path(self) -> dict[str, str]:
+        return {self._path(file): file.key for file in self.draft.files}
+
+    def texts_by_path(self) -> dict[str, str]:
+        texts = {f"prompts/{self.stem}.txt": self.draft.captions[0]}
+        if metadata := self.draft.metadata:
+            texts[f"videos/{self.stem}.txt"] = json.dumps({n: metadata[n] for n in _SHAPE_FIELDS})
+        return texts
+
+    def row(self, prompt_tokens: int | None) -> Row:
+        draft = self.draft
+        paths = {(file.variant, file.kind): self._path(file) for file in draft.files}
+
+        def fields(variant: str, kinds: Iterable[Kind]) -> Row:
+            return {kind: paths.get((variant, kind)) for kind in kinds}
+
+        mirrored = fields(MIRRORED, _MIRRORED_KINDS)
+        flips = {"flip_chance": draft.flip_chance} if draft.flip_chance else {}
+        return {
+            "id": self.stem,
+            "source": draft.item.source,
+            "dataset": draft.item.dataset,
+            "prompt": draft.captions[0],
+            "prompt_tokens": prompt_tokens,
+            **fields("", _PLACES),
+            "metadata": draft.metadata,
+            "variants": {
+                "tag_orders": [
+                    {"prompt": caption, **fields(tag_order(number), TEXT_KINDS)}
+                    for number, caption in enumerate(draft.captions[1:], 1)
+                ],
+                MIRRORED: mirrored if mirrored["video_latent"] else None,
+            },
+            "training": dict(draft.item.training) | flips,
+            "origin": draft.origin,
         }
 
     def _path(self, file: File) -> str:
-        folder = f"{_VARIANTS_FOLDER}/{file.variant}/" if file.variant else ""
-        return f"{folder}{file.kind}s/{self.stem}{SUFFIXES[file.kind]}"
-
-    def _shape(self) -> dict[str, int]:
-        return dict(zip(("num_frames", "height", "width"), self.sample.clip.shape, strict=True))
+        above = f"{_VARIANTS_FOLDER}/{file.variant}/" if file.variant else ""
+        folder, suffix = _PLACES[file.kind]
+        return f"{above}{folder}/{self.stem}{suffix}"
 
 
-def name_samples(samples: Iterable[tuple[Sample, tuple[File, ...]]]) -> Iterator[Entry]:
-    """Give each sample a stem that covers all its files, so that a name never changes content."""
+def name_drafts(drafts: Iterable[Draft]) -> Iterator[Entry]:
+    """Give each row a stem that covers all its files, so that a name never changes content."""
     seen: Counter[str] = Counter()
-    for sample, files in samples:
-        readable = _readable_part(sample.item.source)
-        pixels = pixel_key(sample.source, sample.clip, sample.decoder)
-        keys = [(file.variant, file.kind, file.key) for file in files]
+    for draft in drafts:
+        readable = _readable_part(draft.item.source)
+        keys = sorted((file.variant, file.kind, file.key) for file in draft.files)
         # Folded, since some file systems take A and a for one name.
-        content = digest(readable.casefold(), sample.item.dataset, pixels, sample.caption, keys)
+        content = digest(
+            readable.casefold(), draft.item.dataset, draft.origin, draft.captions, keys
+        )
         seen[content] += 1
-        yield Entry(f"{readable}-{digest(content, seen[content])[:16]}", sample, files)
+        yield Entry(f"{readable}-{digest(content, seen[content])[:16]}", draft)
 
 
-def empty_caption_path(key: str) -> str:
-    return f"{_VARIANTS_FOLDER}/empty_caption-{key[:16]}.pt"
+def empty_caption_path(file: File) -> str:
+    return f"{_VARIANTS_FOLDER}/empty_{file.kind}-{file.key[:16]}.pt"
 
 
-def named_paths(row: Row) -> list[str]:
+def named_files(row: Row) -> list[tuple[Kind, str, str]]:
+    """Return the kind, variant and path of each file that a row names."""
     variants = row.get("variants", {})
-    holders = (row, *variants.get("tag_orders", ()), variants.get(MIRRORED) or {})
-    return [holder[kind] for holder in holders for kind in SUFFIXES if holder.get(kind)]
+    holders = {"": row, MIRRORED: variants.get(MIRRORED) or {}}
+    holders |= {tag_order(n): order for n, order in enumerate(variants.get("tag_orders", ()), 1)}
+    return [
+        (kind, variant, holder[kind])
+        for variant, holder in holders.items()
+        for kind in _PLACES
+        if holder.get(kind)
+    ]
 
 
 def _readable_part(name: str) -> str:

@@ -11,7 +11,7 @@ from latentprep.errors import UsageError
 from latentprep.sources.columns import Columns
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
-from latentprep.sources.item import Choices, Item, make_item
+from latentprep.sources.item import Choices, Item, locate, make_item
 from latentprep.sources.json_rows import parse_json
 from latentprep.sources.text import read_text
 
@@ -35,6 +35,7 @@ _DATASET = keys.Keys(
     {
         **_SHARED,
         **dict.fromkeys(_INPUTS, keys.text),
+        "cache_directory": keys.text,
         "target_frames": keys.list_of(keys.size),
         "frame_extraction": keys.one_of({mode: mode for mode in _MODES}),
         "frame_stride": keys.size,
@@ -42,7 +43,7 @@ _DATASET = keys.Keys(
         "max_frames": keys.size,
         "source_fps": keys.positive,
     },
-    ignored=("cache_directory", "fp_latent_window_size"),
+    ignored=("fp_latent_window_size",),
     unsupported=(
         "control_directory",
         "control_resolution",
@@ -82,7 +83,13 @@ def read(document: dict[str, Any], config: Path, encoding: str | None) -> Iterat
         names = {"num_repeats": "repeats", "batch_size": "batch_size"}
         training = tuple((name, values[key]) for key, name in names.items() if key in values)
         choices = _choices(values)
-        yield from (replace(item, config=choices, training=training) for item in items)
+        cache = path if form == "directory" else None
+        if (
+            "cache_directory" in values
+        ):  # it need not exist yet, so it goes where the media's path does
+            cache = locate(keys.base_of(values[inputs[0]], config), values["cache_directory"])
+        for item in items:
+            yield replace(item, config=choices, training=training, cache_directory=cache)
 
 
 def _choices(values: dict[str, Any]) -> Choices:

@@ -1,0 +1,1 @@
+"""One module for each family: its pipelines, and `describe`, which reads its configs."""

@@ -1,0 +1,27 @@
+"""CogVideoX 2b, 5b and 1.5."""
+
+from dataclasses import replace
+from fractions import Fraction
+
+from latentprep.geometry import COGVIDEOX
+from latentprep.models.family import Configs, Family, Scaling, TextRecipe
+
+PIPELINES = ("CogVideoXPipeline", "CogVideoXImageToVideoPipeline", "CogVideoXVideoToVideoPipeline")
+
+
+def describe(configs: Configs) -> Family:
+    is_1_5 = configs.vae.get("invert_scale_latents", False)
+    geometry = COGVIDEOX
+    if is_1_5:
+        defaults = (("clip_mode", "stride"), ("max_num_frames", 81))
+        geometry = replace(geometry, fps=Fraction(16), frame_buckets=(81,), without_config=defaults)
+    return Family(
+        name="cogvideox",
+        geometry=geometry,
+        vae_class="AutoencoderKLCogVideoX",
+        spatial_stride=8,
+        channels=configs.vae.get("latent_channels", 16),
+        scaling=Scaling(0.0, configs.vae.get("scaling_factor", 1.15258426)),
+        text=(TextRecipe(network="T5EncoderModel", max_tokens=226, padding="stored"),),
+        latent_notes={"invert_scale_latents": is_1_5},
+    )

@@ -1,0 +1,33 @@
+"""Qwen-Image."""
+
+from latentprep.geometry import Geometry
+from latentprep.models.family import Configs, Family, Scaling, Template, TextRecipe
+
+PIPELINES = ("QwenImagePipeline", "QwenImageImg2ImgPipeline")
+
+# The model was trained behind this exact prompt.
+_TURNS = (
+    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, "
+    "quantity, text, spatial relationships of the objects and background:<|im_end|>\n"
+    "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+)
+
+
+def describe(configs: Configs) -> Family:
+    qwen = TextRecipe(
+        network="Qwen2_5_VLForConditionalGeneration",
+        max_tokens=512,
+        masked=True,
+        padding="skipped",
+        template=Template(text=_TURNS, dropped_tokens=34),
+    )
+    return Family(
+        name="qwen-image",
+        geometry=Geometry(size_multiple=16),
+        vae_class="AutoencoderKLQwenImage",
+        spatial_stride=8,
+        channels=configs.vae.get("z_dim", 16),
+        scaling=Scaling.from_config(configs.vae),
+        text=(qwen,),
+        denoiser_takes_mask=True,
+    )

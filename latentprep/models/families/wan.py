@@ -1,0 +1,32 @@
+"""Wan 2.1, and Wan 2.2 A14B and TI2V-5B."""
+
+from fractions import Fraction
+
+from latentprep.geometry import Geometry, lengths_up_to
+from latentprep.models.family import Configs, Family, Scaling, TextRecipe
+
+PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanVideoToVideoPipeline")
+
+
+def describe(configs: Configs) -> Family:
+    stride = configs.vae.get("scale_factor_spatial") or 8
+    is_ti2v = configs.pipeline.get("expand_timesteps", stride == 16)
+    umt5 = TextRecipe(
+        network="UMT5EncoderModel", max_tokens=512, masked=True, padding="skipped", cleaning="wan"
+    )
+    return Family(
+        name="wan",
+        geometry=Geometry(
+            size_multiple=2 * stride,
+            temporal_stride=4,
+            fps=Fraction(24 if is_ti2v else 16),
+            frame_buckets=lengths_up_to(121 if is_ti2v else 81),
+        ),
+        vae_class="AutoencoderKLWan",
+        spatial_stride=stride,
+        channels=configs.vae.get("z_dim", 16),
+        scaling=Scaling.from_config(configs.vae),
+        text=(umt5,),
+        first_frame="alone" if is_ti2v else "grey clip",
+        has_image_encoder=any(configs.pipeline.get("image_encoder") or ()),
+    )

@@ -1,0 +1,184 @@
+"""Find the parts that a request names, and identify them without loading or downloading weights."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+from latentprep.errors import UsageError
+from latentprep.models import demo
+from latentprep.models.checkpoint import Checkpoint, Memo, Part, model_files, only, tokenizer_files
+from latentprep.models.family import Config, Configs, Family, TextRecipe
+from latentprep.models.model import Model
+from latentprep.models.pixels import ImageEncoder, Vae
+from latentprep.models.registry import FAMILIES, recognise
+from latentprep.models.request import DEFAULT_MODEL_ID, ModelRequest
+from latentprep.models.text import TextEncoder
+from latentprep.models.weights import SingleFileWeights, StoredWeights, Weights
+
+_CLIP_TOKENS = 77
+# The VAEs that diffusers can read from one file.
+_SINGLE_FILE_VAES = ("AutoencoderKL", "AutoencoderKLLTXVideo", "AutoencoderKLWan")
+
+
+class Resolver:
+    """Contacts the model only for what is asked of it and not overridden."""
+
+    def __init__(self, request: ModelRequest) -> None:
+        self._request = request
+        self._model_id = request.model_id or DEFAULT_MODEL_ID
+        self._is_demo = request.model_id == "demo"
+
+    def family_for_planning(self) -> Family:
+        """Return the family for a run without tensors, which never contacts the default model."""
+        if self._request.model_id in (None, DEFAULT_MODEL_ID):
+            family: Family = FAMILIES[self._request.family or "cogvideox"].describe(Configs())
+            return family
+        return self.family
+
+    @cached_property
+    def family(self) -> Family:
+        if self._is_demo:
+            return recognise("demo", Configs(vae=self._vae_config), self._request.family)
+        read: Callable[[str], Config] = self._base.read_json_if_present
+        configs = Configs(pipeline=read("model_index.json"), vae=self._vae_config, read=read)
+        family = recognise(self._model_id, configs, self._request.family)
+        self._check_flags(family)
+        return family
+
+    def model(self, memo: Memo, *, pixels: bool, first_frames: bool) -> Model:
+        family = self.family
+        wants_features = pixels and first_frames and family.has_image_encoder
+        return Model(
+            model_id=self._model_id,
+            revision=self._base.commit,
+            family=family,
+            text_encoders=tuple(self.text_encoder(recipe, memo) for recipe in family.text),
+            vae=self._vae(family, memo) if pixels else None,
+            vae_scaling_factor=self._vae_config.get("scaling_factor", 1.0),
+            image_encoder=self._image_encoder(memo) if wants_features else None,
+            caveat=demo.CAVEAT if self._is_demo else None,
+        )
+
+    def text_encoder(self, recipe: TextRecipe, memo: Memo) -> TextEncoder:
+        request = self._request
+        override = request.text_encoder2 if recipe.number == 2 else request.text_encoder1
+        weights, config = self._weights(override, f"text_encoder{recipe.suffix}", memo)
+        config = config.get("text_config") or config
+        tokenizer = self._tokenizer(override, f"tokenizer{recipe.suffix}", memo)
+        if recipe.max_tokens:
+            max_tokens = request.max_sequence_length or recipe.max_tokens
+        else:
+            settings = tokenizer.checkpoint.read_json_if_present(
+                Path(tokenizer.subfolder, "tokenizer_config.json").as_posix()
+            )
+            limits = settings.get("model_max_length"), config.get("max_position_embeddings")
+            max_tokens = int(min(filter(None, limits), default=_CLIP_TOKENS))
+        return TextEncoder(
+            recipe=recipe,
+            max_tokens=max_tokens,
+            width=config.get("d_model") or config.get("hidden_size", 512),
+            tokenizer=tokenizer,
+            weights=weights,
+            dtype=request.text_encoder_dtype,
+            fp8=request.fp8_llm and recipe.max_tokens is not None,  # CLIP is small
+        )
+
+    @cached_property
+    def _base(self) -> Checkpoint:
+        if self._is_demo:
+            return Checkpoint.open(demo.TEXT_MODEL_ID, "config.json")
+        landmarks = "model_index.json", "vae/config.json"
+        return Checkpoint.open(self._model_id, *landmarks, revision=self._request.revision)
+
+    @cached_property
+    def _vae_config(self) -> Config:
+        override = self._request.vae
+        if override and not Path(override).is_file():
+            checkpoint, subfolder = _open_part(override, "vae")
+            return checkpoint.read_json(Path(subfolder, "config.json").as_posix())
+        if self._is_demo:
+            return {"_class_name": "AutoencoderKLCogVideoX", **demo.VAE_CONFIG}
+        return self._base.read_json_if_present("vae/config.json")
+
+    def _check_flags(self, family: Family) -> None:
+        request = self._request
+        has_llm = any(recipe.max_tokens for recipe in family.text)
+        needs = {
+            "--text_encoder2": (request.text_encoder2, len(family.text) > 1),
+            "--image_template": (
+                request.image_template,
+                any(r.image_template for r in family.text),
+            ),
+            "--fp8_llm": (request.fp8_llm, has_llm),
+            "--max_sequence_length": (
+                request.max_sequence_length not in (None, _CLIP_TOKENS),
+                has_llm,
+            ),
+        }
+        for flag, (is_given, applies) in needs.items():
+            if is_given and not applies:
+                raise UsageError(f"{flag} has no meaning for {family.name}. Remove it.")
+        if (
+            request.vae
+            and Path(request.vae).is_file()
+            and family.vae_class not in _SINGLE_FILE_VAES
+        ):
+            raise UsageError(
+                f"{request.vae}: diffusers cannot load an {family.vae_class} from a single file. "
+                "Give --vae a folder with a config.json."
+            )
+
+    def _vae(self, family: Family, memo: Memo) -> Vae:
+        request = self._request
+        weights: Weights = demo.SeededWeights(demo.VAE_CONFIG)
+        if request.vae or not self._is_demo:
+            weights, _ = self._weights(request.vae, "vae", memo)
+        return Vae(
+            class_name=family.vae_class,
+            weights=weights,
+            dtype=request.vae_dtype,
+            tiling=request.use_tiling,
+            slicing=request.use_slicing,
+        )
+
+    def _image_encoder(self, memo: Memo) -> ImageEncoder:
+        weights, config = self._weights(None, "image_encoder", memo)
+        num_tokens = (config.get("image_size", 224) // config.get("patch_size", 32)) ** 2 + 1
+        return ImageEncoder(
+            processor=self._base.part("image_processor", only("preprocessor_config.json"), memo),
+            weights=weights,
+            dtype=self._request.text_encoder_dtype,
+            num_values=num_tokens * config.get("hidden_size", 768),
+        )
+
+    def _weights(self, override: str | None, name: str, memo: Memo) -> tuple[Weights, Config]:
+        is_file = bool(override and Path(override).is_file())
+        if override and not is_file:
+            checkpoint, subfolder = _open_part(override, name)
+        else:
+            checkpoint, subfolder = self._base, "" if self._is_demo else name
+        part = checkpoint.part(subfolder, only("config.json") if is_file else model_files, memo)
+        config = checkpoint.read_json(Path(subfolder, "config.json").as_posix())
+        if override and is_file:
+            file = Checkpoint.local(Path(override).parent).part("", only(Path(override).name), memo)
+            return SingleFileWeights(file, part), config
+        return StoredWeights(part), config
+
+    def _tokenizer(self, override: str | None, name: str, memo: Memo) -> Part:
+        """Prefer the tokenizer that comes with an overriding encoder."""
+        if override and not Path(override).is_file():
+            checkpoint, subfolder = _open_part(override, name.replace("tokenizer", "text_encoder"))
+            places = [(checkpoint, name if subfolder else "")]
+            if checkpoint.folder.name.startswith("text_encoder"):  # within a diffusers folder
+                sibling = checkpoint.folder.name.replace("text_encoder", "tokenizer")
+                places.append((Checkpoint.local(checkpoint.folder.parent), sibling))
+            for checkpoint, subfolder in places:
+                if tokenizer_files(checkpoint.names_in(subfolder)):
+                    return checkpoint.part(subfolder, tokenizer_files, memo)
+        return self._base.part("" if self._is_demo else name, tokenizer_files, memo)
+
+
+def _open_part(location: str, name: str) -> tuple[Checkpoint, str]:
+    """Open a folder or repository that is the part, or that holds it under `name`."""
+    checkpoint = Checkpoint.open(location, "config.json", f"{name}/config.json")
+    return checkpoint, name if "config.json" in checkpoint.names_in(name) else ""

@@ -1,0 +1,121 @@
+"""One text encoder, used as its recipe says."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from latentprep.errors import RunError
+from latentprep.hashing import digest
+from latentprep.models.checkpoint import Part
+from latentprep.models.cleaning import clean
+from latentprep.models.family import Template, TextRecipe
+from latentprep.models.fp8 import hold_in_fp8
+from latentprep.models.request import DtypeName
+from latentprep.models.weights import Weights, quiet
+
+# For one caption: `sequence` [S, D] and `pooled` [D] where the recipe takes them, and `num_tokens`,
+# the count before truncation.
+Encoded = dict[str, torch.Tensor]
+Prompt = tuple[str, bool]  # a caption, and whether it goes into the image template
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextEncoder:
+    recipe: TextRecipe
+    max_tokens: int
+    width: int
+    tokenizer: Part
+    weights: Weights
+    dtype: DtypeName
+    fp8: bool
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever the same caption would give another result."""
+        settings = asdict(self.recipe), self.max_tokens, self.dtype, self.fp8
+        return digest(self.tokenizer.identity, self.weights.identity, *settings)
+
+    def count_stored_rows(self, prompts: Sequence[Prompt]) -> list[int]:
+        """Return each sequence's length, without loading the network."""
+        if self.recipe.padding == "stored":
+            return [self.max_tokens] * len(prompts)
+        tokenizer = self._load_tokenizer()
+        return [min(self._tokenize(tokenizer, prompt)[1], self.max_tokens) for prompt in prompts]
+
+    def load(
+        self, device: torch.device, dtype: torch.dtype
+    ) -> Callable[[Sequence[Prompt]], list[Encoded]]:
+        import transformers
+
+        tokenizer = self._load_tokenizer()
+        network = self.weights.load(getattr(transformers, self.recipe.network), dtype)
+        # A vision-language model's vision tower and vocabulary head go unused.
+        network = getattr(getattr(network, "model", None), "language_model", network)
+        network.config.use_cache = False
+        if self.fp8:
+            hold_in_fp8(network)
+        network.to(device)
+        return lambda prompts: self._encode(tokenizer, network, device, prompts)
+
+    @torch.inference_mode()
+    def _encode(
+        self, tokenizer: Any, network: Any, device: torch.device, prompts: Sequence[Prompt]
+    ) -> list[Encoded]:
+        recipe = self.recipe
+        rows, counts = zip(*(self._tokenize(tokenizer, prompt) for prompt in prompts), strict=True)
+        length = max(map(len, rows)) if recipe.padding == "skipped" else self.max_tokens
+        ids_BS = torch.full((len(rows), length), tokenizer.pad_token_id or 0)
+        mask_BS = torch.zeros_like(ids_BS)
+        for number, ids in enumerate(rows):
+            ids_BS[number, : len(ids)], mask_BS[number, : len(ids)] = torch.tensor(ids), 1
+
+        outputs = network(
+            input_ids=ids_BS.to(device),
+            attention_mask=mask_BS.to(device) if recipe.masked else None,
+            output_hidden_states=recipe.layer not in (None, -1),
+        )
+        results: list[Encoded] = [{"num_tokens": torch.tensor(count)} for count in counts]
+        if recipe.layer is not None:
+            is_last = recipe.layer == -1
+            hidden_BSD = (
+                outputs.last_hidden_state if is_last else outputs.hidden_states[recipe.layer]
+            )
+            for result, hidden_SD, ids, prompt in zip(
+                results, hidden_BSD.cpu(), rows, prompts, strict=True
+            ):
+                end = None if recipe.padding == "stored" else len(ids)
+                result["sequence"] = hidden_SD[self._template(prompt).dropped_tokens : end]
+        if recipe.pooled:
+            for result, pooled_D in zip(
+                results, getattr(outputs, recipe.pooled).cpu(), strict=True
+            ):
+                result["pooled"] = pooled_D
+        return results
+
+    def _template(self, prompt: Prompt) -> Template:
+        template = self.recipe.image_template if prompt[1] else None
+        return template or self.recipe.template or Template(text="{}", dropped_tokens=0)
+
+    def _tokenize(self, tokenizer: Any, prompt: Prompt) -> tuple[list[int], int]:
+        """Return the ids, and how many tokens the output would have without truncation."""
+        template = self._template(prompt)
+        text = template.text.format(clean(prompt[0], self.recipe.cleaning))
+        ids = tokenizer(text, verbose=False).input_ids
+        count = len(ids) - template.dropped_tokens
+        if count > self.max_tokens:
+            limit = self.max_tokens + template.dropped_tokens
+            ids = tokenizer(text, truncation=True, max_length=limit).input_ids
+        return ids, count
+
+    def _load_tokenizer(self) -> Any:
+        import transformers
+
+        folder = self.tokenizer.fetch()
+        try:
+            with quiet():
+                tokenizer_class = getattr(transformers, self.recipe.tokenizer)
+                return tokenizer_class.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # each file format has its own
+            raise RunError(f"{folder}: its tokenizer cannot be loaded ({error}).") from error

@@ -1,0 +1,61 @@
+"""What one rank works with, whichever command it runs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+import torch
+
+from latentprep.errors import Rejected
+from latentprep.models.text import Encoded, Prompt, TextEncoder
+from latentprep.run.hardware import Cores, choose_device, count_cores, share_cores, use_threads
+from latentprep.run.networks import Network
+from latentprep.run.progress import Stopwatch, show_progress
+from latentprep.run.ranks import Ranks
+
+CAPTIONS_PER_BATCH = 16
+
+
+class HasPrompt(Protocol):
+    @property
+    def prompt(self) -> Prompt: ...
+
+
+Job = TypeVar("Job", bound=HasPrompt)
+
+
+@dataclass(frozen=True)
+class Rank:
+    ranks: Ranks
+    device: torch.device
+    cores: Cores
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+
+    @classmethod
+    def start(
+        cls, ranks: Ranks, device: str, decode_workers: int | None = None, decode_threads: int = 0
+    ) -> "Rank":
+        cores = share_cores(count_cores(), ranks.local_world_size, decode_workers, decode_threads)
+        use_threads(cores.torch_threads)
+        return cls(ranks, choose_device(device, ranks.local_rank), cores)
+
+    def progress(self, totals: dict[str, int]) -> AbstractContextManager[None]:
+        """Show all ranks' progress through these queues. Only the leader should."""
+        return show_progress(totals, count_done=lambda queue: self.ranks.add(queue, 0))
+
+    def offer_captions(
+        self, queue: str, jobs: Sequence[HasPrompt], batch_size: int = CAPTIONS_PER_BATCH
+    ) -> None:
+        """Offer batches of similar length, so that little padding is computed."""
+        jobs = sorted(jobs, key=lambda job: -len(job.prompt[0]))
+        self.ranks.offer(queue, [jobs[n : n + batch_size] for n in range(0, len(jobs), batch_size)])
+
+    def encode_captions(
+        self, queue: str, encoder: TextEncoder, _job_type: type[Job]
+    ) -> Iterator[tuple[Job, Encoded | Rejected]]:
+        """Claim batches until none is left. The encoder is loaded for the first, then freed."""
+        with Network("text encoder", encoder, self.device, self.stopwatch) as network:
+            while batch := self.ranks.claim(queue):
+                yield from zip(batch, network([job.prompt for job in batch]), strict=True)
+                self.ranks.add(queue, len(batch))
