@@ -124,6 +124,18 @@ def test_tag_orders_and_the_empty_caption(root, prepare, checkpoint):
     assert len(list((run.folder / "prompt_embeds").iterdir())) == 1
 
 
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--frame_stride 4", "--frame_stride has no effect"),
+        ("--clip_mode full --target_fps 24", "--frame_buckets has no effect"),
+        ("--frame_buckets 5 9 --max_num_frames 5", "No video takes 9 frames"),
+    ],
+)
+def test_a_flag_without_effect_is_announced(root, prepare, flags, warning):
+    assert warning in prepare(root, flags, "--dry_run", tensors=False).log
+
+
 def test_dry_run(tmp_path, prepare, work):
     root = tmp_path / "data"
     write_video(root / "wide.mp4", cards(40, 64, 192), fps=8)

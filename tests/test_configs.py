@@ -134,6 +134,10 @@ def test_flags_win_over_a_config():
     assert planned(config, num_frames=60, target_fps=Fraction(12))[0].frames[:3] == (0, 2, 4)
 
 
+def test_resolutions_over_size_buckets_keep_their_shapes():
+    assert planned(PIPE.format(LISTED), resolutions=(512,))[0].size_hw == (432, 592)
+
+
 def test_diffusion_pipe_end_to_end(here, prepare, work):
     write_video(Path("clips/a.mp4"), cards(60))
     picture("stills/b.png", card(7))
@@ -243,6 +247,7 @@ def test_musubi_end_to_end_with_two_sets(here, prepare, work):
 
 def test_everydream_layers(here):
     files = {
+        "sub/deep/c_1.yml": "main_prompt: null\ncaption: ~\nflip_p:",
         "global.yaml": "tags: [everywhere]\nmultiply: 2\nrating: 0\nshuffle_tags: true",
         "multiply.txt": "3\n",
         "a cat, grey_01.jpg": "",

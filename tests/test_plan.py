@@ -114,6 +114,7 @@ def test_a_crop_lies_inside_a_picture_of_the_source_shape(height, width, fit, se
         ((100, 100), {"resolutions": (520, 536)}, [(512, 512), (544, 544)]),  # halves go to even
         ((250, 410), {"resolutions": (512, 768), "no_upscale": True}, [(240, 400)]),
         ((300, 3000), {"no_upscale": True}, [(288, 720)]),
+        ((200, 1200), {"no_upscale": True}, [(192, 720)]),
     ],
 )
 def test_aspect_buckets(size_hw, flags, sizes):
@@ -160,8 +161,9 @@ def test_an_equal_rate_loses_and_repeats_nothing(fps, target):
 def test_a_video_never_falls_into_bucket_one():
     with pytest.raises(Rejected, match=r"60 frames at 60 fps, which make 8 at 8 fps.*needs 9"):
         plan(60, fps=60, clip_mode="head", frame_buckets=(1, 9))
-    with pytest.raises(Rejected):
-        plan(40, frame_buckets=(1, 49))
+    for num_frames in (20, 40):
+        with pytest.raises(Rejected):
+            plan(num_frames, frame_buckets=(1, 49))
 
 
 def test_a_held_frame_is_repeated_and_never_anticipated():
@@ -215,7 +217,7 @@ def test_every_clip_is_inside_its_source_and_legal(delays, is_even, size_hw, fla
     for clip in clips:
         assert all(0 <= a <= b < len(ticks) for a, b in pairwise(clip.frames))
         assert len(clip.frames) % 4 in (0, 1)
-        assert len(clip.frames) > 1 or flags["clip_mode"] == "stride"
+        assert len(clip.frames) > 1
         for start, side, resized, source in zip(
             clip.crop_yx, clip.size_hw, clip.resized_hw, size_hw, strict=True
         ):

@@ -110,10 +110,11 @@ def _too_short(info: MediaInfo, timeline: Timeline, settings: Settings) -> Rejec
     if info.fps and timeline.fps and timeline.fps != info.fps:
         has += f" at {float(info.fps):.4g} fps, which make {len(timeline.frames)}"
         has += f" at {float(timeline.fps):.4g} fps"
+    lengths = "--frame_buckets" if settings.retiming == "timestamps" else "the config's list"
     if needed := shortest_length(settings):
-        problem = f"the shortest bucket needs {needed}. Add a shorter length to --frame_buckets."
+        problem = f"the shortest bucket needs {needed}. Add a shorter length to {lengths}."
     else:
-        problem = "the only frame bucket is that of stills. Add a length to --frame_buckets."
+        problem = f"the only frame bucket is that of stills. Add a length to {lengths}."
     return Rejected(f"{has}, but {problem}", Reason.TOO_SHORT)
 
 

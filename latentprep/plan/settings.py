@@ -5,7 +5,6 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any, Literal
 
-from latentprep.errors import UsageError
 from latentprep.geometry import Geometry
 from latentprep.media.info import DecoderChoice, Size
 from latentprep.sources.item import Choices
@@ -78,7 +77,8 @@ def resolve(geometry: Geometry, config: Choices | None, flags: Choices) -> Setti
     elif given.keys() & {"ar_buckets", *_RATIO_RANGE}:
         changes |= {"size_rule": "aspect", "ar_buckets": given.get("ar_buckets", ())}
     elif "resolutions" in given and settings.size_rule in ("grid", "listed"):
-        changes["size_rule"] = "aspect"
+        ratios = tuple(width / height for (height, width), _ in settings.listed_buckets)
+        changes |= {"size_rule": "aspect", "ar_buckets": ratios}
     if "frame_buckets" in given:
         pairs = ((size, n) for size, _ in settings.listed_buckets for n in given["frame_buckets"])
         changes |= {"listed_buckets": tuple(pairs), "rounds_lengths": False}
@@ -94,41 +94,3 @@ def resolve(geometry: Geometry, config: Choices | None, flags: Choices) -> Setti
     if config is None and settings.size_rule == "grid" and "fit" not in given:
         settings = replace(settings, fit="stretch")
     return settings
-
-
-def check(settings: Settings, origin: str) -> None:
-    """Refuse what the model cannot take. `origin` names the config, or is empty."""
-    for problem in _problems(settings):
-        raise UsageError(f"{origin}: {problem}" if origin else problem)
-
-
-def _problems(settings: Settings) -> list[str]:
-    geometry, rule, problems = settings.geometry, settings.size_rule, []
-    multiple, stride = geometry.size_multiple, geometry.temporal_stride
-
-    sides = [*settings.height_buckets, *settings.width_buckets] if rule == "grid" else []
-    if rule == "listed":
-        sides = [side for size, _ in settings.listed_buckets for side in size]
-    for side in sides:
-        if excess := side % multiple:
-            nearest = " or ".join(str(n) for n in (side - excess, side - excess + multiple) if n)
-            problems.append(f"A side of {side} is not a multiple of {multiple}. Use {nearest}.")
-
-    for length in () if settings.rounds_lengths else settings.frame_buckets:
-        if length > 1 and not geometry.takes_video:
-            problems.append(f"The model takes stills, and not clips of {length} frames. Use 1.")
-        elif not geometry.takes(length):
-            below = geometry.round_down(length)
-            above = below - 1 + stride + min(geometry.legal_remainders)
-            problems.append(f"The model cannot take {length} frames. Use {below} or {above}.")
-
-    if rule == "aspect" and not settings.resolutions:
-        problems.append("Aspect buckets need an area. Add --resolutions, as in --resolutions 512.")
-    if rule == "aspect" and not settings.ar_buckets and settings.min_ar > settings.max_ar:
-        problems.append(f"min_ar {settings.min_ar} is over max_ar {settings.max_ar}. Swap them.")
-    cap, shortest = settings.max_num_frames, min(settings.frame_buckets)
-    if cap and cap < shortest and settings.clip_mode not in ("stride", "full"):
-        problems.append(
-            f"--max_num_frames {cap} is below the shortest bucket, {shortest}. Raise it."
-        )
-    return problems

@@ -43,12 +43,7 @@ def choose_sizes(source_hw: Size, settings: Settings) -> list[Size]:
     else:
         sizes = [_bucket_of_area(width / height, side, settings) for side in settings.resolutions]
     if settings.no_upscale:
-        areas = [side**2 for side in settings.resolutions]
-        if settings.size_rule in ("grid", "listed"):
-            areas = [math.prod(sizes[0])]
-        sizes = [
-            _not_enlarged(source_hw, *pair, settings) for pair in zip(sizes, areas, strict=True)
-        ]
+        sizes = _not_enlarged(source_hw, sizes, settings)
     return list(dict.fromkeys(sizes))
 
 
@@ -76,7 +71,7 @@ def _bucket_of_area(ratio: float, side: float, settings: Settings) -> Size:
     buckets = (
         _musubi_buckets(round(side**2), multiple)
         if settings.size_rule == "musubi"
-        else _everydream_buckets(int(side) // 64 * 64)
+        else _everydream_buckets(round(side))
     )
     return min(buckets, key=lambda size: abs(size[1] / size[0] - ratio))
 
@@ -109,7 +104,7 @@ def _everydream_buckets(resolution: int) -> list[Size]:
     return sizes
 
 
-def _not_enlarged(source_hw: Size, bucket_hw: Size, area: float, settings: Settings) -> Size:
+def _not_enlarged(source_hw: Size, buckets_hw: list[Size], settings: Settings) -> list[Size]:
     multiple = settings.geometry.size_multiple
     height, width = (side // multiple * multiple for side in source_hw)
     if not height or not width:
@@ -118,8 +113,9 @@ def _not_enlarged(source_hw: Size, bucket_hw: Size, area: float, settings: Setti
             "Allow enlarging, or take it off the list.",
             Reason.TOO_SMALL,
         )
-    if math.prod(source_hw) <= round(area):
-        return height, width
-    if settings.size_rule == "musubi":  # it lets a larger source of an odd shape be enlarged
-        return bucket_hw
-    return min(height, bucket_hw[0]), min(width, bucket_hw[1])
+    if settings.size_rule == "musubi":  # which goes by area alone
+        is_small = (math.prod(source_hw) <= round(side**2) for side in settings.resolutions)
+        return [
+            (height, width) if small else b for small, b in zip(is_small, buckets_hw, strict=True)
+        ]
+    return [(min(height, bucket[0]), min(width, bucket[1])) for bucket in buckets_hw]

@@ -7,8 +7,7 @@ from pathlib import Path
 from latentprep.data.datasets import VideoDataset
 from latentprep.errors import UsageError
 from latentprep.geometry import Geometry
-from latentprep.plan.settings import check
-from latentprep.plan.sizes import check_resolutions
+from latentprep.plan.checks import check, idle_flags
 from latentprep.run.options import Options
 from latentprep.sources.columns import Columns
 from latentprep.sources.configs.recognise import list_config, list_configs
@@ -41,10 +40,14 @@ def open_dataset(options: Options, listing: Listing, geometry: Geometry) -> Vide
         _flags=options.planning,
         _geometry=geometry,
     )
+    idle = []
     for item in {item.config: item for item in listing.items}.values():
         settings = dataset._catalog.settings_of(item)
         check(settings, origin=f"The dataset {item.dataset}" if item.dataset else "")
-        check_resolutions(settings)
+        idle.append(idle_flags(settings, dict(options.planning)))
+    for flag, why in idle[0].items():
+        if all(flag in others for others in idle):
+            logger.warning("--%s has no effect: %s.", flag, why)
     return dataset
 
 

@@ -79,8 +79,9 @@ def _choices(values: dict[str, Any]) -> Choices:
         **{key: values[key] for key in _RATIO_RANGE if key in values},
         "caption_prefix": values.get("caption_prefix", ""),
         "shuffle_tags": values.get("cache_shuffle_num") or int(values.get("shuffle_tags", False)),
-        "tag_delimiter": values.get("cache_shuffle_delimiter", ", "),
     }
+    if choices["shuffle_tags"] or "cache_shuffle_delimiter" in values:
+        choices["tag_delimiter"] = values.get("cache_shuffle_delimiter", ", ")
     if buckets := values.get("size_buckets"):
         choices["size_rule"] = "listed"
         choices["listed_buckets"] = tuple(((h, w), frames) for w, h, frames in buckets)

@@ -33,13 +33,22 @@ _NAMES_IN_ROW = {
 }
 
 
+class _TextLoader(yaml.BaseLoader):
+    """Builds nothing but text, lists, tables and null, so a tag of 007 or no stays text."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        is_null = node.style is None and node.value in ("", "~", "null", "Null", "NULL")
+        return None if is_null else super().construct_scalar(node)
+
+
 def _read_tags(value: Any) -> tuple[Tag, ...]:
     def read(tag: Any) -> Tag:
         if isinstance(tag, dict):
-            return Tag(
-                keys.text(tag.get("tag")).strip(), keys.non_negative(tag.get("weight", 1)) or 1
-            )
-        return Tag(keys.text(tag).strip())
+            if unknown := tag.keys() - {"tag", "weight"}:
+                raise ValueError(f"text, or a table of tag and weight, without {min(unknown)}")
+            weight = keys.non_negative(tag.get("weight") or 1) or 1
+            return Tag(keys.text(tag.get("tag")).strip(), weight)
+        return Tag(keys.text(tag or "").strip())
 
     return keys.list_of(read)(value) if value != [] else ()
 
@@ -101,8 +110,7 @@ def _read_file(file: Path, encoding: str | None, depth: int = 0) -> Layer:
     if file.suffix.lower() not in (".yml", ".yaml"):
         return _read_caption(text)
     try:
-        # BaseLoader builds nothing but text, lists and tables, so a tag of 007 or no stays text.
-        document = yaml.load(text, yaml.BaseLoader)
+        document = yaml.load(text, _TextLoader)
     except (yaml.YAMLError, RecursionError) as error:
         detail = " ".join(str(error).split())
         raise UsageError(f"{file}: is not valid YAML ({detail}). Correct it.") from error

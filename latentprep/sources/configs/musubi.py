@@ -21,9 +21,17 @@ _SUFFIXES = {
 }
 _INPUTS = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")
 _MODES = ("head", "chunk", "slide", "uniform", "full")
+
+
+def _read_extension(value: Any) -> str:
+    if "." not in keys.text(value):
+        raise ValueError('an extension with its dot, such as ".txt"')
+    return str(value)
+
+
 _SHARED = {
     "resolution": keys.number_or_pair(lambda side: (keys.size(side),) * 2, lambda w, h: (w, h)),
-    "caption_extension": keys.text,
+    "caption_extension": _read_extension,
     "batch_size": keys.size,
     "num_repeats": keys.size,
     "enable_bucket": keys.switch,

@@ -1,5 +1,6 @@
 """Tell from a config's content whose it is, and list its inputs."""
 
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,14 +18,17 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+logger = logging.getLogger(__name__)
+
 
 def list_configs(configs: Sequence[Path], encoding: str | None) -> Listing:
     """List each config's inputs, under the config's stem as their dataset's name."""
-    stems = [config.absolute().stem for config in configs]
+    real_paths = [config.resolve() for config in configs]
+    stems = [config.resolve().name if config.is_dir() else config.stem for config in configs]
     items: list[Item] = []
     layouts = []
     for config, stem in zip(configs, stems, strict=True):
-        if configs.count(config) > 1:
+        if real_paths.count(config.resolve()) > 1:
             raise UsageError(f"{config}: is given twice. Remove one --dataset_config.")
         name = stem if stems.count(stem) == 1 else config.with_suffix("").as_posix()
         listing = list_config(config, encoding)
@@ -53,6 +57,10 @@ def _recognise(config: Path, encoding: str | None) -> tuple[str, Iterator[Item]]
     if isinstance(document.get("dataset"), str):  # its training TOML, which names the other
         relevant = {k: v for k, v in document.items() if k in diffusion_pipe.TRAINING_KEYS.readers}
         training = diffusion_pipe.TRAINING_KEYS.read(relevant, str(config))
+        if document.get("eval_datasets"):
+            logger.warning(
+                "%s: its eval_datasets are not read. Give each its own --dataset_config.", config
+            )
         named = keys.find(document["dataset"], config, str(config))
         return "diffusion-pipe", diffusion_pipe.read(
             _parse(named, encoding), named, encoding, training
