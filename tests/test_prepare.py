@@ -49,7 +49,9 @@ def test_defaults_are_those_of_cogvideox_factory():
         "num_artifact_workers": 4, "num_decode_threads": 0,
     }  # fmt: skip
 
-    assert expected.items() <= (asdict(options) | asdict(options.model) | asdict(settings)).items()
+    parts = (options, options.model, options.tuning, settings)
+    actual = {name: value for part in parts for name, value in asdict(part).items()}
+    assert {name: actual[name] for name in expected} == expected
     assert (options.model.model_id or DEFAULT_MODEL_ID) == "THUDM/CogVideoX-2b"
     assert options.output_dir.name == "b-c"
 

@@ -31,6 +31,15 @@ def run_on_all_ranks(job: Callable[["Ranks"], int]) -> int:
     return status
 
 
+def run_alone(tool: Callable[[], int]) -> int:
+    """Run a command that has no ranks."""
+    try:
+        return tool()
+    except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - reported here
+        _report(error, rank=0)
+        return 2 if isinstance(error, UsageError) else 1
+
+
 def _report(error: BaseException, rank: int) -> None:
     if isinstance(error, UsageError | RunError):
         logger.error("%s", error)

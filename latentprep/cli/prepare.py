@@ -9,6 +9,7 @@ from latentprep.cli.launch import run_on_all_ranks
 from latentprep.cli.model import add_model, take_model
 from latentprep.cli.parser import Parser
 from latentprep.cli.planning import add_planning, take_planning
+from latentprep.cli.tuning import add_tuning, take_tuning
 from latentprep.run.options import Options
 
 _EVERYTHING = "Turn videos, pictures and captions into VAE latents and text embeddings."
@@ -33,7 +34,8 @@ def parse_options(arguments: Sequence[str], prog: str, text_only: bool = False) 
             if flags[name]:
                 parser.error(f"--{name} has no meaning beside a trainer's config. Remove it")
     planning, model = take_planning(flags, parser), take_model(flags)
-    return Options(planning=planning, model=model, text_only=text_only, **flags)
+    tuning = take_tuning(flags)
+    return Options(planning=planning, model=model, tuning=tuning, text_only=text_only, **flags)
 
 
 def _build_parser(prog: str, purpose: str) -> Parser:
@@ -48,6 +50,7 @@ def _build_parser(prog: str, purpose: str) -> Parser:
     parser.add_argument("--version", action="version", version=f"latentprep {__version__}")
     for add_group in (_add_inputs, add_planning, add_model, _add_outputs, _add_reruns, _add_speed):
         add_group(parser)
+    add_tuning(parser)
     return parser
 
 
@@ -151,13 +154,6 @@ def _add_speed(parser: Parser) -> None:
         default="auto",
         metavar="NAME",
         help="cpu, mps, cuda (the GPU of LOCAL_RANK) or cuda:N (default: cuda if there is one)",
-    )
-    add(
-        "--batch_size",
-        type=values.whole_number(1),
-        default=1,
-        metavar="N",
-        help="clips in one VAE call (default: 1)",
     )
     add(
         "--dataloader_num_workers",

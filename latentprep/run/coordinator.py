@@ -124,11 +124,16 @@ class Coordinator:
                 )
 
     def _row(self, entry: Entry) -> Row:
-        embeddings = (
-            self._folder.index.find(f.key) for f in entry.draft.files if f.kind == "prompt_embed"
+        draft, find = entry.draft, self._folder.index.find
+        records = {file.kind: find(file.key) for file in draft.files if not file.variant}
+        embedding, is_still = (
+            records.get("prompt_embed"),
+            (draft.origin or {}).get("kind") == "still",
         )
-        embedding = next(embeddings, None)
-        return entry.row(prompt_tokens=embedding.num_tokens if embedding else None)
+        seen = records.get("video_latent") or records.get("image" if is_still else "video")
+        return entry.row(
+            embedding.num_tokens if embedding else None, seen.statistics if seen else None
+        )
 
     def _outputs(self) -> Outputs:
         model, options = self._model, self._options

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -15,8 +16,9 @@ from latentprep.run.coordinator import Coordinator
 from latentprep.run.forecast import forecast
 from latentprep.run.inputs import list_inputs, open_dataset
 from latentprep.run.options import Options
-from latentprep.run.pixel_pass import CLIPS, FIRST_FRAMES, PROBES, PixelPass, probe_files
+from latentprep.run.pixel_pass import CLIPS, FIRST_FRAMES, WORKLOAD, PixelPass
 from latentprep.run.plan import Plan
+from latentprep.run.probing import PROBES, probe_files
 from latentprep.run.rank import Rank
 from latentprep.run.ranks import Ranks
 from latentprep.run.summary import summarise
@@ -72,6 +74,7 @@ class Job:
                 if options.uses_model:
                     pixels, first_frames = not options.text_only, options.save_image_latents
                     model = resolver.model(folder.memo, pixels=pixels, first_frames=first_frames)
+                    model = options.tuning.apply(model, self._rank.device.type)
                 coordinator = Coordinator(options, dataset, model, folder)
             plan = self._plan(coordinator)
             if options.dry_run:
@@ -115,6 +118,8 @@ class Job:
                 CLIPS: plan.source_tasks(missing - for_features),
             }
             self._ranks.announce("model", model)
+            shapes = Counter(job.clip.shape for task in sources[CLIPS] for job in task.jobs)
+            self._ranks.announce(WORKLOAD, shapes)
             for queue, tasks in sources.items():
                 self._ranks.offer(queue, tasks)
 
@@ -163,6 +168,6 @@ class Job:
             with WriterPool(options.num_artifact_workers, self._stopwatch) as writers:
                 failures |= encode_text(rank, model, stage, root, staging, writers)
         with WriterPool(options.num_artifact_workers, self._stopwatch) as writers:
-            failures |= PixelPass(rank, options.batch_size, staging, writers).run(model)
+            failures |= PixelPass(rank, options.tuning, staging, writers).run(model)
         report = RankReport(failures, dict(self._stopwatch.seconds), staging.bytes_written)
         return self._ranks.gather("reports", report)

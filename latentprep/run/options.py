@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.models.request import ModelRequest
+from latentprep.models.tuning import Tuning
 from latentprep.sources.item import Choices
 
 
@@ -29,7 +30,7 @@ class Options:
     output_dir: Path
     text_only: bool  # set by encode_text.py
     device: str
-    batch_size: int
+    tuning: Tuning
     pin_memory: bool
     dataloader_num_workers: int | None
     num_decode_threads: int

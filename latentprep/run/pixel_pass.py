@@ -1,55 +1,38 @@
-"""What every rank does with media: probe files, then decode clips and encode them."""
+"""What every rank does with pixels: decode clips, encode them, and hand them to the writers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 from latentprep.errors import Rejected
-from latentprep.media.info import Source
+from latentprep.media.statistics import Statistics
 from latentprep.media.write import mp4_bytes, png_bytes
 from latentprep.models.model import Model
 from latentprep.models.pixels import Pixels
+from latentprep.models.tuning import Tuning
 from latentprep.plan.clip import Shape
 from latentprep.run.networks import Loadable, Network, Result
 from latentprep.run.rank import Rank
-from latentprep.run.tasks import DecodedClip, SourceTask, decode_source, probe_file
-from latentprep.run.workers import WorkerPool
+from latentprep.run.tasks import DecodedClip, SourceTask, decode_source
 from latentprep.run.writers import WriterPool, tensor_bytes
 from latentprep.store.staging import Staging
 
-PROBES, FIRST_FRAMES, CLIPS = "probing", "first frames", "clips"  # the task queues
+FIRST_FRAMES, CLIPS = "first frames", "clips"  # the task queues
+WORKLOAD = "workload"  # announced by the leader: how many clips of each shape the whole job has
 
 _MAX_OPEN_BATCHES = 8
-
-
-def probe_files(rank: Rank) -> list[dict[Path, Source | Rejected]]:
-    """Probe this rank's share. The leader gets every rank's."""
-    pool = WorkerPool(
-        probe_file,
-        partial(rank.ranks.claim, PROBES),
-        num_workers=rank.cores.decode_workers,
-        capacity=16,
-        check=rank.ranks.check,
-    )
-    probes = {}
-    with rank.stopwatch.time("probing"):
-        with pool as results:
-            for path, result in results:
-                probes[path] = result
-                rank.ranks.add(PROBES, 1)
-        return rank.ranks.gather("probes", probes)
 
 
 @dataclass
 class PixelPass:
     rank: Rank
-    batch_size: int
+    tuning: Tuning
     staging: Staging
     writers: WriterPool
     _failures: dict[str, Rejected] = field(default_factory=dict)
+    _statistics: dict[str, Statistics] = field(default_factory=dict)  # of files under way, by key
 
     def run(self, model: Model | None) -> dict[str, Rejected]:
         """Do this rank's share, and return why any keys were not made."""
@@ -60,23 +43,18 @@ class PixelPass:
 
     def _work_through(self, queue: str, name: str, part: Loadable | None) -> None:
         rank = self.rank
-        pool = WorkerPool(
+        pool = rank.decoders(
             partial(decode_source, threads=rank.cores.decode_threads),
-            partial(rank.ranks.claim, queue),
-            num_workers=rank.cores.decode_workers,
-            capacity=self.batch_size,
-            check=self._check,
+            queue,
+            capacity=self.tuning.batch_size,
+            check=self.writers.check,
         )
         network = Network(name, part, rank.device, rank.stopwatch) if part else None
         with network or nullcontext(), pool as results:
             clips = self._accepted(queue, rank.stopwatch.time_waits("waiting for frames", results))
-            for batch in _batch_by_shape(clips, self.batch_size):
+            for batch in _batch_by_shape(clips, self.tuning.batch_size):
                 self._encode_batch(batch, network)
                 rank.ranks.add(queue, len(batch))
-
-    def _check(self) -> None:
-        self.writers.check()
-        self.rank.ranks.check()
 
     def _accepted(
         self, queue: str, results: Iterable[tuple[SourceTask, DecodedClip | Rejected]]
@@ -103,6 +81,8 @@ class PixelPass:
         for decoded in batch:
             pixels_FHWC = decoded.pixels_FHWC
             for file in decoded.job.files:
+                if file.kind in ("video_latent", "video", "image"):
+                    self._statistics[file.key] = decoded.statistics
                 match file.kind:
                     case "video":
                         self._save(
@@ -129,7 +109,10 @@ class PixelPass:
             self._save(key, ".pt", partial(tensor_bytes, *result.values()))
 
     def _save(self, key: str, suffix: str, serialise: Callable[[], bytes]) -> None:
-        self.writers.submit(serialise, partial(self.staging.put, key, suffix))
+        statistics = self._statistics.pop(key, None)
+        self.writers.submit(
+            serialise, partial(self.staging.put, key, suffix, statistics=statistics)
+        )
 
 
 def _batch_by_shape(clips: Iterable[DecodedClip], batch_size: int) -> Iterator[list[DecodedClip]]:

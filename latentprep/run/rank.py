@@ -1,8 +1,9 @@
 """What one rank works with, whichever command it runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from latentprep.run.hardware import Cores, choose_device, count_cores, share_cor
 from latentprep.run.networks import Network
 from latentprep.run.progress import Stopwatch, show_progress
 from latentprep.run.ranks import Ranks
+from latentprep.run.workers import Result, Task, WorkerPool
 
 CAPTIONS_PER_BATCH = 16
 
@@ -43,6 +45,28 @@ class Rank:
     def progress(self, totals: dict[str, int]) -> AbstractContextManager[None]:
         """Show all ranks' progress through these queues. Only the leader should."""
         return show_progress(totals, count_done=lambda queue: self.ranks.add(queue, 0))
+
+    def decoders(
+        self,
+        work: Callable[[Task], Iterable[Result]],
+        queue: str,
+        *,
+        capacity: int,
+        check: Callable[[], None] = lambda: None,
+    ) -> WorkerPool[Task, Result]:
+        """Return this rank's decode workers, set to do `work` on the tasks of a queue."""
+
+        def check_all() -> None:
+            check()
+            self.ranks.check()
+
+        return WorkerPool(
+            work,
+            partial(self.ranks.claim, queue),
+            num_workers=self.cores.decode_workers,
+            capacity=capacity,
+            check=check_all,
+        )
 
     def offer_captions(
         self, queue: str, jobs: Sequence[HasPrompt], batch_size: int = CAPTIONS_PER_BATCH

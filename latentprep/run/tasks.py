@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from latentprep.data.catalog import read_clips, try_probe
 from latentprep.errors import Rejected
 from latentprep.media.info import Decoder, Source
+from latentprep.media.statistics import Statistics, measure
 from latentprep.plan.clip import Clip
 from latentprep.plan.sample import File
 
@@ -39,6 +40,7 @@ class DecodedClip:
     position: int  # among its task's jobs
     job: ClipJob
     pixels_FHWC: NDArray[np.uint8]  # sRGB
+    statistics: Statistics
 
 
 def probe_file(path: Path) -> Iterator[Source | Rejected]:
@@ -50,6 +52,6 @@ def decode_source(task: SourceTask, threads: int) -> Iterator[DecodedClip | Reje
     clips = [job.clip for job in task.jobs]
     try:
         for position, pixels_FHWC in read_clips(task.source, clips, task.decoder, threads):
-            yield DecodedClip(position, task.jobs[position], pixels_FHWC)
+            yield DecodedClip(position, task.jobs[position], pixels_FHWC, measure(pixels_FHWC))
     except Rejected as error:
         yield error

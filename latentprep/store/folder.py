@@ -4,6 +4,7 @@ import filecmp
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,26 @@ class OutputFolder:
     def __init__(self, root: Path) -> None:
         _check_is_ours(root)
         self.root = root
-        self.index = Index(root)
-        self.memo = Memo(root / INDEX_FOLDER / "memo.jsonl")
+
+    @classmethod
+    def existing(cls, root: Path) -> "OutputFolder":
+        """Open for reading a folder that a run has finished at least once."""
+        if not is_output_folder(root):
+            raise UsageError(
+                f"{root}: has no {INFO_FILE} of latentprep. Give the --output_dir of a run."
+            )
+        folder = cls(root)
+        if not (root / MANIFEST_FILE).exists():
+            raise UsageError(f"{root}: has no {MANIFEST_FILE} yet. Let its run finish first.")
+        return folder
+
+    @cached_property
+    def index(self) -> Index:
+        return Index(self.root)
+
+    @cached_property
+    def memo(self) -> Memo:
+        return Memo(self.root / INDEX_FOLDER / "memo.jsonl")
 
     @classmethod
     @contextmanager

@@ -103,7 +103,7 @@ class Entry:
             texts[f"videos/{self.stem}.txt"] = json.dumps({n: metadata[n] for n in _SHAPE_FIELDS})
         return texts
 
-    def row(self, prompt_tokens: int | None) -> Row:
+    def row(self, prompt_tokens: int | None, statistics: Row | None) -> Row:
         draft = self.draft
         paths = {(file.variant, file.kind): self._path(file) for file in draft.files}
 
@@ -129,6 +129,7 @@ class Entry:
             },
             "training": dict(draft.item.training) | flips,
             "origin": draft.origin,
+            "statistics": statistics,
         }
 
     def _path(self, file: File) -> str:

@@ -5,6 +5,7 @@ import os
 import threading
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from latentprep.store.files import json_lines, stage
 
@@ -21,11 +22,12 @@ class Record:
     size: int
     sha256: str
     num_tokens: int | None = None  # of an embedding's caption, before truncation
+    statistics: dict[str, Any] | None = None  # of the pixels behind it
 
     @classmethod
-    def of(cls, path: str, key: str, data: bytes, num_tokens: int | None = None) -> "Record":
+    def of(cls, path: str, key: str, data: bytes, **facts: Any) -> "Record":
         sha256 = hashlib.sha256(data).hexdigest()
-        return cls(path=path, key=key, size=len(data), sha256=sha256, num_tokens=num_tokens)
+        return cls(path=path, key=key, size=len(data), sha256=sha256, **facts)
 
 
 class Staging:
@@ -37,8 +39,9 @@ class Staging:
         self._lock = threading.Lock()
         self.bytes_written = 0
 
-    def put(self, key: str, suffix: str, data: bytes, num_tokens: int | None = None) -> None:
-        record = Record.of(f"{self._folder}/{key}{suffix}", key, data, num_tokens)
+    def put(self, key: str, suffix: str, data: bytes, **facts: Any) -> None:
+        """`facts` are the optional fields of its `Record`."""
+        record = Record.of(f"{self._folder}/{key}{suffix}", key, data, **facts)
         path = self._root / record.path
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = stage(path, [data])
