@@ -16,7 +16,7 @@ from latentprep.run.recall import Recall
 from latentprep.run.summary import Outcome
 from latentprep.run.text_plan import plan_text
 from latentprep.store.folder import OutputFolder
-from latentprep.store.rows import Entry, Row, empty_caption_path, name_drafts
+from latentprep.store.rows import Entry, Row, WayTo, empty_caption_path, name_drafts
 
 
 class Coordinator:
@@ -52,7 +52,7 @@ class Coordinator:
             self._recall.remember_probe(path, result)
         if self._options.text_only:
             return plan_text(self._dataset, self._outputs(), self._folder, self._recall)
-        plan = Plan.of_samples(self._dataset, self._outputs())
+        plan = Plan.of_samples(self._dataset, self._outputs(), WayTo(self._folder.root))
         for position, samples in list(plan.samples.items()):
             if failure := self._recall.failure_of(samples):
                 plan.reject(position, failure)

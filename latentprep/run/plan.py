@@ -11,7 +11,7 @@ from latentprep.media.info import Decoder, Source
 from latentprep.plan.clip import Clip
 from latentprep.plan.sample import File, Outputs, Sample, text_files
 from latentprep.run.tasks import ClipJob, SourceTask
-from latentprep.store.rows import Draft, Row
+from latentprep.store.rows import Draft, Row, WayTo
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Plan:
     spare_files: list[File] = field(default_factory=list)  # made for a later run, and not listed
 
     @classmethod
-    def of_samples(cls, dataset: VideoDataset, outputs: Outputs) -> "Plan":
+    def of_samples(cls, dataset: VideoDataset, outputs: Outputs, way_to: WayTo) -> "Plan":
         plan = cls(dataset, outputs)
         for position in range(len(dataset)):
             try:
@@ -33,7 +33,9 @@ class Plan:
             except Rejected as error:
                 plan.rejected[position] = error
             else:
-                plan.accepted[position] = [Draft.of(s, outputs) for s in plan.samples[position]]
+                plan.accepted[position] = [
+                    Draft.of(s, outputs, way_to) for s in plan.samples[position]
+                ]
         return plan
 
     def reject(self, position: int, error: Rejected) -> None:

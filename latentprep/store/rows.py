@@ -1,12 +1,14 @@
 """A sample's row in data.jsonl, and the names of its files."""
 
 import json
+import os
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from latentprep.hashing import digest
@@ -41,6 +43,25 @@ _MIRRORED_KINDS: tuple[Kind, ...] = ("video_latent", "image_latent", "image_embe
 _VARIANTS_FOLDER = "variants"
 
 
+class WayTo:
+    """Gives the way from an output folder to a file."""
+
+    def __init__(self, root: Path) -> None:
+        start = root.resolve()
+
+        @lru_cache(maxsize=4096)
+        def to_folder(folder: str) -> str:
+            end = Path(folder).resolve()
+            is_reachable = end.anchor == start.anchor  # Windows has no way between drives
+            return (Path(os.path.relpath(end, start)) if is_reachable else end).as_posix()
+
+        self._to_folder = to_folder
+
+    def __call__(self, file: Path) -> str:
+        folder, name = os.path.split(file)
+        return f"{self._to_folder(folder)}/{name}"
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Draft:
     """A row before it has a stem. Without `origin`, it is a row of text alone."""
@@ -53,7 +74,7 @@ class Draft:
     flip_chance: float = 0.0
 
     @classmethod
-    def of(cls, sample: Sample, outputs: Outputs) -> "Draft":
+    def of(cls, sample: Sample, outputs: Outputs, way_to: "WayTo") -> "Draft":
         clip, info = sample.clip, sample.source.info
         captions = (sample.caption, *sample.shuffled_captions)
         metadata: Row = dict(zip(_SHAPE_FIELDS, clip.shape, strict=True))
@@ -72,6 +93,7 @@ class Draft:
             ),
             metadata=metadata,
             origin={
+                "path": way_to(sample.source.path),
                 "sha256": sample.source.sha256,
                 "kind": info.kind,
                 "decoder": sample.decoder,
@@ -142,12 +164,10 @@ def name_drafts(drafts: Iterable[Draft]) -> Iterator[Entry]:
     """Give each row a stem that covers all its files, so that a name never changes content."""
     seen: Counter[str] = Counter()
     for draft in drafts:
-        readable = _readable_part(draft.item.source)
+        item, readable = draft.item, _readable_part(draft.item.source)
         keys = sorted((file.variant, file.kind, file.key) for file in draft.files)
-        # Folded, since some file systems take A and a for one name.
-        content = digest(
-            readable.casefold(), draft.item.dataset, draft.origin, draft.captions, keys
-        )
+        origin = draft.origin and draft.origin | {"path": None}  # so that the folder can move
+        content = digest(item.source, item.dataset, origin, draft.captions, keys)
         seen[content] += 1
         yield Entry(f"{readable}-{digest(content, seen[content])[:16]}", draft)
 
