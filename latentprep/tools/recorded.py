@@ -1,0 +1,97 @@
+"""Find again what a folder was made from: its model, its sources and their clips."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from latentprep.errors import Reason, Rejected, UsageError
+from latentprep.media.info import Source
+from latentprep.media.probe import probe
+from latentprep.models.request import ModelRequest
+from latentprep.plan.clip import Clip
+from latentprep.sources.item import locate
+from latentprep.store.folder import OutputFolder
+from latentprep.store.rows import Row
+
+if TYPE_CHECKING:
+    from latentprep.models.model import Model
+    from latentprep.models.text import TextEncoder
+
+
+def recorded_model(folder: OutputFolder, *, first_frames: bool = False) -> "Model":
+    """Return the model whose VAE made the latents, or raise `UsageError`."""
+    info = folder.info()
+    if not info.get("latents"):
+        raise UsageError(
+            f"{folder.root}: holds no latents. Make them with --save_latents_and_embeddings."
+        )
+    # A branch may have moved on, so ask for the commit.
+    options = info["options"] | {"revision": info["model"]["revision"]}
+    model = _resolve(options, pixels=True, first_frames=first_frames)
+    assert model.vae
+    if model.vae.identity != info["latents"]["identity"]:
+        raise _other_weights(folder, options.get("vae") or model.model_id, "VAE")
+    return model
+
+
+def recorded_text_encoder(folder: OutputFolder) -> "TextEncoder":
+    """Return the encoder whose tokens `prompt_tokens` counts, or raise `UsageError`."""
+    info = folder.info()
+    options = info.get("text_options") or info["options"] | {"revision": info["model"]["revision"]}
+    model = _resolve(options, pixels=False, first_frames=False)
+    if model.text_identity != info["text"]["identity"]:
+        raise _other_weights(folder, model.model_id, "text encoder")
+    return model.text_encoders[-1]
+
+
+def recorded_source(folder: OutputFolder, row: Row) -> Source:
+    """Return the file with the content that a row was made from, or raise `Rejected`."""
+    problems = []
+    for path in dict.fromkeys(_places(folder, row)):
+        try:
+            source = probe(path)
+        except Rejected as error:
+            problems.append(error)
+            continue
+        if source.sha256 == row["origin"]["sha256"]:
+            return source
+        message = "has changed since it was encoded. Run the job again to take it in."
+        problems.append(Rejected(message, Reason.CHANGED))
+    # A file that is there says more than a place where there is none.
+    raise min(problems, key=lambda problem: problem.reason == Reason.MISSING).about(row["source"])
+
+
+def recorded_clip(row: Row) -> Clip:
+    origin, metadata = row["origin"], row["metadata"]
+    return Clip(
+        frames=tuple(origin["frames"]),
+        start=origin["start"],
+        fps=metadata["fps"] and Fraction(metadata["fps"]).limit_denominator(10**6),
+        resized_hw=tuple(origin["resized_hw"]),
+        resampling=origin["resampling"],
+        crop_yx=tuple(origin["crop_yx"]),
+        size_hw=(metadata["height"], metadata["width"]),
+        flip=origin["flip"],
+    )
+
+
+def _places(folder: OutputFolder, row: Row) -> Iterator[Path]:
+    if path := row["origin"].get("path"):
+        yield folder.root / path
+    # For a folder that has moved away from its sources.
+    yield locate(Path(folder.info()["options"]["data_root"] or ""), row["source"])
+
+
+def _resolve(options: dict[str, Any], *, pixels: bool, first_frames: bool) -> "Model":
+    from latentprep.models.resolve import Resolver  # imports torch
+
+    given = {name: options[name] for name in ModelRequest.__dataclass_fields__ if name in options}
+    return Resolver(ModelRequest(**given)).model({}, pixels=pixels, first_frames=first_frames)
+
+
+def _other_weights(folder: OutputFolder, location: str, part: str) -> UsageError:
+    return UsageError(
+        f"{location}: its {part} is not the one that {folder.root} was made with. Restore it, or "
+        "run the job again to encode with this one."
+    )
