@@ -31,6 +31,7 @@ class Reason(str, Enum):
     BAD_CAPTION = "bad_caption"
     WRONG_DECODER = "wrong_decoder"
     DECODER_CRASHED = "decoder_crashed"
+    TIMED_OUT = "timed_out"
     CHANGED = "changed"
     NON_FINITE = "non_finite"
 

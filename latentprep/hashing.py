@@ -7,10 +7,12 @@ from pathlib import Path
 
 Stamp = tuple[int, int, int]
 
+_to_json = json.JSONEncoder(sort_keys=True).encode
+
 
 def digest(*parts: object) -> str:
     """Return 128 bits, in hex, that identify some JSON values."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(_to_json(parts).encode()).hexdigest()[:32]
 
 
 def hash_file(path: Path, algorithm: str = "sha256", prefix: bytes = b"") -> str:

@@ -1,9 +1,11 @@
 """Run a job on every rank, and turn the first failure into one message and one status."""
 
 import logging
+import sqlite3
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from latentprep.cli.signals import Terminated
 from latentprep.errors import RunError, UsageError
 
 if TYPE_CHECKING:
@@ -15,20 +17,34 @@ _HOW_TO_GO_ON = "Finished work is kept: run the same command to go on."
 
 
 def run_on_all_ranks(job: Callable[["Ranks"], int]) -> int:
-    from latentprep.run.ranks import PeerFailed, Ranks
+    from torch.distributed import DistError
 
-    ranks = Ranks()
+    from latentprep.run.ranks import Ranks
+
     try:
-        status = job(ranks)
+        ranks = Ranks()
+        try:
+            return _run_rank(job, ranks)
+        finally:
+            ranks.leave()
+    except DistError as error:
+        cause = str(error).partition("\n")[0]
+        raise RunError(f"The other ranks are out of reach ({cause}). {_HOW_TO_GO_ON}") from error
+
+
+def _run_rank(job: Callable[["Ranks"], int], ranks: "Ranks") -> int:
+    from latentprep.run.ranks import PeerFailed
+
+    try:
+        return job(ranks)
     except PeerFailed as failure:
-        status = failure.status
+        return failure.status
     except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - reported here
-        status = 2 if isinstance(error, UsageError) else 1
+        status = _status_of(error)
         if ranks.is_first_to_fail():
-            _report(error, ranks.rank)
+            _report(error, f"Rank {ranks.rank}")
             ranks.announce_failure(status)
-    ranks.leave()
-    return status
+        return status
 
 
 def run_alone(tool: Callable[[], int]) -> int:
@@ -36,17 +52,25 @@ def run_alone(tool: Callable[[], int]) -> int:
     try:
         return tool()
     except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - reported here
-        _report(error, rank=0)
-        return 2 if isinstance(error, UsageError) else 1
+        _report(error, "The command")
+        return _status_of(error)
 
 
-def _report(error: BaseException, rank: int) -> None:
+def _status_of(error: BaseException) -> int:
+    return 2 if isinstance(error, UsageError) else 1
+
+
+def _report(error: BaseException, who: str) -> None:
     if isinstance(error, UsageError | RunError):
         logger.error("%s", error)
     elif isinstance(error, KeyboardInterrupt):
-        logger.error("Interrupted. %s", _HOW_TO_GO_ON)
+        cause = "Stopped by SIGTERM" if isinstance(error, Terminated) else "Interrupted"
+        logger.error("%s. %s", cause, _HOW_TO_GO_ON)
+    elif isinstance(error, sqlite3.OperationalError):
+        advice = "Make room there, or point TMPDIR at a larger local disk."
+        logger.error("The temporary folder failed (%s). %s %s", error, advice, _HOW_TO_GO_ON)
     elif isinstance(error, OSError) and error.filename:
         advice = "Check the disk's free space and permissions."
         logger.error("%s: %s. %s %s", error.filename, error.strerror, advice, _HOW_TO_GO_ON)
     else:
-        logger.error("Rank %d failed. %s", rank, _HOW_TO_GO_ON, exc_info=error)
+        logger.error("%s failed. %s", who, _HOW_TO_GO_ON, exc_info=error)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from latentprep import __version__
 from latentprep.cli import encode_text, prepare
+from latentprep.cli.launch import run_alone
 from latentprep.cli.parser import Parser
+from latentprep.cli.signals import stopping_on_signals
 from latentprep.console import show_messages
 
 _COMMANDS = {"prepare": prepare.main, "encode-text": encode_text.main}
@@ -23,4 +25,5 @@ def main(arguments: Sequence[str] | None = None, prog: str | None = None) -> int
     )
     command = parser.parse([word.replace("_", "-") for word in arguments[:1]]).command
     show_messages()
-    return _COMMANDS[command](arguments[1:], prog or f"latentprep {command}")
+    with stopping_on_signals():
+        return run_alone(lambda: _COMMANDS[command](arguments[1:], prog or f"latentprep {command}"))

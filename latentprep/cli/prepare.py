@@ -33,6 +33,8 @@ def parse_options(arguments: Sequence[str], prog: str, text_only: bool = False) 
         for name in ("dataset_file", "caption_column", "video_column"):
             if flags[name]:
                 parser.error(f"--{name} has no meaning beside a trainer's config. Remove it")
+    if flags["decode_timeout"] and flags["dataloader_num_workers"] == 0:
+        parser.error("--decode_timeout needs a worker to stop. Remove --dataloader_num_workers 0")
     planning, model = take_planning(flags, parser), take_model(flags)
     tuning = take_tuning(flags)
     return Options(planning=planning, model=model, tuning=tuning, text_only=text_only, **flags)
@@ -124,6 +126,17 @@ def _add_outputs(parser: Parser) -> None:
     )
     add("--no_save_videos", action="store_true", help="do not save the resized clips and stills")
     add(
+        "--fan_out",
+        action="store_true",
+        help="spread each kind of file over 256 subfolders, for sets of over 100,000 samples",
+    )
+    add(
+        "--shard",
+        type=values.shard,
+        metavar="I/N",
+        help="take part I (from 0) of N, into a folder of its own; latentprep merge joins them",
+    )
+    add(
         "--dry_run",
         action="store_true",
         help="print the buckets, rejections and disk space; load no weights and write nothing",
@@ -174,5 +187,12 @@ def _add_speed(parser: Parser) -> None:
         default=4,
         metavar="N",
         help="writer threads (default: 4)",
+    )
+    add(
+        "--decode_timeout",
+        type=values.seconds,
+        metavar="SECONDS",
+        help="reject a file whose probe or next clip takes longer (default: 60, and more for "
+        "larger files)",
     )
     add("--pin_memory", action="store_true", help="accepted; memory is always pinned on CUDA")

@@ -36,6 +36,19 @@ def rate(text: str) -> Fraction:
     return fps
 
 
+def seconds(text: str) -> float:
+    if _number(text) < 1:
+        raise ArgumentTypeError(f"{text} is under 1 second")
+    return float(_number(text))
+
+
+def shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N - 1, such as 0/8")
+    return int(match[1]), int(match[2])
+
+
 def ratio(text: str) -> float:
     width, colon, height = text.partition(":")
     numbers = _number(width), _number(height) if colon else 1

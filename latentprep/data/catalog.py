@@ -1,7 +1,7 @@
 """A dataset without torch: its items, their plans and their pixels."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,10 +26,13 @@ class Catalog:
     geometry: Geometry
     flags: Choices
     seed: int | None
-    # Filled on demand. The main job fills it beforehand, from all its ranks.
-    probes: dict[Path, Source | Rejected] = field(default_factory=dict)
+    probes: dict[Path, Source | Rejected] = field(default_factory=dict)  # filled on demand
+    # Takes their place in the main job, whose ranks probe everything beforehand.
+    look_up: Callable[[Path], Source | Rejected] | None = None
 
     def unprobed_paths(self) -> list[Path]:
+        if self.look_up:
+            return []
         paths = dict.fromkeys(item.path for item in self.listing.items if not item.problem)
         return [path for path in paths if path not in self.probes]
 
@@ -39,9 +42,7 @@ class Catalog:
     def plan(self, index: int, draw: int = 0) -> list[Sample]:
         """Plan an item, or raise `Rejected`. Without a seed, `draw` decides its crop and flip."""
         item = self.listing.items[index]
-        if not item.problem and item.path not in self.probes:
-            self.probes[item.path] = try_probe(item.path)
-        source = item.problem or self.probes[item.path]
+        source = item.problem or (self.look_up or self._probe)(item.path)
         if isinstance(source, Rejected):
             raise source.about(item.source)
         settings = self.settings_of(item)
@@ -66,6 +67,11 @@ class Catalog:
             )
             for clip in clips
         ]
+
+    def _probe(self, path: Path) -> Source | Rejected:
+        if path not in self.probes:
+            self.probes[path] = try_probe(path)
+        return self.probes[path]
 
 
 def try_probe(path: Path) -> Source | Rejected:

@@ -1,6 +1,6 @@
 """The video datasets, with the arguments and items of cogvideox-factory's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import replace
@@ -137,22 +137,20 @@ class VideoDataset(Dataset[Any]):
         subset._catalog = replace(self._catalog, listing=replace(listing, items=items))
         return subset
 
-    def _shapes(self) -> dict[int, Shape | Rejected]:
-        """Return each item's shape, or why it has none, without loading it."""
+    def _shapes(self) -> Iterator[Shape | Rejected]:
+        """Yield each item's shape, or why it has none, without loading it."""
         if self.load_tensors:
             paths = (item.path for item in self._catalog.listing.items)
-            sizes = (pixel_shape(p, load_cached(p, "video_latents", lazily=True)) for p in paths)
-            return dict(enumerate(sizes))
+            yield from (pixel_shape(p, load_cached(p, "video_latents", lazily=True)) for p in paths)
+            return
         unprobed = self._catalog.unprobed_paths()
         with ThreadPoolExecutor(max_workers=8) as pool:
             self._catalog.probes.update(zip(unprobed, pool.map(try_probe, unprobed), strict=True))
-        shapes: dict[int, Shape | Rejected] = {}
         for index in range(len(self)):
             try:
-                shapes[index] = self._catalog.plan(index)[0].clip.shape
+                yield self._catalog.plan(index)[0].clip.shape
             except Rejected as error:
-                shapes[index] = error
-        return shapes
+                yield error
 
 
 class VideoDatasetWithResizing(VideoDataset):

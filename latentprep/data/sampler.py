@@ -65,7 +65,7 @@ class BucketSampler(Sampler[list[int]]):
     @cached_property
     def _buckets(self) -> list[list[int]]:
         buckets = defaultdict(list)
-        for index, shape in self.data_source._shapes().items():
+        for index, shape in enumerate(self.data_source._shapes()):
             if isinstance(shape, Rejected):
                 logger.warning("Left out %s", shape)
             else:

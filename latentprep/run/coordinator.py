@@ -1,33 +1,50 @@
 """What rank 0 does to the output folder: consult it, ready it, and merge into it."""
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
+from itertools import starmap
 
 from latentprep.data.datasets import VideoDataset
 from latentprep.errors import Rejected, RunError, UsageError
-from latentprep.media.info import Source
 from latentprep.models.model import Model
 from latentprep.plan.sample import TEXT_KINDS, File, Outputs
+from latentprep.run.disk import DiskNeed
 from latentprep.run.guard import ShrinkGuard
 from latentprep.run.options import Options
 from latentprep.run.plan import Plan
+from latentprep.run.probing import Probes
 from latentprep.run.recall import Recall
+from latentprep.run.shard import Shard
 from latentprep.run.summary import Outcome
+from latentprep.run.tasks import ProbeTask
 from latentprep.run.text_plan import plan_text
+from latentprep.run.work import Work
 from latentprep.store.folder import OutputFolder
-from latentprep.store.rows import Entry, Row, WayTo, empty_caption_path, name_drafts
+from latentprep.store.index import Wanted
+from latentprep.store.rows import Draft, Namer, Row, WayTo, empty_caption_path, texts_of
+from latentprep.store.scratch import DiskDict
+from latentprep.store.staging import Record
+
+logger = logging.getLogger(__name__)
+
+FLAT_LIMIT = 100_000  # rows, past which --fan_out is recommended
 
 
 class Coordinator:
-    """Call the public methods in the order in which they stand. The first three write nothing."""
+    """Call the public methods in the order in which they stand."""
 
     def __init__(
         self, options: Options, dataset: VideoDataset, model: Model | None, folder: OutputFolder
     ) -> None:
-        self._options, self._dataset, self._model, self._folder = options, dataset, model, folder
-        self._catalog = dataset._catalog
+        self._options, self._model, self._folder = options, model, folder
+        self._shard = options.shard and Shard.of(dataset._catalog.listing, *options.shard)
+        if self._shard:
+            self._shard.check_fits(folder)
+            dataset = dataset._subset(self._shard.positions)
+        self._dataset, self._catalog = dataset, dataset._catalog
         self._recall = Recall(folder.memo, trust=not options.regenerate_cache)
+        self._catalog.look_up = self._recall.probe_of
         self._guard = ShrinkGuard(options, self._catalog.listing, folder.rows())
         self._old_info = folder.info()
         if model and options.text_only and self._old_info.get("latents"):
@@ -37,103 +54,131 @@ class Coordinator:
                     f"{folder.root}: holds latents of {family}, and {model.model_id} is "
                     f"{model.family.name}. Give the --model_id that they were made with."
                 )
+        if folder.is_fanned_out() and not options.fan_out:
+            logger.warning("%s was written with --fan_out, and now becomes flat.", folder.root)
 
-    def paths_to_probe(self) -> list[Path]:
-        if self._options.text_only:
-            return []
-        for path in self._catalog.unprobed_paths():
-            if (known := self._recall.probe_of(path)) is not None:
-                self._catalog.probes[path] = known
-        return self._catalog.unprobed_paths()
+    def probes_needed(self) -> DiskDict[str, ProbeTask]:
+        tasks: DiskDict[str, ProbeTask] = DiskDict()
+        for item in () if self._options.text_only else self._catalog.listing.items:
+            if not item.problem and (task := self._recall.probe_needed(item.path)):
+                tasks[str(item.path)] = task
+        return tasks
 
-    def plan(self, probes: Iterable[Mapping[Path, Source | Rejected]]) -> Plan:
-        for path, result in (pair for share in probes for pair in share.items()):
-            self._catalog.probes[path] = result
-            self._recall.remember_probe(path, result)
-        if self._options.text_only:
-            return plan_text(self._dataset, self._outputs(), self._folder, self._recall)
-        plan = Plan.of_samples(self._dataset, self._outputs(), WayTo(self._folder.root))
-        for position, samples in list(plan.samples.items()):
-            if failure := self._recall.failure_of(samples):
-                plan.reject(position, failure)
+    def take_probes(self, probes: Probes) -> None:
+        keys = [self._recall.remember_probe(*probe) for probe in probes]
+        if not self._options.dry_run:  # probing a large set takes hours, and may be cut short
+            self._folder.memo.append(filter(None, keys))
+
+    def plan(self) -> Plan:
+        options, index = self._options, self._folder.index
+        work = Work(
+            lambda key: not options.regenerate_cache and key in index, DiskNeed(self._model)
+        )
+        plan = Plan(self._dataset, self._outputs(), work, Namer(fan_out=options.fan_out))
+        if options.text_only:
+            plan_text(plan, self._folder, self._recall)
+        else:
+            self._plan_samples(plan)
+        work.add_text(work.lacking(plan.empty_caption_files()))
+        work.disk.warn_if_short(self._folder.root, plan.num_new_rows)
+        if plan.num_rows > FLAT_LIMIT and not options.fan_out:
+            logger.warning(
+                "%d files in one folder are slow on many file systems. Consider --fan_out, unless "
+                "your trainer needs the flat layout.",
+                plan.num_rows,
+            )
         return plan
 
-    def missing_keys(self, plan: Plan) -> set[str]:
-        redo, index = self._options.regenerate_cache, self._folder.index
-        return {key for key in plan.files_by_key() if redo or not index.find(key)}
-
-    def make_ready(self, plan: Plan, missing: set[str]) -> None:
+    def make_ready(self, plan: Plan) -> None:
         self._folder.memo.save()
         self._guard.check(plan)
         if self._options.regenerate_cache:
-            self._folder.index.forget(missing)
-        self._folder.withdraw_broken_rows()
+            self._folder.index.forget(plan.work.keys)
+        if plan.work.keys:  # otherwise the new manifest follows at once
+            self._folder.withdraw_broken_rows()
 
-    def merge(
-        self, plan: Plan, missing: set[str], failures: Mapping[str, Rejected], scraps: set[str]
-    ) -> Outcome:
+    def merge(self, plan: Plan, failures: Mapping[str, Rejected], scraps: Iterable[str]) -> Outcome:
         """`scraps` are the keys of intermediate files, which are no longer needed."""
-        folder, index = self._folder, self._folder.index
+        folder, index, options = self._folder, self._folder.index, self._options
         index.collect_staged()
-        if scraps:
-            index.forget(scraps)
+        index.forget(scraps)
         self._reject_failed(plan, failures)
         folder.memo.save()
         self._guard.check(plan)
 
-        entries = list(name_drafts(plan.drafts()))
-        keys_by_path = {path: key for e in entries for path, key in e.keys_by_path().items()}
-        texts_by_path = {path: text for e in entries for path, text in e.texts_by_path().items()}
-        empty = [file for file in plan.empty_caption_files() if index.find(file.key)]
-        keys_by_path |= {empty_caption_path(file): file.key for file in empty}
-        index.place(keys_by_path, texts_by_path)
-        rows, rejected = [self._row(entry) for entry in entries], plan.rejected_rows()
-        folder.publish(rows, rejected, self._info(len(rows), empty))
+        empty = [file for file in plan.empty_caption_files() if file.key in index]
+        index.place(self._wanted(plan, empty))
+        outcome = Outcome(self._model.text_encoders[-1].max_tokens if self._model else None)
+        folder.publish(self._rows(plan, outcome), self._rejected_rows(plan), self._info(empty))
         folder.memo.save()
         index.clear_staged()
 
-        awaited = {file.key for file in plan.spare_files}
-        unnamed = index.unnamed(keys_by_path.keys() | texts_by_path.keys())
-        unnamed = [record for record in unnamed if record.key not in awaited]
-        prunes = self._options.prune and bool(rows)
-        if prunes:
-            index.prune(unnamed)
-        if prunes and not self._options.text_only:  # which has not looked at the VAE's entries
+        def unnamed() -> Iterator[Record]:
+            return (record for record in index.unnamed() if record.key not in plan.awaited)
+
+        outcome.num_unnamed_files = sum(1 for _ in unnamed())
+        outcome.pruned = options.prune and bool(outcome.num_rows)
+        if outcome.pruned:
+            index.prune(unnamed())
+        if outcome.pruned and not options.text_only:  # which has not looked at the VAE's entries
             folder.memo.drop_unused()
             folder.memo.save()
-        return Outcome(
-            rows=rows,
-            num_reused=sum(missing.isdisjoint(file.key for file in e.draft.files) for e in entries),
-            rejected=rejected,
-            num_unnamed_files=len(unnamed),
-            pruned=prunes,
-        )
+        return outcome
+
+    def _plan_samples(self, plan: Plan) -> None:
+        way_to = WayTo(self._folder.root)
+        for position, item in enumerate(self._catalog.listing.items):
+            try:
+                samples = self._catalog.plan(position)
+            except Rejected as error:
+                plan.rejected[position] = error
+                continue
+            if failure := self._recall.failure_of(samples):
+                plan.rejected[position] = failure.about(item.source)
+            else:
+                plan.accept(position, [Draft.of(s, plan.outputs, way_to) for s in samples], samples)
 
     def _reject_failed(self, plan: Plan, failures: Mapping[str, Rejected]) -> None:
-        for position, group in list(plan.accepted.items()):
-            keys = (file.key for draft in group for file in draft.files)
-            absent = [key for key in keys if not self._folder.index.find(key)]
+        for position in plan.unfinished:
+            rows = plan.accepted[position]
+            keys = (key for planned in rows for key in planned.keys_by_path.values())
+            absent = [key for key in keys if key not in self._folder.index]
             if failure := next((failures[key] for key in absent if key in failures), None):
-                if position in plan.samples:
-                    self._recall.remember_failure(plan.samples[position], failure)
+                if not self._options.text_only:
+                    self._recall.remember_failure(self._catalog.plan(position), failure)
                 plan.reject(position, failure)
             elif absent:
                 raise RunError(
-                    f"{group[0].item.source}: its files are not in {self._folder.root}, though "
+                    f"{rows[0].row['source']}: its files are not in {self._folder.root}, though "
                     "a rank finished them. Check that all nodes share that folder, then run again."
                 )
 
-    def _row(self, entry: Entry) -> Row:
-        draft, find = entry.draft, self._folder.index.find
-        records = {file.kind: find(file.key) for file in draft.files if not file.variant}
-        embedding, is_still = (
-            records.get("prompt_embed"),
-            (draft.origin or {}).get("kind") == "still",
-        )
-        seen = records.get("video_latent") or records.get("image" if is_still else "video")
-        return entry.row(
-            embedding.num_tokens if embedding else None, seen.statistics if seen else None
-        )
+    def _wanted(self, plan: Plan, empty_caption: list[File]) -> Iterator[Wanted]:
+        for _, planned in plan.rows():
+            yield from starmap(Wanted, planned.keys_by_path.items())
+            yield from starmap(
+                Wanted.with_text, texts_of(planned.row, self._options.fan_out).items()
+            )
+        yield from (Wanted(empty_caption_path(file), file.key) for file in empty_caption)
+
+    def _rows(self, plan: Plan, outcome: Outcome) -> Iterator[Row]:
+        index = self._folder.index
+        for position, (row, _, is_cached) in plan.rows():
+            if record := row["prompt_embed"] and index.at(row["prompt_embed"]):
+                row["prompt_tokens"] = record.num_tokens
+            is_still = (row["origin"] or {}).get("kind") == "still"
+            seen = row["video_latent"] or row["image" if is_still else "video"]
+            if record := seen and index.at(seen):
+                row["statistics"] = record.statistics
+            outcome.add(row, is_cached)
+            yield self._placed(row, position)
+
+    def _rejected_rows(self, plan: Plan) -> Iterator[Row]:
+        return map(self._placed, plan.rejected_rows(), plan.rejected)
+
+    def _placed(self, row: Row, position: int) -> Row:
+        """A shard's row says where it stands in the whole list, for `latentprep merge`."""
+        return row | {"position": self._shard.positions[position]} if self._shard else row
 
     def _outputs(self) -> Outputs:
         model, options = self._model, self._options
@@ -152,10 +197,12 @@ class Coordinator:
             grey_clip=model.family.first_frame == "grey clip",
         )
 
-    def _info(self, num_rows: int, empty_caption: list[File]) -> Row:
+    def _info(self, empty_caption: list[File]) -> Row:
         absent = dict.fromkeys(("model", "text", "latents"))
         info = {
-            "num_samples": num_rows,
+            "num_samples": None,  # counted as the rows are written
+            "fan_out": self._options.fan_out,
+            "shard": self._shard and self._shard.describe(),
             **(self._model.describe(self._folder.memo) if self._model else absent),
             **dict.fromkeys(f"empty_{kind}" for kind in TEXT_KINDS),
             **{f"empty_{file.kind}": empty_caption_path(file) for file in empty_caption},

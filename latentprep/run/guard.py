@@ -63,7 +63,7 @@ class ShrinkGuard:
             return
         lost = self._vanished | self._cached.intersection(
             self._listing.items[position].source
-            for position, error in plan.rejected.items()
+            for position, error in plan.rejected.pairs()
             if error.reason not in _CHOSEN_REASONS
         )
         if len(lost) > _MAX_LOST_SHARE * len(self._cached):

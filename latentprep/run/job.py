@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from latentprep.console import printable
 from latentprep.errors import Rejected
 from latentprep.models.model import Model
 from latentprep.models.resolve import Resolver
-from latentprep.run.advice import advise
+from latentprep.run.agreement import agree_on_options, look_at_files, show_files
 from latentprep.run.coordinator import Coordinator
 from latentprep.run.forecast import forecast
 from latentprep.run.inputs import list_inputs, open_dataset
@@ -43,16 +42,22 @@ class Job:
     def __init__(self, options: Options, ranks: Ranks) -> None:
         self._options, self._ranks, self._start = options, ranks, time.perf_counter()
         self._rank = Rank.start(
-            ranks, options.device, options.dataloader_num_workers, options.num_decode_threads
+            ranks,
+            options.device,
+            options.dataloader_num_workers,
+            options.num_decode_threads,
+            options.decode_timeout,
         )
         self._stopwatch = self._rank.stopwatch
 
     def run(self) -> int:
         """Return the exit status."""
+        agree_on_options(self._ranks, self._options)
         if self._ranks.is_leader:
             status = self._lead()
             self._ranks.announce("status", status)
             return status
+        look_at_files(self._ranks, self._options)
         probe_files(self._rank)
         if not self._options.dry_run:
             self._encode(self._ranks.receive("model"))
@@ -70,6 +75,7 @@ class Job:
             else OutputFolder.open(root) as folder
         ):
             with self._stopwatch.time("planning"):
+                show_files(self._ranks, options, listing)
                 model = None
                 if options.uses_model:
                     pixels, first_frames = not options.text_only, options.save_image_latents
@@ -78,15 +84,15 @@ class Job:
                 coordinator = Coordinator(options, dataset, model, folder)
             plan = self._plan(coordinator)
             if options.dry_run:
-                lines = list(forecast(plan, coordinator.missing_keys(plan), model))
+                lines = list(forecast(plan, has_pixels=not options.text_only))
             else:
                 lines = list(self._carry_out(plan, coordinator, model, folder))
-        lines += (f"warning: {text}" for text in advise(plan.all_samples()))
+        lines += (f"warning: {text}" for text in plan.advice)
         if model and model.caveat:
             lines.append(model.caveat)
         print(printable("\n".join(lines)), flush=True)
 
-        if not plan.accepted:
+        if plan.rejected and not plan.accepted:  # a shard may have no input at all
             logger.error("There is no sample. The reasons are above.")
             return 1
         if options.strict and plan.rejected:
@@ -96,32 +102,27 @@ class Job:
 
     def _plan(self, coordinator: Coordinator) -> Plan:
         with self._stopwatch.time("planning"):
-            paths = coordinator.paths_to_probe()
-            self._ranks.offer(PROBES, paths)
-        with self._rank.progress({PROBES: len(paths)}):
-            probes = probe_files(self._rank)
+            tasks = coordinator.probes_needed()
+            num_tasks = len(tasks)
+            self._ranks.offer(PROBES, (task for _, task in tasks.pairs()))
+        with self._rank.progress({PROBES: num_tasks}):
+            probe_files(self._rank, coordinator.take_probes)
         with self._stopwatch.time("planning"):
-            return coordinator.plan(probes)
+            return coordinator.plan()
 
     def _carry_out(
         self, plan: Plan, coordinator: Coordinator, model: Model | None, folder: OutputFolder
     ) -> Iterator[str]:
         """Encode and merge, and yield the summary's lines."""
+        work = plan.work
+        text = TextWork(model, work.captions, folder.index) if model else None
+        sources = {FIRST_FRAMES: work.first_frames, CLIPS: work.clips}
         with self._stopwatch.time("planning"):
-            missing = coordinator.missing_keys(plan)
-            coordinator.make_ready(plan, missing)
-            files = [file for key, file in plan.files_by_key().items() if key in missing]
-            text = TextWork(model, files, folder.index) if model else None
-            for_features = {file.key for file in files if file.kind == "image_embed"}
-            sources = {
-                FIRST_FRAMES: plan.source_tasks(for_features),
-                CLIPS: plan.source_tasks(missing - for_features),
-            }
-            self._ranks.announce("model", model)
-            shapes = Counter(job.clip.shape for task in sources[CLIPS] for job in task.jobs)
-            self._ranks.announce(WORKLOAD, shapes)
+            coordinator.make_ready(plan)
             for queue, tasks in sources.items():
-                self._ranks.offer(queue, tasks)
+                self._ranks.offer(queue, tasks.in_sampler_order(plan.dataset))
+            self._ranks.announce(WORKLOAD, work.clips.shapes)
+            self._ranks.announce("model", model)
 
         def offer_captions(stage: int, failures: Failures) -> None:
             assert model
@@ -130,22 +131,20 @@ class Job:
                 folder.index.collect_staged()
             jobs = text.jobs(stage, failures)
             self._ranks.add(queue_of(stage, model), len(text) - len(jobs))
-            self._rank.offer_captions(queue_of(stage, model), jobs)
+            self._rank.offer_sorted(queue_of(stage, model), (job for _, job in jobs.pairs()))
 
         stages = range(len(model.text_encoders)) if model else ()
-        totals = {queue_of(stage, model): len(text or ()) for stage in stages if model}
-        totals |= {queue: sum(len(task.jobs) for task in tasks) for queue, tasks in sources.items()}
+        totals = {queue_of(stage, model): len(work.captions) for stage in stages if model}
+        totals |= {queue: tasks.shapes.total() for queue, tasks in sources.items()}
         with self._rank.progress(totals):
             reports = self._encode(model, offer_captions)
         with self._stopwatch.time("merging"):
             failures = {key: why for report in reports for key, why in report.failures.items()}
-            outcome = coordinator.merge(
-                plan, missing, failures, text.part_keys() if text else set()
-            )
+            outcome = coordinator.merge(plan, failures, text.part_keys() if text else ())
         yield from summarise(
             outcome,
+            plan,
             self._options,
-            max_tokens=model.text_encoders[-1].max_tokens if model else None,
             bytes_written=sum(report.bytes_written for report in reports),
             seconds_by_rank=[self._stopwatch.seconds, *(report.seconds for report in reports[1:])],
             wall_seconds=time.perf_counter() - self._start,

@@ -29,12 +29,15 @@ class Options:
     # How it is made. These leave the result as it is.
     output_dir: Path
     text_only: bool  # set by encode_text.py
+    shard: tuple[int, int] | None
+    fan_out: bool
     device: str
     tuning: Tuning
     pin_memory: bool
     dataloader_num_workers: int | None
     num_decode_threads: int
     num_artifact_workers: int
+    decode_timeout: float | None
     dry_run: bool
     strict: bool
     prune: bool

@@ -1,101 +1,74 @@
 """The whole job as rank 0 sees it: every input's rows, or why it has none."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from latentprep.data.datasets import VideoDataset
-from latentprep.data.sampler import BucketSampler
 from latentprep.errors import Rejected
-from latentprep.media.info import Decoder, Source
-from latentprep.plan.clip import Clip
 from latentprep.plan.sample import File, Outputs, Sample, text_files
-from latentprep.run.tasks import ClipJob, SourceTask
-from latentprep.store.rows import Draft, Row, WayTo
+from latentprep.run.advice import Advice
+from latentprep.run.work import Work
+from latentprep.store.rows import Draft, Namer, Row
+from latentprep.store.scratch import DiskDict
 
 
-@dataclass
+class PlannedRow(NamedTuple):
+    row: Row
+    keys_by_path: dict[str, str]
+    is_cached: bool
+
+
 class Plan:
-    dataset: VideoDataset
-    outputs: Outputs
-    # Each input is in one of these two, under its position in the list.
-    accepted: dict[int, list[Draft]] = field(default_factory=dict)
-    rejected: dict[int, Rejected] = field(default_factory=dict)
-    samples: dict[int, list[Sample]] = field(default_factory=dict)  # behind the drafts, if any
-    spare_files: list[File] = field(default_factory=list)  # made for a later run, and not listed
+    """Filled one input at a time, in their order, and held on the disk."""
 
-    @classmethod
-    def of_samples(cls, dataset: VideoDataset, outputs: Outputs, way_to: WayTo) -> "Plan":
-        plan = cls(dataset, outputs)
-        for position in range(len(dataset)):
-            try:
-                plan.samples[position] = dataset._catalog.plan(position)
-            except Rejected as error:
-                plan.rejected[position] = error
-            else:
-                plan.accepted[position] = [
-                    Draft.of(s, outputs, way_to) for s in plan.samples[position]
-                ]
-        return plan
+    def __init__(self, dataset: VideoDataset, outputs: Outputs, work: Work, namer: Namer) -> None:
+        self.dataset, self.outputs, self.work, self._name = dataset, outputs, work, namer
+        # Each input is in one of these two, under its position in the list.
+        self.accepted: DiskDict[int, list[PlannedRow]] = DiskDict()
+        self.rejected: DiskDict[int, Rejected] = DiskDict()
+        self.unfinished: list[int] = []  # the accepted that lack files
+        self.awaited: DiskDict[str, None] = DiskDict()  # keys for a later run, which no row names
+        self.advice = Advice()
+        self.num_rows = self.num_new_rows = 0  # as planned
+
+    def accept(self, position: int, drafts: Sequence[Draft], samples: Sequence[Sample]) -> None:
+        """`samples` are behind the drafts, unless these are of text alone."""
+        lacking = [self.work.lacking(draft.files) for draft in drafts]
+        self.accepted[position] = [
+            PlannedRow(entry.row(), entry.keys_by_path(), is_cached=not files)
+            for entry, files in zip(map(self._name, drafts), lacking, strict=True)
+        ]
+        self.num_rows += len(drafts)
+        for sample in samples:
+            self.advice.add(sample)
+        if any(lacking):
+            self.num_new_rows += sum(map(bool, lacking))
+            self.unfinished.append(position)
+            self.work.add_text(file for files in lacking for file in files)
+            self.work.add_pixels(position, list(zip(samples, lacking, strict=False)))
+
+    def make_for_later(self, files: Sequence[File]) -> None:
+        self.awaited.update((file.key, None) for file in files)
+        self.work.add_text(self.work.lacking(files))
 
     def reject(self, position: int, error: Rejected) -> None:
-        """Leave out all of an input's rows."""
-        self.rejected[position] = error.about(self.accepted.pop(position)[0].item.source)
-        self.samples.pop(position, None)
+        """Leave out all the rows of an input that was accepted."""
+        self.rejected[position] = error.about(self.accepted.pop(position)[0].row["source"])
 
-    def drafts(self) -> Iterator[Draft]:
-        return (draft for group in self.accepted.values() for draft in group)
-
-    def all_samples(self) -> list[Sample]:
-        return [sample for group in self.samples.values() for sample in group]
+    def rows(self) -> Iterator[tuple[int, PlannedRow]]:
+        return ((position, row) for position, rows in self.accepted.pairs() for row in rows)
 
     def empty_caption_files(self) -> list[File]:
         """Return what trainers swap in for caption dropout."""
         return list(text_files([""], False, self.outputs)) if self.accepted else []
 
-    def files_by_key(self) -> dict[str, File]:
-        """Return the files that this run can make."""
-        files = [file for draft in self.drafts() for file in draft.files]
-        files += self.spare_files + self.empty_caption_files()
-        return {file.key: file for file in files if file.prompt or file.clip}
-
-    def rejected_rows(self) -> list[Row]:
+    def rejected_rows(self) -> Iterator[Row]:
         items = self.dataset._catalog.listing.items
-        return [
-            {
-                "source": items[position].source,
-                "dataset": items[position].dataset,
-                "reason": error.reason.value,
+        for position, error in self.rejected.pairs():
+            item, reason = items[position], error.reason.value
+            yield {
+                "source": item.source,
+                "dataset": item.dataset,
+                "reason": reason,
                 "message": str(error),
             }
-            for position, error in sorted(self.rejected.items())
-        ]
-
-    def source_tasks(self, keys: Collection[str]) -> list[SourceTask]:
-        """Return the decoding that `keys` need, in the sampler's order. No key is made twice."""
-        unassigned, jobs = set(keys), defaultdict(list)
-        for position, samples in self.samples.items():
-            for sample, draft in zip(samples, self.accepted[position], strict=True):
-                for job in _take_jobs(sample, draft, unassigned):
-                    jobs[position].append(job)
-        if not jobs:
-            return []
-        positions = list(jobs)
-        by_source: defaultdict[tuple[Source, Decoder], list[ClipJob]] = defaultdict(list)
-        for batch in BucketSampler(self.dataset._subset(positions), shuffle=False):
-            for position in (positions[index] for index in batch):
-                sample = self.samples[position][0]
-                by_source[sample.source, sample.decoder] += jobs[position]
-        return [SourceTask(*source, tuple(its_jobs)) for source, its_jobs in by_source.items()]
-
-
-def _take_jobs(sample: Sample, draft: Draft, unassigned: set[str]) -> Iterator[ClipJob]:
-    """Yield a job for the sample's clip and one for its mirror image, where they lack files."""
-    lacking: defaultdict[str, list[tuple[Clip, File]]] = defaultdict(list)
-    for file in draft.files:
-        if file.key in unassigned and file.clip:
-            unassigned.remove(file.key)
-            lacking[file.variant].append((file.clip, file))
-    for pairs in lacking.values():
-        longest = max((clip for clip, _ in pairs), key=lambda clip: len(clip.frames))
-        yield ClipJob(longest, tuple(file for _, file in pairs), sample.settings.target_fps)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Protocol, TypeVar
 
 import torch
@@ -14,7 +15,8 @@ from latentprep.run.hardware import Cores, choose_device, count_cores, share_cor
 from latentprep.run.networks import Network
 from latentprep.run.progress import Stopwatch, show_progress
 from latentprep.run.ranks import Ranks
-from latentprep.run.workers import Result, Task, WorkerPool
+from latentprep.run.tasks import ProbeTask, SourceTask
+from latentprep.run.workers import Result, WorkerPool
 
 CAPTIONS_PER_BATCH = 16
 
@@ -25,6 +27,7 @@ class HasPrompt(Protocol):
 
 
 Job = TypeVar("Job", bound=HasPrompt)
+Task = TypeVar("Task", ProbeTask, SourceTask)
 
 
 @dataclass(frozen=True)
@@ -32,15 +35,21 @@ class Rank:
     ranks: Ranks
     device: torch.device
     cores: Cores
+    decode_timeout: float | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     @classmethod
     def start(
-        cls, ranks: Ranks, device: str, decode_workers: int | None = None, decode_threads: int = 0
+        cls,
+        ranks: Ranks,
+        device: str,
+        decode_workers: int | None = None,
+        decode_threads: int = 0,
+        decode_timeout: float | None = None,
     ) -> "Rank":
         cores = share_cores(count_cores(), ranks.local_world_size, decode_workers, decode_threads)
         use_threads(cores.torch_threads)
-        return cls(ranks, choose_device(device, ranks.local_rank), cores)
+        return cls(ranks, choose_device(device, ranks.local_rank), cores, decode_timeout)
 
     def progress(self, totals: dict[str, int]) -> AbstractContextManager[None]:
         """Show all ranks' progress through these queues. Only the leader should."""
@@ -66,14 +75,20 @@ class Rank:
             num_workers=self.cores.decode_workers,
             capacity=capacity,
             check=check_all,
+            timeout=lambda task: self.decode_timeout or task.default_timeout,
         )
 
     def offer_captions(
         self, queue: str, jobs: Sequence[HasPrompt], batch_size: int = CAPTIONS_PER_BATCH
     ) -> None:
         """Offer batches of similar length, so that little padding is computed."""
-        jobs = sorted(jobs, key=lambda job: -len(job.prompt[0]))
-        self.ranks.offer(queue, [jobs[n : n + batch_size] for n in range(0, len(jobs), batch_size)])
+        self.offer_sorted(queue, sorted(jobs, key=lambda job: -len(job.prompt[0])), batch_size)
+
+    def offer_sorted(
+        self, queue: str, jobs: Iterable[HasPrompt], batch_size: int = CAPTIONS_PER_BATCH
+    ) -> None:
+        remaining = iter(jobs)
+        self.ranks.offer(queue, iter(lambda: list(islice(remaining, batch_size)), []))
 
     def encode_captions(
         self, queue: str, encoder: TextEncoder, _job_type: type[Job]

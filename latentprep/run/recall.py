@@ -1,5 +1,6 @@
 """What earlier runs learnt about the sources, so that a rerun need not open them."""
 
+import os
 from collections.abc import Sequence
 from functools import cache
 from importlib import metadata
@@ -7,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.errors import Reason, Rejected
-from latentprep.hashing import Stamp, digest, stamp_of
+from latentprep.hashing import digest, stamp_of
 from latentprep.media.info import MediaInfo, Source
 from latentprep.media.probe import PROBE_VERSION
 from latentprep.plan.sample import Sample, pixel_key
+from latentprep.run.tasks import ProbeTask
 from latentprep.store.memo import Memo
+from latentprep.store.scratch import DiskDict
 
 # These follow from a file's content. Others, such as a lost mount, may pass.
 _LASTING_REASONS = {
@@ -27,58 +30,74 @@ _LASTING_REASONS = {
 class Recall:
     def __init__(self, memo: Memo, *, trust: bool) -> None:
         self._memo, self._trust = memo, trust
-        self._stamps: dict[Path, Stamp] = {}  # of the files that go to be probed
+        self._passing: DiskDict[str, Rejected] = DiskDict()  # true of this run alone
+        self._working_folder = str(Path.cwd())
 
-    def probe_of(self, path: Path) -> Source | Rejected | None:
-        """Return what a probe would find, or None if one is needed."""
+    def probe_needed(self, path: Path) -> ProbeTask | None:
+        """Return what to do before this file's probe can be looked up."""
+        key = self._key(path)
         try:
             stamp = stamp_of(path)
         except OSError as error:
-            return Rejected.from_os_error(error)
-        known = self._get(_probe_key(path, stamp))
-        if known is None:
-            self._stamps[path] = stamp
+            self._passing[key] = Rejected.from_os_error(error)
             return None
+        known = self._memo.get(key) if self._trust else None
+        is_current = known and (tuple(known["stamp"]), known["readers"]) == (stamp, _readers())
+        return None if is_current else ProbeTask(path, stamp)
+
+    def remember_probe(self, task: ProbeTask, result: Source | Rejected) -> str | None:
+        """Return its key in the memo, if the result lasts."""
+        key = self._key(task.path)
+        if isinstance(result, Source):
+            known = {"stamp": result.stamp, "sha256": result.sha256, "info": result.info.to_json()}
+        elif result.reason in _LASTING_REASONS:
+            known = {"stamp": task.stamp, **_fields_of(result)}
+        else:
+            self._passing[key] = result
+            return None
+        self._memo[key] = known | {"readers": _readers()}
+        return key
+
+    def probe_of(self, path: Path) -> Source | Rejected:
+        key = self._key(path)
+        if key in self._passing:
+            return self._passing[key]
+        known = self._memo[key]
         if "reason" in known:
             return _rejection(known)
         info = MediaInfo.from_json(known["info"])
-        return Source(path=path, stamp=stamp, sha256=known["sha256"], info=info)
-
-    def remember_probe(self, path: Path, result: Source | Rejected) -> None:
-        stamp = self._stamps.pop(path)
-        if isinstance(result, Rejected):
-            self._remember(_probe_key(path, stamp), result)
-        else:
-            known = {"sha256": result.sha256, "info": result.info.to_json()}
-            self._memo[_probe_key(path, result.stamp)] = known
+        return Source(path=path, stamp=tuple(known["stamp"]), sha256=known["sha256"], info=info)
 
     def failure_of(self, samples: Sequence[Sample]) -> Rejected | None:
-        known = self._get(_failure_key(samples))
-        return _rejection(known) if known else None
+        """Return why these very clips could not be decoded before."""
+        key = _failure_key(samples)
+        if not self._trust:
+            self._memo.pop(key, None)
+        known = self._memo.get(key)
+        return _rejection(known) if known and known["clips"] == _identify(samples) else None
 
     def remember_failure(self, samples: Sequence[Sample], error: Rejected) -> None:
-        self._remember(_failure_key(samples), error)
-
-    def _get(self, key: str) -> dict[str, Any] | None:
-        if not self._trust and key in self._memo:
-            self._memo[key] = None
-        return self._memo.get(key)
-
-    def _remember(self, key: str, error: Rejected) -> None:
         if error.reason in _LASTING_REASONS:
-            self._memo[key] = {"reason": error.reason.value, "message": str(error)}
+            self._memo[_failure_key(samples)] = {"clips": _identify(samples), **_fields_of(error)}
+
+    def _key(self, path: Path) -> str:
+        return f"probe {os.path.join(self._working_folder, path)}"  # noqa: PTH118 - for speed
+
+
+def _fields_of(error: Rejected) -> dict[str, Any]:
+    return {"reason": error.reason.value, "message": str(error)}
 
 
 def _rejection(known: dict[str, Any]) -> Rejected:
     return Rejected(known["message"], Reason(known["reason"]))
 
 
-def _probe_key(path: Path, stamp: Stamp) -> str:
-    return digest("probe", _readers(), str(path.absolute()), stamp)
-
-
 def _failure_key(samples: Sequence[Sample]) -> str:
-    return digest("failure", _readers(), [pixel_key(s.source, s.clip, s.decoder) for s in samples])
+    return f"failure {samples[0].source.sha256} {samples[0].item.dataset}"
+
+
+def _identify(samples: Sequence[Sample]) -> str:
+    return digest(_readers(), [pixel_key(s.source, s.clip, s.decoder) for s in samples])
 
 
 @cache
@@ -86,4 +105,4 @@ def _readers() -> str:
     """Identify the decoders, since a new one may read what the last could not."""
     names = ("av", "decord", "pillow", "pillow-heif")
     versions = [[found.version for found in metadata.distributions(name=name)] for name in names]
-    return digest(PROBE_VERSION, versions)
+    return digest(PROBE_VERSION, versions)[:8]

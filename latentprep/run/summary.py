@@ -2,48 +2,61 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tqdm import tqdm
 
 from latentprep.run.options import Options
+from latentprep.run.plan import Plan
 from latentprep.store.folder import MANIFEST_FILE, REJECTED_FILE
 from latentprep.store.rows import Row
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
 class Outcome:
-    rows: Sequence[Row]
-    num_reused: int
-    rejected: Sequence[Row]
-    num_unnamed_files: int  # ours, but not in the manifest
-    pruned: bool
+    """What the summary needs to know of the manifest."""
+
+    max_tokens: int | None
+    num_rows: int = 0
+    num_reused: int = 0
+    num_empty: int = 0  # captions
+    num_truncated: int = 0
+    first_truncated: str | None = None
+    num_unnamed_files: int = 0  # ours, but not in the manifest
+    pruned: bool = False
+
+    def add(self, row: Row, is_reused: bool) -> None:
+        self.num_rows += 1
+        self.num_reused += is_reused
+        self.num_empty += not row["prompt"]
+        if self.max_tokens and row["prompt_tokens"] > self.max_tokens:
+            self.num_truncated += 1
+            self.first_truncated = self.first_truncated or row["source"]
 
 
 def summarise(
     outcome: Outcome,
+    plan: Plan,
     options: Options,
     *,
-    max_tokens: int | None,
     bytes_written: int,
     seconds_by_rank: Sequence[Mapping[str, float]],
     wall_seconds: float,
 ) -> list[str]:
-    num_rows, num_rejected = len(outcome.rows), len(outcome.rejected)
     lines = [
-        f"{num_rows} samples in {options.output_dir / MANIFEST_FILE}: "
-        f"{num_rows - outcome.num_reused} encoded, {outcome.num_reused} reused, "
-        f"{num_rejected} rejected.",
+        f"{outcome.num_rows} samples in {options.output_dir / MANIFEST_FILE}: "
+        f"{outcome.num_rows - outcome.num_reused} encoded, {outcome.num_reused} reused, "
+        f"{len(plan.rejected)} rejected.",
         f"Wrote {tqdm.format_sizeof(bytes_written, 'B') if bytes_written else '0 bytes'} "
         f"in {wall_seconds:.1f} s. {_describe_time(seconds_by_rank)}",
-        *_notes(outcome, options, max_tokens),
+        *_notes(outcome, options),
     ]
-    if outcome.rejected:
+    if plan.rejected:
         lines.append(f"Rejected, all listed in {options.output_dir / REJECTED_FILE}:")
-        lines.append(describe_rejections(outcome.rejected))
+        lines.append(describe_rejections(plan.rejected_rows()))
     return lines
 
 
@@ -55,15 +68,14 @@ def close_text_job(*, written: int, reused: int, problems: Sequence[str], strict
     return int(written + reused == 0 or (strict and bool(problems)))
 
 
-def describe_rejections(rejected: Sequence[Row], examples_per_reason: int = 2) -> str:
-    messages = defaultdict(list)
+def describe_rejections(rejected: Iterable[Row], examples_per_reason: int = 2) -> str:
+    counts: Counter[str] = Counter()
+    examples: defaultdict[str, str] = defaultdict(str)
     for row in rejected:
-        messages[row["reason"]].append(row["message"])
-    return "\n".join(
-        f"  {reason}: {len(its_messages)}"
-        + "".join(f"\n    {message}" for message in its_messages[:examples_per_reason])
-        for reason, its_messages in sorted(messages.items())
-    )
+        counts[row["reason"]] += 1
+        if counts[row["reason"]] <= examples_per_reason:
+            examples[row["reason"]] += f"\n    {row['message']}"
+    return "\n".join(f"  {reason}: {counts[reason]}{examples[reason]}" for reason in sorted(counts))
 
 
 def _describe_time(seconds_by_rank: Sequence[Mapping[str, float]]) -> str:
@@ -76,13 +88,16 @@ def _describe_time(seconds_by_rank: Sequence[Mapping[str, float]]) -> str:
     return f"Time{f', as the mean of {num_ranks} ranks' if num_ranks > 1 else ''}: {parts}."
 
 
-def _notes(outcome: Outcome, options: Options, limit: int | None) -> Iterator[str]:
+def _notes(outcome: Outcome, options: Options) -> Iterator[str]:
     if not options.uses_model:
         yield "No tensors were written. For those, add --save_latents_and_embeddings."
-    if cut := [row for row in outcome.rows if limit and row["prompt_tokens"] > limit]:
-        yield f"{len(cut)} captions were truncated to {limit} tokens, as for {cut[0]['source']}."
-    if empty := sum(not row["prompt"] for row in outcome.rows):
-        yield f"{empty} samples have an empty caption."
+    if outcome.num_truncated:
+        yield (
+            f"{outcome.num_truncated} captions were truncated to {outcome.max_tokens} tokens, as "
+            f"for {outcome.first_truncated}."
+        )
+    if outcome.num_empty:
+        yield f"{outcome.num_empty} samples have an empty caption."
     if outcome.pruned:
         yield f"Pruned {outcome.num_unnamed_files} files that the manifest no longer names."
     elif outcome.num_unnamed_files:

@@ -1,5 +1,6 @@
 """The units of work that ranks claim, and what a decode worker does with them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -10,10 +11,29 @@ from numpy.typing import NDArray
 
 from latentprep.data.catalog import read_clips, try_probe
 from latentprep.errors import Rejected
+from latentprep.hashing import Stamp
 from latentprep.media.info import Decoder, Source
 from latentprep.media.statistics import Statistics, measure
 from latentprep.plan.clip import Clip
 from latentprep.plan.sample import File
+
+# A decoder is taken for hung when it is some hundred times slower than usual.
+_BASE_SECONDS = 60
+_PROBED_BYTES_PER_SECOND = 100_000
+_DECODED_PIXELS_PER_SECOND = 2_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class ProbeTask:
+    path: Path
+    stamp: Stamp  # as the leader saw it
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def default_timeout(self) -> float:
+        return _BASE_SECONDS + self.stamp[0] / _PROBED_BYTES_PER_SECOND
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +54,12 @@ class SourceTask:
     def __str__(self) -> str:
         return str(self.source.path)
 
+    @property
+    def default_timeout(self) -> float:
+        num_frames = max(job.clip.frames[-1] for job in self.jobs) + 1
+        sizes = {self.source.info.size_hw, *(job.clip.resized_hw for job in self.jobs)}
+        return _BASE_SECONDS + num_frames * sum(map(math.prod, sizes)) / _DECODED_PIXELS_PER_SECOND
+
 
 @dataclass(frozen=True, slots=True)
 class DecodedClip:
@@ -43,8 +69,8 @@ class DecodedClip:
     statistics: Statistics
 
 
-def probe_file(path: Path) -> Iterator[Source | Rejected]:
-    yield try_probe(path)
+def probe_file(task: ProbeTask) -> Iterator[Source | Rejected]:
+    yield try_probe(task.path)
 
 
 def decode_source(task: SourceTask, threads: int) -> Iterator[DecodedClip | Rejected]:

@@ -4,9 +4,8 @@ A family's encoders run one after the other. Each but the last leaves a part for
 the rank's folder, and the last joins those with its own result.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,10 +15,10 @@ from latentprep.errors import Rejected
 from latentprep.hashing import digest
 from latentprep.models.model import Model
 from latentprep.models.text import Prompt, TextEncoder
-from latentprep.plan.sample import File
 from latentprep.run.rank import Rank
 from latentprep.run.writers import WriterPool, tensor_bytes
 from latentprep.store.index import Index
+from latentprep.store.scratch import DiskDict
 from latentprep.store.staging import Staging
 
 _PART = "part"
@@ -39,34 +38,32 @@ def queue_of(stage: int, model: Model) -> str:
 class TextWork:
     """On the leader: the captions that lack files, as jobs for each encoder in turn."""
 
-    def __init__(self, model: Model, missing: Iterable[File], index: Index) -> None:
-        self._earlier, self._index = model.text_encoders[:-1], index
-        self._keys: defaultdict[Prompt, dict[str, str]] = defaultdict(dict)
-        for file in missing:
-            if file.prompt:
-                self._keys[file.prompt][file.kind] = file.key
+    def __init__(self, model: Model, missing: DiskDict[str, TextJob], index: Index) -> None:
+        self._earlier, self._missing, self._index = model.text_encoders[:-1], missing, index
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self._missing)
 
-    def part_keys(self) -> set[str]:
-        return {_part_key(encoder, prompt) for encoder in self._earlier for prompt in self._keys}
+    def part_keys(self) -> Iterator[str]:
+        for encoder in self._earlier:
+            yield from (_part_key(encoder, job.prompt) for _, job in self._missing.pairs())
 
-    def jobs(self, stage: int, failures: dict[str, Rejected]) -> list[TextJob]:
+    def jobs(self, stage: int, failures: dict[str, Rejected]) -> DiskDict[str, TextJob]:
         """The index must know the parts of the stages before. A failed part fails its caption."""
-        if stage < len(self._earlier):
-            keys = ((prompt, _part_key(self._earlier[stage], prompt)) for prompt in self._keys)
-            return [
-                TextJob(prompt, {_PART: key}) for prompt, key in keys if not self._index.find(key)
-            ]
-        jobs = []
-        for prompt, wanted in self._keys.items():
-            part_keys = [_part_key(encoder, prompt) for encoder in self._earlier]
+        if not self._earlier:
+            return self._missing
+        jobs: DiskDict[str, TextJob] = DiskDict()
+        for name, job in self._missing.pairs():
+            part_keys = [_part_key(encoder, job.prompt) for encoder in self._earlier]
+            if stage < len(part_keys):
+                if part_keys[stage] not in self._index:
+                    jobs[name] = TextJob(job.prompt, {_PART: part_keys[stage]})
+                continue
             records = [record for key in part_keys if (record := self._index.find(key))]
             if len(records) == len(part_keys):
-                jobs.append(TextJob(prompt, wanted, tuple(record.path for record in records)))
-            for key in failures.keys() & part_keys:
-                failures.update(dict.fromkeys(wanted.values(), failures[key]))
+                jobs[name] = replace(job, parts=tuple(record.path for record in records))
+            for key in filter(failures.__contains__, part_keys):
+                failures.update(dict.fromkeys(job.keys.values(), failures[key]))
         return jobs
 
 

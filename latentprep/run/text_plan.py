@@ -1,41 +1,40 @@
 """The plan of encode_text.py: new text for every input, beside whatever pixels a folder has."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from latentprep.data.catalog import try_probe
-from latentprep.data.datasets import VideoDataset
 from latentprep.errors import Reason, Rejected
 from latentprep.hashing import digest
 from latentprep.media.info import Source
 from latentprep.plan.captions import final_caption, shuffled_captions
-from latentprep.plan.sample import TEXT_KINDS, File, Outputs, text_files
+from latentprep.plan.sample import TEXT_KINDS, File, text_files
 from latentprep.run.plan import Plan
 from latentprep.run.recall import Recall
 from latentprep.sources.item import Item
 from latentprep.store.folder import OutputFolder
 from latentprep.store.rows import Draft, Row, named_files
+from latentprep.store.scratch import DiskDict
 
 _CAPTION_REASONS = (Reason.BAD_CAPTION, Reason.NO_CAPTION, Reason.NON_FINITE)
 
 
-def plan_text(
-    dataset: VideoDataset, outputs: Outputs, folder: OutputFolder, recall: Recall
-) -> Plan:
+def plan_text(plan: Plan, folder: OutputFolder, recall: Recall) -> None:
     """The media need not be on this machine. Where it is, a changed file loses its old pixels."""
-    catalog, plan = dataset._catalog, Plan(dataset, outputs)
-    clips: defaultdict[tuple[str | None, str], dict[str, Row]] = defaultdict(dict)
+    catalog, outputs = plan.dataset._catalog, plan.outputs
+    clips: DiskDict[str, dict[str, Row]] = DiskDict()
     for row in folder.rows():
         if row["origin"]:  # by clip, since several captions may share one
-            clips[row["dataset"], row["source"]][digest(row["origin"])] = row
+            name = digest(row["dataset"], row["source"])
+            clips[name] = clips.get(name, {}) | {digest(row["origin"]): row}
+    has_pixels = bool(clips)
     rejections = {(row["dataset"], row["source"]): row for row in folder.rejected_rows()}
 
     for position, item in enumerate(catalog.listing.items):
         if item.problem:
             plan.rejected[position] = item.problem.about(item.source)
             continue
-        rows = list(clips.get((item.dataset, item.source), {}).values())
+        rows = list(clips.get(digest(item.dataset, item.source), {}).values())
         source = _probe(item, recall) if rows or outputs.image_template else None
         kind = source.info.kind if source else rows[0]["origin"]["kind"] if rows else None
         settings = catalog.settings_of(item)
@@ -49,23 +48,21 @@ def plan_text(
             files=tuple(text_files(captions, kind == "still", outputs)),
         )
 
-        if not clips:
-            plan.accepted[position] = [text]
+        if not has_pixels:
+            plan.accept(position, [text], samples=())
         elif drafts := _with_pixels(text, rows, source, folder):
-            plan.accepted[position] = drafts
+            plan.accept(position, drafts, samples=())
         else:  # a row without latents would stop a trainer that reads this folder
-            plan.spare_files += text.files
+            plan.make_for_later(text.files)
             plan.rejected[position] = _not_encoded(
                 item, rejections.get((item.dataset, item.source))
             )
-    return plan
 
 
 def _probe(item: Item, recall: Recall) -> Source | None:
+    if task := recall.probe_needed(item.path):
+        recall.remember_probe(task, try_probe(item.path))
     result = recall.probe_of(item.path)
-    if result is None:
-        result = try_probe(item.path)
-        recall.remember_probe(item.path, result)
     return result if isinstance(result, Source) else None
 
 

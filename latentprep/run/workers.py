@@ -1,9 +1,11 @@
-"""Decode processes that run ahead of the encoder, and are replaced when one dies.
+"""Decode processes that run ahead of the encoder, and are replaced when one dies or hangs.
 
 A DataLoader cannot replace a worker, and needs shared memory that containers often lack. This
 module imports no torch, so a worker starts in a fraction of a second.
 """
 
+import ctypes
+import math
 import os
 import pickle
 import queue
@@ -23,6 +25,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
+_SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
 _HANG_UPS = (EOFError, OSError, pickle.UnpicklingError)
 _WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
 
@@ -37,8 +40,9 @@ class _End:
 class WorkerPool(Generic[Task, Result]):
     """Streams `(task, result)` for each result of `work(task)`, as tasks are claimed.
 
-    A task whose worker dies ends with a `Rejected` for its result. With no workers, `work` runs on
-    a thread. At most `capacity` results wait, and one more for each worker.
+    A task ends with a `Rejected` for its result if its worker dies, or takes over `timeout(task)`
+    seconds for one result. With no workers, `work` runs on a thread, which nothing can stop. At
+    most `capacity` results wait, and one more for each worker.
     """
 
     def __init__(
@@ -49,11 +53,12 @@ class WorkerPool(Generic[Task, Result]):
         num_workers: int,
         capacity: int,
         check: Callable[[], None],
+        timeout: Callable[[Task], float] = lambda _: math.inf,
     ) -> None:
         self._work, self._claim, self._check = work, claim, check
         self._results: queue.Queue[tuple[Task, Result | Rejected] | _End] = queue.Queue(capacity)
         self._closed = threading.Event()
-        self._processes = [_Process(work) for _ in range(num_workers)]
+        self._processes = [_Process(work, timeout) for _ in range(num_workers)]
         runners: list[Any] = [process.run for process in self._processes] or [work]
         self._threads = [
             threading.Thread(target=self._feed, args=(run,), daemon=True) for run in runners
@@ -62,6 +67,7 @@ class WorkerPool(Generic[Task, Result]):
     def __enter__(self) -> Iterator[tuple[Task, Result | Rejected]]:
         for thread in self._threads:
             thread.start()
+        threading.Thread(target=self._watch, daemon=True).start()
         return self._drain()
 
     def __exit__(self, *_: object) -> None:
@@ -86,6 +92,12 @@ class WorkerPool(Generic[Task, Result]):
             else:
                 running -= 1
 
+    def _watch(self) -> None:
+        # Counted in pauses, so that a job that was suspended blames no file.
+        while not self._closed.wait(_POLL_SECONDS):
+            for process in self._processes:
+                process.let_time_pass(_POLL_SECONDS)
+
     def _feed(self, run: Callable[[Task], Iterable[Result | Rejected]]) -> None:
         try:
             while not self._closed.is_set() and (task := self._claim()) is not None:
@@ -108,18 +120,29 @@ class WorkerPool(Generic[Task, Result]):
 class _Process:
     """One worker, started when it first has a task."""
 
-    def __init__(self, work: Callable[[Any], Iterable[Any]]) -> None:
-        self._work = work
+    def __init__(
+        self, work: Callable[[Any], Iterable[Any]], timeout: Callable[[Any], float]
+    ) -> None:
+        self._work, self._timeout = work, timeout
+        self._seconds_left = math.inf  # finite only while a result is awaited
         self._lock = threading.Lock()
         self._closed = False
         self._child: subprocess.Popen[bytes] | None = None
 
     def run(self, task: object) -> Iterator[Any]:
         child = self._child if self._child and self._child.poll() is None else self._start()
+        timeout = self._timeout(task)
         try:
             _send(child.stdin, task)
-            while not isinstance(message := _receive(child.stdout), _End):
+            while not isinstance(message := self._await(child, timeout), _End):
                 yield message
+        except TimeoutError:
+            _reap(child)
+            yield Rejected(
+                f"its decoder gave nothing for {timeout:.0f} s. If the file or the disk is just "
+                "slow, raise --decode_timeout and run again. Otherwise export the file again.",
+                Reason.TIMED_OUT,
+            )
         except _HANG_UPS:
             yield Rejected(
                 f"its decoder died ({_reap(child)}). If memory was short, lower "
@@ -130,11 +153,28 @@ class _Process:
             if message.error:
                 raise message.error
 
+    def let_time_pass(self, seconds: float) -> None:
+        with self._lock:
+            self._seconds_left -= seconds
+            if self._seconds_left < 0 and self._child:
+                self._child.kill()
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
             if self._child:
                 _reap(self._child)
+
+    def _await(self, child: "subprocess.Popen[bytes]", timeout: float) -> Any:
+        with self._lock:
+            self._seconds_left = timeout
+        try:
+            return _receive(child.stdout)
+        finally:
+            with self._lock:
+                is_late, self._seconds_left = self._seconds_left < 0, math.inf
+            if is_late:
+                raise TimeoutError
 
     def _start(self) -> "subprocess.Popen[bytes]":
         with self._lock:
@@ -168,7 +208,10 @@ def _reap(child: "subprocess.Popen[bytes]") -> str:
 
 def serve() -> None:
     """A worker's whole life."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the rank decides what Ctrl-C does
+    for number in (signal.SIGINT, signal.SIGTERM):  # the rank decides what these do
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":  # a hung worker would never notice that its rank was killed
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     show_messages()
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a library that prints must not write into the replies

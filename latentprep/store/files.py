@@ -5,34 +5,63 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Literal, TypeVar
 
 from latentprep.errors import RunError
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 PARTIAL_SUFFIX = ".partial"
+
+_FILE_THREADS = 8
+_MIN_THREAD_SHARE = 16
 
 
 def partial_of(path: Path) -> Path:
     return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
 
 
-def stage(path: Path, chunks: Iterable[bytes]) -> Path:
-    """Write what will be `path` beside it, under a hidden name."""
-    partial = partial_of(path)
-    partial.unlink(missing_ok=True)  # a leftover may be a link to a published file
+@contextmanager
+def synced(path: Path, mode: Literal["wb", "ab"] = "wb") -> Iterator[BinaryIO]:
+    """Open a file whose content is on the disk when the context ends."""
     try:
-        with partial.open("wb") as file:
-            file.writelines(chunks)
+        with path.open(mode) as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        error.filename = str(path)  # a failed write names no file by itself
+        error.filename = error.filename or str(path)  # a failed write names no file by itself
         raise
-    return partial
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[BinaryIO]:
+    """Open what will be `path` beside it, under a hidden name."""
+    partial = partial_of(path)
+    partial.unlink(missing_ok=True)  # a leftover may be a link to a published file
+    try:
+        with synced(partial) as file:
+            yield file
+    except OSError as error:
+        if error.filename == str(partial):
+            error.filename = str(path)
+        if partial.exists():  # it may be what fills the disk
+            partial.unlink()
+        raise
+
+
+def stage(path: Path, chunks: Iterable[bytes]) -> Path:
+    with staged(path) as file:
+        file.writelines(chunks)
+    return partial_of(path)
 
 
 def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
@@ -41,16 +70,45 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
 
 def link_atomically(source: Path, path: Path) -> None:
     """Make `path` a hard link to `source`, or a copy where links fail."""
-    partial = partial_of(path)
-    partial.unlink(missing_ok=True)
     try:
-        os.link(source, partial)
+        os.link(source, path)
+    except FileExistsError:
+        partial = partial_of(path)
+        partial.unlink(missing_ok=True)
+        link_atomically(source, partial)
+        partial.replace(path)
+        partial.unlink(missing_ok=True)  # renaming onto another link of the same file does nothing
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENOSPC):
             raise
-        shutil.copyfile(source, partial)
-    partial.replace(path)
-    partial.unlink(missing_ok=True)  # renaming onto another link of the same file does nothing
+        with source.open("rb") as original, staged(path) as copy:
+            shutil.copyfileobj(original, copy)
+        partial_of(path).replace(path)
+
+
+def sync_folder(folder: Path) -> None:
+    """Put a folder's names on the disk, where the system offers that."""
+    if os.name != "posix":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # as from some network file systems
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def in_threads(action: Callable[[T], R], values: Sequence[T]) -> list[R]:
+    """Map `action` over `values`, overlapping its waits for the disk or the network."""
+    size = max(_MIN_THREAD_SHARE, -(-len(values) // _FILE_THREADS))
+    shares = [values[start : start + size] for start in range(0, len(values), size)]
+    if len(shares) < 2:
+        return [action(value) for value in values]
+    with ThreadPoolExecutor(len(shares)) as pool:
+        results = pool.map(lambda share: [action(value) for value in share], shares)
+        return list(chain.from_iterable(results))
 
 
 def json_lines(rows: Iterable[dict[str, Any]]) -> Iterator[bytes]:
@@ -59,6 +117,12 @@ def json_lines(rows: Iterable[dict[str, Any]]) -> Iterator[bytes]:
 
 def read_json_lines(path: Path, *, skip_damaged: bool = False) -> Iterator[dict[str, Any]]:
     """Yield the rows of one of our files. One that is absent has none."""
+    return (row for _, row in read_lines_and_rows(path, skip_damaged=skip_damaged))
+
+
+def read_lines_and_rows(
+    path: Path, *, skip_damaged: bool = False
+) -> Iterator[tuple[bytes, dict[str, Any]]]:
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -66,7 +130,7 @@ def read_json_lines(path: Path, *, skip_damaged: bool = False) -> Iterator[dict[
             if not line.strip():
                 continue
             try:
-                yield dict(json.loads(line))
+                yield line.rstrip() + b"\n", dict(json.loads(line.decode()))
             except (ValueError, TypeError) as error:
                 if skip_damaged:
                     logger.warning("%s: line %d is damaged, so its work is redone.", path, number)

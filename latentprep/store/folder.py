@@ -3,7 +3,7 @@
 import filecmp
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,25 @@ import filelock
 from latentprep import __version__
 from latentprep.errors import RunError, UsageError
 from latentprep.marker import EMPTY_CAPTION_LINE, GENERATOR, INFO_FILE, is_output_folder
-from latentprep.store.files import json_lines, read_json_lines, stage
+from latentprep.store.files import (
+    json_lines,
+    partial_of,
+    read_json_lines,
+    stage,
+    staged,
+    sync_folder,
+    write_atomically,
+)
 from latentprep.store.index import INDEX_FOLDER, Index
 from latentprep.store.memo import Memo
-from latentprep.store.rows import Row, named_files
+from latentprep.store.rows import Row, listed_path, named_files
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "data.jsonl"
 REJECTED_FILE = "rejected.jsonl"
 
 _CAPTION_LIST, _PATH_LIST = "prompts.txt", "videos.txt"
+_LISTINGS = (_CAPTION_LIST, _PATH_LIST, MANIFEST_FILE)
 _TOP_FILES = (MANIFEST_FILE, REJECTED_FILE, INFO_FILE, _CAPTION_LIST, _PATH_LIST)
 
 
@@ -71,8 +80,8 @@ class OutputFolder:
             ) from error
         try:
             folder = cls(root)
-            if not (root / INFO_FILE).exists():
-                folder._replace({INFO_FILE: _info_bytes({})})  # marks an unfinished folder as ours
+            if not (root / INFO_FILE).exists():  # marks an unfinished folder as ours
+                write_atomically(root / INFO_FILE, _info_bytes({}))
             folder.index.collect_staged()
             yield folder
         finally:
@@ -94,39 +103,58 @@ class OutputFolder:
         file = self.root / INFO_FILE
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
-    def withdraw_broken_rows(self) -> None:
-        """Unlist the rows whose files are lost or about to be replaced."""
+    def is_fanned_out(self) -> bool:
+        return bool(self.info().get("fan_out"))
+
+    def withdraw_broken_rows(self) -> int:
+        """Unlist the rows whose files are lost or about to be replaced, and count them."""
 
         def is_whole(row: Row) -> bool:
             return all(self.index.key_of(path) for _, _, path in named_files(row))
 
-        if not all(map(is_whole, self.rows())):
-            self._replace(_listings(list(filter(is_whole, self.rows()))))
+        count = sum(not is_whole(row) for row in self.rows())
+        if count:
+            self._stage_listings(filter(is_whole, self.rows()), self.is_fanned_out())
+            self._replace(_LISTINGS)
+        return count
 
-    def publish(self, rows: Sequence[Row], rejected: Iterable[Row], info: dict[str, Any]) -> None:
-        """Replace the manifest. The files that its rows name must be in place."""
-        extras = {REJECTED_FILE: json_lines(rejected), INFO_FILE: _info_bytes(info)}
-        self._replace(extras | _listings(rows))
+    def publish(self, rows: Iterable[Row], rejected: Iterable[Row], info: dict[str, Any]) -> None:
+        """Replace the manifest. The files that its rows name must be on the disk."""
+        num_samples = self._stage_listings(rows, info["fan_out"])
+        stage(self.root / REJECTED_FILE, json_lines(rejected))
+        stage(self.root / INFO_FILE, _info_bytes(info | {"num_samples": num_samples}))
+        self._replace((REJECTED_FILE, INFO_FILE, *_LISTINGS))
 
-    def _replace(self, contents: dict[str, Iterable[bytes]]) -> None:
-        """Write all the files first, then rename those that differ, in order."""
-        changed = {}
-        for name, chunks in contents.items():
+    def _stage_listings(self, rows: Iterable[Row], fan_out: bool) -> int:
+        count = 0
+        with ExitStack() as stack:
+            files = [stack.enter_context(staged(self.root / name)) for name in _LISTINGS]
+            for row in rows:
+                caption = " ".join(row["prompt"].splitlines()) or EMPTY_CAPTION_LINE
+                for file, line in zip(
+                    files, (caption, listed_path(row, fan_out), json.dumps(row)), strict=True
+                ):
+                    file.write(f"{line}\n".encode())
+                count += 1
+        return count
+
+    def _replace(self, names: Sequence[str]) -> None:
+        """Rename the staged files that differ from the present ones, in order."""
+        changed = []
+        for name in names:
             path = self.root / name
-            partial = stage(path, chunks)
             filecmp.clear_cache()
-            is_same = path.exists() and filecmp.cmp(path, partial, shallow=False)
+            is_same = path.exists() and filecmp.cmp(path, partial_of(path), shallow=False)
             # The two lists pair by position, so a new one must never lie beside an old one.
-            if name == _PATH_LIST and _CAPTION_LIST in changed:
-                is_same = False
-            if is_same:
-                partial.unlink()
+            if is_same and not (name == _PATH_LIST and _CAPTION_LIST in changed):
+                partial_of(path).unlink()
             else:
-                changed[name] = partial
+                changed.append(name)
         if _CAPTION_LIST in changed:
             (self.root / _PATH_LIST).unlink(missing_ok=True)
-        for name, partial in changed.items():
-            partial.replace(self.root / name)
+        for name in changed:
+            partial_of(self.root / name).replace(self.root / name)
+        sync_folder(self.root)
 
 
 def _check_is_ours(root: Path) -> None:
@@ -154,21 +182,3 @@ def _check_is_ours(root: Path) -> None:
 def _info_bytes(info: dict[str, Any]) -> Iterable[bytes]:
     header = {"generator": GENERATOR, "version": __version__, "format_version": FORMAT_VERSION}
     return [json.dumps(header | info, indent=2).encode(), b"\n"]
-
-
-def _listings(rows: Sequence[Row]) -> dict[str, Iterable[bytes]]:
-    captions = (" ".join(row["prompt"].splitlines()) or EMPTY_CAPTION_LINE for row in rows)
-    return {
-        _CAPTION_LIST: (f"{caption}\n".encode() for caption in captions),
-        _PATH_LIST: (f"{_listed_path(row)}\n".encode() for row in rows),
-        MANIFEST_FILE: json_lines(rows),
-    }
-
-
-def _listed_path(row: Row) -> str:
-    # Trainers find the tensors by this path's stem, whether or not the file was saved.
-    return (
-        f"images/{row['id']}.png"
-        if (row["origin"] or {}).get("kind") == "still"
-        else f"videos/{row['id']}.mp4"
-    )

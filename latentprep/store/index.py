@@ -1,26 +1,58 @@
 """Every file that we wrote and have not pruned, and the key that it answers to."""
 
+import hashlib
+import json
+import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from latentprep.errors import RunError
-from latentprep.hashing import digest
 from latentprep.store.files import (
     PARTIAL_SUFFIX,
-    json_lines,
+    in_threads,
     link_atomically,
-    read_json_lines,
+    read_lines_and_rows,
+    sync_folder,
     write_atomically,
 )
+from latentprep.store.scratch import pages, scratch_database
 from latentprep.store.staging import JOURNAL_FILE, TMP_FOLDER, Record
 
 INDEX_FOLDER = "index"
 
 _SPARE_FOLDER = f"{INDEX_FOLDER}/spare"  # finished files that no row names
 _OUR_PATH = re.compile(r"(\w+/)+[\w-]+\.\w+")  # so that no record can point out of the folder
+_SCHEMA = """
+    CREATE TABLE files (path TEXT PRIMARY KEY, key TEXT, line BLOB);
+    CREATE TABLE wanted (path TEXT UNIQUE, key TEXT, text BLOB, origin BLOB, line BLOB);
+"""
+_IS_LOOSE = f"(path GLOB '{TMP_FOLDER}/*' OR path GLOB '{_SPARE_FOLDER}/*')"
+_IS_NEW = "key IS NOT (SELECT key FROM files WHERE files.path = wanted.path)"
+_IS_UNNAMED = "path NOT IN (SELECT path FROM wanted)"
+
+
+class Wanted(NamedTuple):
+    """A file that the next manifest needs. With only a key, it is the index's file of that key."""
+
+    path: str
+    key: str
+    text: bytes | None = None
+    origin: bytes | None = None  # a file in another folder
+    line: bytes | None = None  # that file's record
+
+    @classmethod
+    def with_text(cls, path: str, text: str) -> "Wanted":
+        data = text.encode()
+        return cls(path, hashlib.sha256(data).hexdigest()[:32], data)
+
+    @classmethod
+    def like(cls, record: Record, root: Path) -> "Wanted":
+        """Stand for a file of another folder, under the same path."""
+        assert record.key
+        return cls(record.path, record.key, None, bytes(root / record.path), record.line())
 
 
 class Index:
@@ -29,126 +61,175 @@ class Index:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._file = root / INDEX_FOLDER / "files.jsonl"
-        self._records: dict[str, Record] = {}
-        self._by_key: dict[str, Record] = {}
+        self._database = scratch_database(self, _SCHEMA)
+        self._changed = False
         for file in (self._file, *self._journals()):
             self._read(file)
+        self._database.execute("CREATE INDEX by_key ON files (key)")
+
+    def __contains__(self, key: str) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM files WHERE key = ?", (key,)).fetchone())
 
     def find(self, key: str) -> Record | None:
-        return self._by_key.get(key)
+        # The newest, since a file can only have so many hard links.
+        return self._first("key = ? ORDER BY rowid DESC", key)
+
+    def at(self, path: str) -> Record | None:
+        """Return the record of the file at `path`, if it has its size and may be reused."""
+        return self._first("path = ? AND key NOTNULL", path)
 
     def key_of(self, path: str) -> str | None:
-        """Return the key of the file at `path`, if it is whole and may be reused."""
-        return self._records[path].key if path in self._records else None
+        row = self._database.execute("SELECT key FROM files WHERE path = ?", (path,)).fetchone()
+        return row[0] if row else None
 
     def collect_staged(self) -> None:
         """Take in what ranks have written, in this run or in one that was cut short."""
-        journals = self._journals()
-        for journal in journals:
+        for journal in (journals := self._journals()):
             self._read(journal)
-        if journals:
-            self._save()
-        for litter in (*journals, *self._root.glob(f"{TMP_FOLDER}/*/*{PARTIAL_SUFFIX}")):
-            litter.unlink()
+            self._changed = True
+        self._save()
+        for journal in journals:
+            journal.unlink()
+        for litter in self._root.glob(f"{TMP_FOLDER}/*/*/*{PARTIAL_SUFFIX}"):
+            litter.unlink(missing_ok=True)
 
-    def forget(self, keys: Collection[str]) -> None:
+    def forget(self, keys: Iterable[str]) -> None:
         """Stop reusing these keys. Published files stay until they are replaced or pruned."""
-        for record in [record for record in self._records.values() if record.key in keys]:
-            self._records[record.path] = replace(record, key=None)
-            if record.path.startswith(f"{TMP_FOLDER}/"):
-                self._delete(record.path)
-        self._by_key = {key: record for key, record in self._by_key.items() if key not in keys}
+        for key in keys:
+            while record := self.find(key):
+                self._put(record._replace(key=None))
+                if record.path.startswith(f"{TMP_FOLDER}/"):
+                    self._delete([record.path])
         self._save()
 
-    def place(self, keys_by_path: Mapping[str, str], texts_by_path: Mapping[str, str]) -> None:
-        """Put each key's file and each text at its path, unless it is there already."""
-        texts = {path: text.encode() for path, text in texts_by_path.items()}
-        wanted = [
-            *(replace(self._by_key[key], path=path) for path, key in keys_by_path.items()),
-            *(Record.of(path, digest("text", data.hex()), data) for path, data in texts.items()),
-        ]
-        new = [r for r in wanted if getattr(self._records.get(r.path), "key", None) != r.key]
-        if not new:
-            return
+    def place(self, wanted: Iterable[Wanted]) -> None:
+        """Put these files on the disk at their paths, unless they are there already."""
+        self._database.executemany("INSERT OR IGNORE INTO wanted VALUES (?, ?, ?, ?, ?)", wanted)
         # Claimed first, so that a merge that is cut short leaves no file unaccounted for.
-        self._records.update((record.path, replace(record, key=None)) for record in new)
+        folders = set()
+        for page in self._new_files():
+            for record, _ in page:
+                self._put(record._replace(key=None))
+                folders.add(record.path.rpartition("/")[0])
         self._save()
-        for folder in {(self._root / record.path).parent for record in new}:
-            folder.mkdir(parents=True, exist_ok=True)
-        for record in new:
-            path = self._root / record.path
-            if record.path in texts:
-                write_atomically(path, [texts[record.path]])
-            else:
-                origin = self._by_key[keys_by_path[record.path]]
-                link_atomically(self._root / origin.path, path)
-            self._add(record)
+        for folder in folders:
+            (self._root / folder).mkdir(parents=True, exist_ok=True)
+        for page in self._new_files():
+            in_threads(self._make, page)
+            for record, _ in page:
+                self._put(record)
+        above = {parent for folder in folders for parent in Path(folder, "_").parents}
+        in_threads(sync_folder, [self._root / folder for folder in above])
         self._save()
 
     def clear_staged(self) -> None:
         """Empty tmp/. A file that has no other copy is kept as a spare."""
-        loose = [r for r in self._records.values() if _is_loose(r.path)]
-        placed = {r.key: r for r in self._records.values() if not _is_loose(r.path)}
-        spares = {
-            record.path: replace(record, path=f"{_SPARE_FOLDER}/{Path(record.path).name}")
-            for record in loose
-            if record.key and record.key not in placed
-        }
-        self._records.update((spare.path, spare) for spare in spares.values())
-        if spares:
+        is_staged = f"path GLOB '{TMP_FOLDER}/*'"
+        is_placed = f"EXISTS (SELECT 1 FROM files AS f WHERE key = files.key AND NOT {_IS_LOOSE})"
+        to_keep = f"{is_staged} AND key NOTNULL AND NOT {is_placed}"
+        for record in self._records(to_keep):
+            self._put(record._replace(path=_spare_path(record)))
+        self._save()
+        for record in self._records(to_keep):
             (self._root / _SPARE_FOLDER).mkdir(exist_ok=True)
-            self._save()
-        for record in loose:
-            spare = spares.get(record.path)
-            if spare != record:
-                if spare:
-                    (self._root / record.path).replace(self._root / spare.path)
-                self._delete(record.path)
-        self._reindex()
-        for folder in (*self._root.glob(f"{TMP_FOLDER}/*/"), self._root / TMP_FOLDER):
-            with suppress(OSError):  # it is absent, or holds files that are not ours
-                folder.rmdir()
+            (self._root / record.path).replace(self._root / _spare_path(record))
+        self._delete_where(f"{is_staged} OR {_IS_LOOSE} AND (key ISNULL OR {is_placed})")
+        self._save()
+        for pattern in (f"{TMP_FOLDER}/*/*/", f"{TMP_FOLDER}/*/", TMP_FOLDER):
+            for folder in list(self._root.glob(pattern)):
+                with suppress(OSError):  # it holds files that are not ours
+                    folder.rmdir()
 
-    def unnamed(self, named_paths: Collection[str]) -> list[Record]:
-        return [record for record in self._records.values() if record.path not in named_paths]
+    def unnamed(self) -> Iterator[Record]:
+        """Yield the files that `place` was not asked for."""
+        return self._records(_IS_UNNAMED)
 
-    def prune(self, records: Collection[Record]) -> None:
+    def prune(self, records: Iterable[Record]) -> None:
         for record in records:
-            self._delete(record.path)
-        self._reindex()
+            self._delete([record.path])
+        self._save()
+
+    def _new_files(self) -> Iterator[list[tuple[Record, bytes | Path]]]:
+        """Yield the wanted files that are not in place, each with its text or a file to link."""
+        for page in pages(self._database, "rowid, *", "wanted", _IS_NEW):
+            yield [self._content_of(Wanted(*row[1:])) for row in page]
+
+    def _content_of(self, file: Wanted) -> tuple[Record, bytes | Path]:
+        if file.text is not None:
+            return Record.of(file.path, file.key, file.text), file.text
+        if file.origin and file.line:
+            return _parsed(file.line), Path(os.fsdecode(file.origin))
+        record = self.find(file.key)
+        assert record
+        return record._replace(path=file.path), self._root / record.path
+
+    def _make(self, file: tuple[Record, bytes | Path]) -> None:
+        record, content = file
+        if isinstance(content, bytes):
+            write_atomically(self._root / record.path, [content])
+        else:
+            link_atomically(content, self._root / record.path)
 
     def _journals(self) -> list[Path]:
-        return sorted(self._root.glob(f"{TMP_FOLDER}/*/{JOURNAL_FILE}"))
+        return sorted(self._root.glob(f"{TMP_FOLDER}/*/*/{JOURNAL_FILE}"))
 
     def _read(self, file: Path) -> None:
         """Take in the records whose files are there, at their recorded size."""
-        for fields in read_json_lines(file, skip_damaged=True):
-            record = Record(**fields)
-            if not _OUR_PATH.fullmatch(record.path):
-                raise RunError(
-                    f"{file}: names {record.path!r}, which is not ours. Delete that line."
-                )
-            with suppress(FileNotFoundError):  # deleted, so it will be made again
-                if (self._root / record.path).stat().st_size == record.size:
-                    self._add(record)
+        prefix = f"{self._root}{os.sep}"
 
-    def _add(self, record: Record) -> None:
-        self._records[record.path] = record
-        if record.key:
-            # The newest, since a file can only have so many hard links.
-            self._by_key[record.key] = record
+        def present() -> Iterator[tuple[str, str | None, bytes]]:
+            for line, fields in read_lines_and_rows(file, skip_damaged=True):
+                path = fields["path"]
+                if not _OUR_PATH.fullmatch(path):
+                    raise RunError(f"{file}: names {path!r}, which is not ours. Delete that line.")
+                if _size_of(prefix + path) == fields["size"]:
+                    yield path, fields["key"], line
+                else:  # it will be made again
+                    self._changed = True
 
-    def _delete(self, path: str) -> None:
-        (self._root / path).unlink(missing_ok=True)
-        del self._records[path]
+        self._database.executemany("REPLACE INTO files VALUES (?, ?, ?)", present())
 
-    def _reindex(self) -> None:
-        self._by_key = {record.key: record for record in self._records.values() if record.key}
-        self._save()
+    def _first(self, condition: str, value: str) -> Record | None:
+        query = f"SELECT line FROM files WHERE {condition} LIMIT 1"
+        row = self._database.execute(query, (value,)).fetchone()
+        return _parsed(row[0]) if row else None
+
+    def _records(self, condition: str) -> Iterator[Record]:
+        for page in pages(self._database, "path, line", "files", condition):
+            yield from (_parsed(line) for _, line in page)
+
+    def _put(self, record: Record) -> None:
+        row = record.path, record.key, record.line()
+        self._database.execute("REPLACE INTO files VALUES (?, ?, ?)", row)
+        self._changed = True
+
+    def _delete_where(self, condition: str) -> None:
+        for page in pages(self._database, "path", "files", condition):
+            self._delete([path for (path,) in page])
+
+    def _delete(self, paths: list[str]) -> None:
+        in_threads(lambda path: (self._root / path).unlink(missing_ok=True), paths)
+        self._database.executemany("DELETE FROM files WHERE path = ?", zip(paths))
+        self._changed = True
 
     def _save(self) -> None:
-        write_atomically(self._file, json_lines(map(asdict, self._records.values())))
+        if self._changed:
+            lines = self._database.execute("SELECT line FROM files ORDER BY rowid")
+            write_atomically(self._file, (line for (line,) in lines))
+            sync_folder(self._file.parent)  # before what it replaces, such as a journal, goes
+            self._changed = False
 
 
-def _is_loose(path: str) -> bool:
-    return path.startswith((f"{TMP_FOLDER}/", f"{_SPARE_FOLDER}/"))
+def _parsed(line: bytes) -> Record:
+    return Record(**json.loads(line))
+
+
+def _spare_path(record: Record) -> str:
+    return f"{_SPARE_FOLDER}/{record.path.rpartition('/')[2]}"
+
+
+def _size_of(path: str) -> int | None:
+    try:
+        return os.stat(path).st_size  # noqa: PTH116 - pathlib would double a rerun's time here
+    except FileNotFoundError:
+        return None

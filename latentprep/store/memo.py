@@ -1,37 +1,53 @@
 """Facts that are slow to learn, such as a file's hash, kept from one run to the next."""
 
-from collections import UserDict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from latentprep.store.files import json_lines, read_json_lines, write_atomically
+from latentprep.store.files import json_lines, read_json_lines, synced, write_atomically
+from latentprep.store.scratch import DiskDict
 
 
-class Memo(UserDict[str, Any]):
-    """A key must cover all that its value depends on. Losing the file costs only time."""
+class Memo(DiskDict[str, Any]):
+    """A key or its value must cover all that the fact depends on. Losing it costs only time."""
 
     def __init__(self, file: Path) -> None:
         super().__init__()
         self._file = file
-        self._used: set[str] = set()
+        self._used: set[int] = set()  # hashes, which are smaller; a collision only keeps too much
         self._changed = False
-        self.data = {row["key"]: row["value"] for row in read_json_lines(file, skip_damaged=True)}
+        for row in read_json_lines(file, skip_damaged=True):
+            super().__setitem__(row["key"], row["value"])
 
     def __getitem__(self, key: str) -> Any:
-        self._used.add(key)
-        return self.data[key]
+        self._used.add(hash(key))
+        return super().__getitem__(key)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self._used.add(key)
+        self._used.add(hash(key))
         self._changed = True
-        self.data[key] = value
+        super().__setitem__(key, value)
+
+    def __delitem__(self, key: str) -> None:
+        self._changed = True
+        super().__delitem__(key)
 
     def drop_unused(self) -> None:
-        self.data = {key: value for key, value in self.data.items() if key in self._used}
-        self._changed = True
+        for key in self:
+            if hash(key) not in self._used:
+                del self[key]
+
+    def append(self, keys: Iterable[str]) -> None:
+        """Save these facts now, without writing all the others again."""
+        with synced(self._file, "ab") as file:
+            file.write(b"\n")  # in case a crash cut the last line
+            file.writelines(_lines((key, self[key]) for key in keys))
 
     def save(self) -> None:
         if self._changed:
-            rows = ({"key": key, "value": value} for key, value in self.data.items())
-            write_atomically(self._file, json_lines(rows))
+            write_atomically(self._file, _lines(self.pairs()))
             self._changed = False
+
+
+def _lines(pairs: Iterable[tuple[str, Any]]) -> Iterator[bytes]:
+    return json_lines({"key": key, "value": value} for key, value in pairs)

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -115,17 +115,13 @@ class Entry:
 
     stem: str
     draft: Draft
+    fan_out: bool
 
     def keys_by_path(self) -> dict[str, str]:
         return {self._path(file): file.key for file in self.draft.files}
 
-    def texts_by_path(self) -> dict[str, str]:
-        texts = {f"prompts/{self.stem}.txt": self.draft.captions[0]}
-        if metadata := self.draft.metadata:
-            texts[f"videos/{self.stem}.txt"] = json.dumps({n: metadata[n] for n in _SHAPE_FIELDS})
-        return texts
-
-    def row(self, prompt_tokens: int | None, statistics: Row | None) -> Row:
+    def row(self) -> Row:
+        """Return the row, without the two fields that only the finished files can tell."""
         draft = self.draft
         paths = {(file.variant, file.kind): self._path(file) for file in draft.files}
 
@@ -139,7 +135,7 @@ class Entry:
             "source": draft.item.source,
             "dataset": draft.item.dataset,
             "prompt": draft.captions[0],
-            "prompt_tokens": prompt_tokens,
+            "prompt_tokens": None,
             **fields("", _PLACES),
             "metadata": draft.metadata,
             "variants": {
@@ -151,25 +147,51 @@ class Entry:
             },
             "training": dict(draft.item.training) | flips,
             "origin": draft.origin,
-            "statistics": statistics,
+            "statistics": None,
         }
 
     def _path(self, file: File) -> str:
         above = f"{_VARIANTS_FOLDER}/{file.variant}/" if file.variant else ""
         folder, suffix = _PLACES[file.kind]
-        return f"{above}{folder}/{self.stem}{suffix}"
+        return f"{above}{folder}/{_under_stem(self.stem, self.fan_out)}{suffix}"
 
 
-def name_drafts(drafts: Iterable[Draft]) -> Iterator[Entry]:
-    """Give each row a stem that covers all its files, so that a name never changes content."""
-    seen: Counter[str] = Counter()
-    for draft in drafts:
-        item, readable = draft.item, _readable_part(draft.item.source)
+class Namer:
+    """Gives each row a stem that covers all its files, so that a name never changes content."""
+
+    def __init__(self, *, fan_out: bool) -> None:
+        self._fan_out = fan_out
+        self._seen: Counter[int] = Counter()
+
+    def __call__(self, draft: Draft) -> Entry:
+        item = draft.item
         keys = sorted((file.variant, file.kind, file.key) for file in draft.files)
         origin = draft.origin and draft.origin | {"path": None}  # so that the folder can move
-        content = digest(item.source, item.dataset, origin, draft.captions, keys)
-        seen[content] += 1
-        yield Entry(f"{readable}-{digest(content, seen[content])[:16]}", draft)
+        content = digest(item.source, item.dataset, origin, draft.captions, keys)[:16]
+        self._seen[number := int(content, 16)] += 1
+        if self._seen[number] > 1:  # listed twice
+            content = digest(content, self._seen[number])[:16]
+        return Entry(f"{_readable_part(item.source)}-{content}", draft, self._fan_out)
+
+
+def texts_of(row: Row, fan_out: bool) -> dict[str, str]:
+    """Return the small text files that go with a row, by their paths."""
+    name = _under_stem(row["id"], fan_out)
+    texts = {f"prompts/{name}.txt": row["prompt"]}
+    if metadata := row["metadata"]:
+        texts[f"videos/{name}.txt"] = json.dumps({n: metadata[n] for n in _SHAPE_FIELDS})
+    return texts
+
+
+def listed_path(row: Row, fan_out: bool) -> str:
+    """Return a row's line in videos.txt. Trainers find the tensors by it, saved or not."""
+    name = _under_stem(row["id"], fan_out)
+    is_still = (row["origin"] or {}).get("kind") == "still"
+    return f"images/{name}.png" if is_still else f"videos/{name}.mp4"
+
+
+def _under_stem(stem: str, fan_out: bool) -> str:
+    return f"{stem[-2:]}/{stem}" if fan_out else stem  # a stem ends in a hash
 
 
 def empty_caption_path(file: File) -> str:

@@ -1,20 +1,22 @@
 """A rank's own folder, where it writes files under their keys until the merge."""
 
 import hashlib
-import os
+import itertools
+import json
+import secrets
 import threading
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from latentprep.store.files import json_lines, stage
+from latentprep.store.files import stage, synced
 
 TMP_FOLDER = "tmp"
 JOURNAL_FILE = "journal.jsonl"
 
+_FILES_PER_FOLDER = 10_000
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Record:
+
+class Record(NamedTuple):
     """A file that we wrote."""
 
     path: str  # relative to the output folder
@@ -26,8 +28,11 @@ class Record:
 
     @classmethod
     def of(cls, path: str, key: str, data: bytes, **facts: Any) -> "Record":
-        sha256 = hashlib.sha256(data).hexdigest()
-        return cls(path=path, key=key, size=len(data), sha256=sha256, **facts)
+        return cls(path, key, len(data), hashlib.sha256(data).hexdigest(), **facts)
+
+    def line(self) -> bytes:
+        fields = {name: value for name, value in self._asdict().items() if value is not None}
+        return json.dumps({"key": None} | fields).encode() + b"\n"
 
 
 class Staging:
@@ -35,20 +40,21 @@ class Staging:
 
     def __init__(self, root: Path, rank: int) -> None:
         self._root = root
-        self._folder = f"{TMP_FOLDER}/{rank}"
+        # Fresh for each attempt, since a rank of a dead job may write on for some seconds.
+        self._prefix = f"{TMP_FOLDER}/{rank}/{secrets.token_hex(4)}"
+        self._numbers = itertools.count()
         self._lock = threading.Lock()
         self.bytes_written = 0
 
     def put(self, key: str, suffix: str, data: bytes, **facts: Any) -> None:
         """`facts` are the optional fields of its `Record`."""
-        record = Record.of(f"{self._folder}/{key}{suffix}", key, data, **facts)
+        folder = f"{self._prefix}_{next(self._numbers) // _FILES_PER_FOLDER}"
+        record = Record.of(f"{folder}/{key}{suffix}", key, data, **facts)
         path = self._root / record.path
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = stage(path, [data])
         # The journal goes first: a line without its file is harmless, but not the reverse.
-        with self._lock, (path.parent / JOURNAL_FILE).open("ab") as journal:
-            journal.writelines(json_lines([asdict(record)]))
-            journal.flush()
-            os.fsync(journal.fileno())
+        with self._lock, synced(path.parent / JOURNAL_FILE, "ab") as journal:
+            journal.write(record.line())
             self.bytes_written += len(data)
         partial.replace(path)

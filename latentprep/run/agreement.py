@@ -1,0 +1,105 @@
+"""Check at the start that all nodes run the same job on the same files."""
+
+import secrets
+import socket
+import time
+from dataclasses import fields
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from latentprep import __version__
+from latentprep.errors import UsageError
+from latentprep.hashing import Stamp, stamp_of
+from latentprep.run.options import Options
+from latentprep.run.ranks import Ranks
+from latentprep.sources.item import Listing
+from latentprep.store.index import INDEX_FOLDER
+
+# A node may have its own values for these. The output folder may be mounted under another name.
+_OWN_OPTIONS = {
+    "output_dir",
+    "device",
+    "tuning",
+    "pin_memory",
+    "dataloader_num_workers",
+    "num_decode_threads",
+    "num_artifact_workers",
+    "decode_timeout",
+}
+_LIBRARIES = ("av", "pillow", "diffusers", "transformers")  # whose versions can change a tensor
+_NUM_SAMPLED_SOURCES = 8
+_PROPAGATION_SECONDS = 3
+
+
+def agree_on_options(ranks: Ranks, options: Options) -> None:
+    if ranks.world_size == 1:
+        return
+    own = _settings(options)
+    if ranks.is_leader:
+        ranks.announce("settings", own)
+    elif (leaders := ranks.receive("settings")) != own:
+        name = min(name for name in own.keys() | leaders if own.get(name) != leaders.get(name))
+        raise UsageError(
+            f"{_who(ranks)} has {name} {own.get(name)}, but rank 0 has {leaders.get(name)}. "
+            "Start every node with the same command and the same installation."
+        )
+    ranks.gather("settings agreed", None)
+
+
+def show_files(ranks: Ranks, options: Options, listing: Listing) -> None:
+    """On the leader: wait until every rank has seen the output folder and some sources."""
+    if ranks.world_size == 1:
+        return
+    step = -(-len(listing.items) // _NUM_SAMPLED_SOURCES)
+    items = () if options.text_only else listing.items[::step]
+    stamps = {
+        item.path: stamp for item in items if not item.problem and (stamp := _stamp(item.path))
+    }
+    sign = options.output_dir / INDEX_FOLDER / f"sign-{secrets.token_hex(8)}"
+    if not options.dry_run:
+        sign.touch()
+    ranks.announce("files", (sign.name, stamps))
+    try:
+        ranks.gather("files seen", None)
+    finally:
+        for old in sign.parent.glob("sign-*") if not options.dry_run else ():
+            old.unlink()
+
+
+def look_at_files(ranks: Ranks, options: Options) -> None:
+    sign, stamps = ranks.receive("files")
+    deadline = time.monotonic() + _PROPAGATION_SECONDS
+    while not options.dry_run and not (options.output_dir / INDEX_FOLDER / sign).exists():
+        if time.monotonic() > deadline:
+            raise UsageError(
+                f"{options.output_dir}: {_who(ranks)} does not share this folder with rank 0. Put "
+                "it on a shared file system, or run independent jobs with --shard."
+            )
+        time.sleep(0.1)
+    # One file may have changed just now, but not all of them.
+    if stamps and all(_stamp(path) != stamp for path, stamp in stamps.items()):
+        raise UsageError(
+            f"{next(iter(stamps))}: {_who(ranks)} does not see the file that rank 0 sees there. "
+            "Mount the sources under one path on all nodes, or run independent jobs with --shard."
+        )
+    ranks.gather("files seen", None)
+
+
+def _settings(options: Options) -> dict[str, Any]:
+    recorded = options.recorded()
+    names = {field.name for field in fields(options)} - _OWN_OPTIONS - {"planning", "model"}
+    flags = {name: getattr(options, name) for name in names} | recorded
+    versions = {"latentprep": __version__} | {name: metadata.version(name) for name in _LIBRARIES}
+    return {f"--{name}": value for name, value in flags.items()} | versions
+
+
+def _stamp(path: Path) -> Stamp | None:
+    try:
+        return stamp_of(path)
+    except OSError:
+        return None  # probing will report it
+
+
+def _who(ranks: Ranks) -> str:
+    return f"rank {ranks.rank} on {socket.gethostname()}"
