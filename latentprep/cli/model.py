@@ -50,6 +50,11 @@ def add_model(parser: Parser) -> None:
         help="the most tokens in an embedding (default: the model's, 226 for CogVideoX)",
     )
     add(
+        "--text_mask",
+        choices=("on", "off"),
+        help="whether T5 is told where the padding is (default: as in the model's pipeline)",
+    )
+    add(
         "--image_template",
         action="store_true",
         help="for HunyuanVideo: encode the captions of stills with its image template",

@@ -1,7 +1,7 @@
 """What differs between model families, as plain data. Everything else is shared."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from latentprep.geometry import Geometry
@@ -44,6 +44,16 @@ class TextRecipe:
     @property
     def suffix(self) -> str:
         return "_2" if self.number == 2 else ""
+
+    @property
+    def is_t5(self) -> bool:
+        """The others are causal, so no caption's tokens see the padding, masked or not."""
+        return self.network.endswith("T5EncoderModel")
+
+    def with_mask(self, masked: bool) -> "TextRecipe":
+        if self.padding == "stored":
+            return replace(self, masked=masked)
+        return replace(self, masked=masked, padding="skipped" if masked else "computed")
 
 
 @dataclass(frozen=True, slots=True)

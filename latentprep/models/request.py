@@ -20,6 +20,7 @@ class ModelRequest:
     text_encoder_dtype: DtypeName = "float32"
     fp8_llm: bool = False
     max_sequence_length: int | None = None
+    text_mask: Literal["on", "off"] | None = None
     image_template: bool = False
     use_tiling: bool = False
     use_slicing: bool = False

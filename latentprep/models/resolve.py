@@ -61,6 +61,8 @@ class Resolver:
 
     def text_encoder(self, recipe: TextRecipe, memo: Memo) -> TextEncoder:
         request = self._request
+        if request.text_mask and recipe.is_t5:
+            recipe = recipe.with_mask(request.text_mask == "on")
         override = request.text_encoder2 if recipe.number == 2 else request.text_encoder1
         weights, config = self._weights(override, f"text_encoder{recipe.suffix}", memo)
         config = config.get("text_config") or config
@@ -109,6 +111,7 @@ class Resolver:
                 request.image_template,
                 any(r.image_template for r in family.text),
             ),
+            "--text_mask": (request.text_mask, any(recipe.is_t5 for recipe in family.text)),
             "--fp8_llm": (request.fp8_llm, has_llm),
             "--max_sequence_length": (
                 request.max_sequence_length not in (None, _CLIP_TOKENS),
