@@ -5,10 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch.nn.functional import pad
 
 from latentprep.errors import Rejected, UsageError
 from latentprep.hashing import digest
@@ -25,6 +22,7 @@ from latentprep.sources.configs.recognise import list_configs
 from latentprep.sources.item import Item
 from latentprep.store.files import write_atomically
 from latentprep.store.memo import Memo
+from latentprep.store.musubi import HUNYUAN_VIDEO, hunyuan_text, padding_mask
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +103,7 @@ def _captions_by_path(items: list[Item]) -> tuple[dict[Path, str], list[str]]:
         if item.problem:
             problems.append(str(item.problem.about(item.source)))
             continue
-        path = (item.cache_directory / f"{item.path.stem}_hv_te.safetensors").absolute()
+        path = (item.cache_directory / HUNYUAN_VIDEO.text_name(item.path.stem)).absolute()
         owner = owners.setdefault(path, item)
         if owner.caption != item.caption:
             raise UsageError(
@@ -181,17 +179,7 @@ def _write(path: Path, data: bytes) -> None:
 
 def _file_bytes(job: _Job, result: Encoded, clip: TextEncoder, llm: TextEncoder) -> bytes:
     assert job.clip
-    sequence_SD = result["sequence"]
-    tensors = {
-        f"llm_{llm.dtype}": pad(sequence_SD, (0, 0, 0, llm.max_tokens - len(sequence_SD))).clone(),
-        "llm_mask": (torch.arange(llm.max_tokens) < len(sequence_SD)).long(),
-        f"clipL_{clip.dtype}": job.clip["pooled"],
-        "clipL_mask": (torch.arange(clip.max_tokens) < job.clip["num_tokens"]).long(),
-    }
-    metadata = {
-        "architecture": "hunyuan_video",
-        "caption1": job.prompt[0],
-        "format_version": "1.0.1",
-        _KEY_FIELD: digest(clip.identity, llm.identity),
-    }
-    return save(tensors, metadata)
+    tensors = hunyuan_text(result["sequence"], job.clip["pooled"], llm.max_tokens)
+    tensors["clipL_mask"] = padding_mask(int(job.clip["num_tokens"]), clip.max_tokens)
+    metadata = {"caption1": job.prompt[0], _KEY_FIELD: digest(clip.identity, llm.identity)}
+    return HUNYUAN_VIDEO.file_bytes(tensors, metadata)

@@ -1,0 +1,1 @@
+"""Convert an output folder to what another trainer reads, without encoding again."""

@@ -1,0 +1,1 @@
+"""One module for each format, with the functions of `registry.Format`."""

@@ -1,0 +1,171 @@
+"""musubi-tuner's cache: a latent file and a text file for each row, and a dataset TOML."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from latentprep.errors import UsageError
+from latentprep.store.musubi import (
+    HUNYUAN_VIDEO,
+    QWEN_IMAGE,
+    WAN,
+    Architecture,
+    Tensors,
+    hunyuan_text,
+    keyed,
+)
+from latentprep.store.rows import Row
+from latentprep.tools.export.cache import Bucket, Cache, is_still, left_out, narrowed
+from latentprep.tools.export.mirror import Output
+from latentprep.tools.export.options import ExportOptions
+from latentprep.tools.export.recipe import Recipe
+
+_TOML_HEADER = """\
+# Written by latentprep export. To change it, edit a copy.
+# It is for training alone: the caching scripts would find no media, and delete the cache.
+
+[general]
+enable_bucket = false
+"""
+_MASK_CHANNELS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class _Model:
+    architecture: Architecture
+    dtype: torch.dtype
+    max_tokens: int
+    text_key: str | None = None  # of an unpadded embedding
+
+
+_MODELS = {
+    "hunyuanvideo": _Model(HUNYUAN_VIDEO, torch.float16, 256),
+    "wan": _Model(WAN, torch.bfloat16, 512, "varlen_t5"),
+    "qwen-image": _Model(QWEN_IMAGE, torch.bfloat16, 1024, "varlen_vl_embed"),
+}
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class _Dataset:
+    """One table of the TOML. With a single size in each, the trainer's buckets are ours."""
+
+    medium: str
+    width: int
+    height: int
+    repeats: int
+    batch_size: int
+
+    @classmethod
+    def of(cls, row: Row) -> "_Dataset":
+        (width, height, _), training = Bucket.of(row), row["training"]
+        repeats = max(1, round(training.get("repeats", 1)))
+        medium = "image" if is_still(row) else "video"
+        return cls(medium, width, height, repeats, training.get("batch_size", 1))
+
+    @property
+    def folder(self) -> str:
+        settings = {"repeats": self.repeats, "batch": self.batch_size}
+        suffix = "".join(f"_{name}{value}" for name, value in settings.items() if value != 1)
+        return f"{self.medium}s_{self.width}x{self.height}{suffix}"
+
+    def table(self, root: Path, lengths: set[int]) -> str:
+        path = str(root / self.folder)
+        values = {
+            f"{self.medium}_directory": path,  # required, though training reads no media
+            "cache_directory": path,
+            "resolution": [self.width, self.height],
+            **({"target_frames": sorted(lengths)} if self.medium == "video" else {}),
+            "num_repeats": self.repeats,
+            "batch_size": self.batch_size,
+        }
+        lines = (
+            f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items()
+        )
+        return "\n[[datasets]]\n" + "".join(lines)
+
+
+def check(cache: Cache, options: ExportOptions) -> None:
+    is_ti2v = cache.family == "wan" and cache.info["latents"]["first_frame"] == "alone"
+    if cache.family not in _MODELS or is_ti2v:
+        raise UsageError(
+            f"{cache.root}: holds latents of {'Wan 2.2 TI2V-5B' if is_ti2v else cache.family}, and "
+            "--format musubi is for HunyuanVideo, Wan 2.1, Wan 2.2 A14B and Qwen-Image. Use "
+            "--format webdataset or parquet."
+        )
+    path = str(options.to.resolve())
+    if set(path) & set("[*?") or not path.isprintable():
+        raise UsageError(
+            f"{path}: musubi-tuner would not find files under a path with [, *, ? or an "
+            "unprintable character in it. Use another --to."
+        )
+    max_tokens = _MODELS[cache.family].max_tokens
+    Recipe(trainer="musubi-tuner", max_tokens=max_tokens, masked=True).check(cache)
+
+
+def plan(cache: Cache, options: ExportOptions) -> Iterator[Output]:
+    model, lengths = _MODELS[cache.family], dict[_Dataset, set[int]]()
+    for row in cache.rows():
+        dataset, key = _Dataset.of(row), cache.key_of_row(row)
+        width, height, num_frames = Bucket.of(row)
+        lengths.setdefault(dataset, set()).add(num_frames)
+        span = None if is_still(row) else (row["origin"]["start"], num_frames)
+        if span is None:  # a still is named after its source's size
+            height, width = row["origin"]["size_hw"]
+        metadata = {"width": str(width), "height": str(height)}
+        metadata |= {"frame_count": str(num_frames)} if span else {}
+        files = {
+            model.architecture.text_name(row["id"]): partial(_text_file, cache, row),
+            model.architecture.latent_name(row["id"], width, height, span): partial(
+                _latent_file, cache, row, metadata
+            ),
+        }
+        yield from (Output(f"{dataset.folder}/{name}", key, make) for name, make in files.items())
+    # The trainer takes a relative path to start at its working directory.
+    tables = (dataset.table(options.to.resolve(), lengths[dataset]) for dataset in sorted(lengths))
+    yield Output.index("dataset.toml", _TOML_HEADER + "".join(tables))
+
+
+def caveats(cache: Cache, options: ExportOptions) -> Iterator[str]:
+    yield from left_out(cache, repeats=False)
+    if any(repeats % 1 for repeats in cache.census.repeats):
+        yield "Repeats are rounded to whole numbers of at least 1, which musubi-tuner needs."
+
+
+def _latent_file(cache: Cache, row: Row, metadata: dict[str, str]) -> bytes:
+    model = _MODELS[cache.family]
+    if model.architecture is HUNYUAN_VIDEO:  # whose trainer does the scaling
+        latent_CFHW = cache.sample(row)
+    else:
+        latent_CFHW = cache.scaled(cache.mean(row["video_latent"]))
+    tensors = keyed("latents", narrowed(latent_CFHW, model.dtype, row))
+    if model.architecture is WAN:
+        tensors |= _first_frame(cache, row, model.dtype)
+    return model.architecture.file_bytes(tensors, metadata)
+
+
+def _first_frame(cache: Cache, row: Row, dtype: torch.dtype) -> Tensors:
+    """Return what Wan's image-to-video training takes, if the cache has it."""
+    tensors: Tensors = {}
+    if row["image_latent"]:
+        latent_CFHW = cache.scaled(cache.mean(row["image_latent"]))
+        mask_CFHW = torch.zeros(_MASK_CHANNELS, *latent_CFHW.shape[1:])
+        mask_CFHW[:, 0] = 1
+        tensors |= keyed("latents_image", narrowed(torch.cat([mask_CFHW, latent_CFHW]), dtype, row))
+    if row["image_embed"]:
+        tensors |= keyed("clip", narrowed(cache.load(row["image_embed"]), torch.float16, row))
+    return tensors
+
+
+def _text_file(cache: Cache, row: Row) -> bytes:
+    model = _MODELS[cache.family]
+    sequence_SD = narrowed(cache.load(row["prompt_embed"]), model.dtype, row)
+    if model.text_key:
+        tensors = keyed(model.text_key, sequence_SD)
+    else:
+        pooled_D = narrowed(cache.load(row["prompt_extras"])["pooled"], model.dtype, row)
+        tensors = hunyuan_text(sequence_SD, pooled_D, model.max_tokens)
+    return model.architecture.file_bytes(tensors, {"caption1": row["prompt"]})

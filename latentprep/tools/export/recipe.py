@@ -1,0 +1,96 @@
+"""Hold a cache's text to a trainer's recipe, and spell out the command that would meet it."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import latentprep
+from latentprep.errors import UsageError
+from latentprep.tools.export.cache import Cache
+
+# Recorded options that bear on neither the captions nor the checks of a dataset's settings.
+_PIXEL_OPTIONS = (
+    "save_latents_and_embeddings",
+    "save_image_latents",
+    "no_save_videos",
+    "decoder",
+    "fit",
+    "random_flip",
+    "use_tiling",
+    "vae_dtype",
+)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Recipe:
+    """How a trainer encodes captions. None of them uses an image template."""
+
+    trainer: str
+    max_tokens: int
+    masked: bool
+
+    def check(self, cache: Cache) -> None:
+        """Refuse a cache in which any caption would differ from the trainer's own encoding."""
+        text = cache.info["text"]
+        options = cache.info.get("text_options") or cache.info["options"]
+        faults, fix = [], dict[str, Any]()
+        if text["encoded_with_mask"] != self.masked:
+            faults.append(f"{'without' if self.masked else 'with'} an attention mask")
+            fix["text_mask"] = "on" if self.masked else "off"
+        # Behind a mask, the length matters only to a caption that one of the two would cut.
+        is_cut = cache.census.longest_caption > min(text["max_tokens"], self.max_tokens)
+        if text["max_tokens"] != self.max_tokens and (is_cut or not self.masked):
+            faults.append(f"at {text['max_tokens']} tokens")
+            fix["max_sequence_length"] = self.max_tokens
+        if options["image_template"] and cache.census.has_stills:
+            faults.append("with --image_template")
+            fix["image_template"] = False
+        if not faults:
+            return
+        command = _command(options | fix | {"output_dir": cache.root.absolute()})
+        raise UsageError(
+            f"{cache.root}: its captions were encoded {' and '.join(faults)}, but {self.trainer} "
+            f"encodes {self.max_tokens} tokens {'with' if self.masked else 'without'} an attention "
+            "mask, one way for clips and stills. This command encodes them again, with no VAE "
+            "work. Run it from the folder in which the cache's own command ran, then export "
+            f"again:\n{command}"
+        )
+
+
+def _command(options: dict[str, Any]) -> str:
+    script = Path(latentprep.__file__).parent.parent / "encode_text.py"  # only a clone has it
+    program = [str(script)] if script.is_file() else ["-m", "latentprep", "encode-text"]
+    flags = (
+        word
+        for name, value in options.items()
+        if name not in _PIXEL_OPTIONS and (name, value) != ("layout", "auto")
+        for word in _words(f"--{name}", value)
+    )
+    return " ".join(map(_quoted, [sys.executable, *program, *flags]))
+
+
+def _words(flag: str, value: Any) -> Iterator[str]:
+    if value is True:
+        yield flag
+    elif flag == "--dataset_config":
+        for path in value:
+            yield from _flag_and_value(flag, path)
+    elif isinstance(value, list):
+        yield from (flag, *map(str, value))
+    elif value is not None and value is not False:
+        yield from _flag_and_value(flag, str(value))
+
+
+def _flag_and_value(flag: str, text: str) -> tuple[str, ...]:
+    return (f"{flag}={text}",) if text.startswith("-") else (flag, text)
+
+
+def _quoted(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    # A tab or a line break would not survive the terminal, so it goes as bash and zsh escape it.
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
