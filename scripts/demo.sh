@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: scripts/demo.sh [FOLDER [FLAG...]]
 # Set up .venv and run the main job on two CPU ranks, with a small model, on generated clips or on
-# those in FOLDER. The result goes to demo/out. Its latents are not for training.
+# those in FOLDER. The result and its report go to demo/out. Its latents are not for training.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 
@@ -16,5 +16,9 @@ setup --requirement requirements.txt
 torchrun --standalone --nproc_per_node=2 "$REPOSITORY/prepare_dataset.py" \
     --model_id demo --device cpu \
     --data_root "$clips" --output_dir "$REPOSITORY/demo/out" \
-    --height_buckets 64 96 128 --width_buckets 64 96 128 --frame_buckets 9 17 \
+    --resolutions 112 --ar_buckets 3:4 1 3:2 --frame_buckets 9 17 \
     --save_latents_and_embeddings "${@:2}"
+
+# A dry run leaves nothing to report on.
+[[ " $* " == *" --dry"[_-]"run "* ]] ||
+    PYTHONPATH=$REPOSITORY python -m latentprep report "$REPOSITORY/demo/out"

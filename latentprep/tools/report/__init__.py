@@ -1,0 +1,1 @@
+"""`latentprep report`: a static page that shows what a folder holds."""

@@ -1,0 +1,135 @@
+"""Write a folder's report."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from latentprep.errors import Rejected, RunError
+from latentprep.hashing import stamp_of
+from latentprep.store.folder import MANIFEST_FILE, OutputFolder
+from latentprep.store.rows import Row
+from latentprep.tools.recorded import recorded_model
+from latentprep.tools.report import gallery, overview, shapes
+from latentprep.tools.report.exhibits import Exhibit, add_pictures, mark_cuts
+from latentprep.tools.report.facts import target_fps_of
+from latentprep.tools.report.page import page
+from latentprep.tools.report.site import Site
+from latentprep.tools.report.survey import Survey, draw
+
+if TYPE_CHECKING:
+    import torch
+
+logger = logging.getLogger(__name__)
+
+_MEASURED_LATENTS = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Decoding:
+    count: int
+    device: "torch.device"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Written:
+    page: Path
+    survey: Survey
+    num_rejected: int
+    psnrs: list[float]
+
+
+@dataclass
+class _Excerpt:
+    """What a second reading of the manifest keeps, by row number."""
+
+    rows: dict[int, Row] = field(default_factory=dict)
+    names: dict[int, tuple[str, str]] = field(default_factory=dict)  # id and source
+
+    @classmethod
+    def of(cls, folder: OutputFolder, whole: set[int], named: set[int]) -> "_Excerpt":
+        excerpt = cls()
+        for number, row in enumerate(folder.rows()):
+            if number in whole:
+                excerpt.rows[number] = row
+            if number in named:
+                excerpt.names[number] = row["id"], row["source"]
+        return excerpt
+
+
+def write_report(root: Path, num_samples: int, decoding: Decoding | None) -> Written:
+    folder = OutputFolder.existing(root)
+    stamp, info, site = stamp_of(root / MANIFEST_FILE), folder.info(), Site(root / "report")
+    vae = recorded_model(folder).vae if decoding else None  # first, since it may be refused
+
+    max_tokens = (info.get("text") or {}).get("max_tokens")
+    survey = Survey.of(folder.rows(), target_fps_of(info), max_tokens)
+    shown = survey.choose_for_gallery(num_samples)
+    measured = draw(survey.with_latents, _MEASURED_LATENTS)
+    to_decode = sorted(draw(survey.with_latents, decoding.count if decoding else 0))
+    named = survey.with_faults | set(survey.originals.values())
+    excerpt = _Excerpt.of(folder, {*shown, *measured, *to_decode}, named)
+    rejections = overview.Rejections.of(folder.rejected_rows())
+    if stamp_of(root / MANIFEST_FILE) != stamp:
+        raise RunError(f"{root}: a run replaced its {MANIFEST_FILE} meanwhile. Try again.")
+
+    exhibits = _exhibits(folder, site, survey, excerpt, shown)
+    channels, trips = None, list["latents.RoundTrip"]()
+    if measured:
+        from latentprep.tools.report import latents  # torch takes seconds to import
+
+        channels = latents.measure_channels(folder, (excerpt.rows[n] for n in measured))
+        if decoding and vae:
+            rows = [excerpt.rows[number] for number in to_decode]
+            trips += latents.round_trips(
+                folder, rows, vae, decoding.device, site, survey.target_fps
+            )
+    sections = {
+        "warnings": overview.warnings(survey),
+        "buckets": shapes.buckets(survey),
+        "changes": shapes.distributions(survey),
+        "gallery": gallery.gallery(exhibits, survey),
+        "latents": shapes.channels(channels),
+        "decoded": gallery.decoded(trips),
+        "rejected": overview.rejected(rejections),
+        "settings": overview.settings(info),
+    }
+    totals = overview.totals(survey, rejections)
+    site.publish(page(root, info, totals, sections), _warning_rows(survey, excerpt))
+    return Written(
+        page=site.page,
+        survey=survey,
+        num_rejected=rejections.counts.total(),
+        psnrs=[trip.psnr for trip in trips if trip.psnr is not None],
+    )
+
+
+def _exhibits(
+    folder: OutputFolder, site: Site, survey: Survey, excerpt: _Excerpt, numbers: Sequence[int]
+) -> list[Exhibit]:
+    exhibits = [
+        Exhibit(
+            row=excerpt.rows[n],
+            faults=survey.faults_at(n),
+            original=excerpt.names[survey.originals[n]][1] if n in survey.originals else None,
+        )
+        for n in numbers
+    ]
+    add_pictures(folder, exhibits, site, survey.target_fps)
+    if survey.max_tokens:
+        mark_cuts(folder, exhibits, survey.max_tokens)
+    if lost := [e.source_frame for e in exhibits if isinstance(e.source_frame, Rejected)]:
+        logger.warning("The gallery lacks %d of its sources, such as %s", len(lost), lost[0])
+    return exhibits
+
+
+def _warning_rows(survey: Survey, excerpt: _Excerpt) -> Iterator[Row]:
+    for number in sorted(survey.with_faults):
+        (row_id, source), original = excerpt.names[number], survey.originals.get(number)
+        yield {
+            "id": row_id,
+            "source": source,
+            "warnings": survey.faults_at(number),
+            "duplicate_of": None if original is None else excerpt.names[original][0],
+        }

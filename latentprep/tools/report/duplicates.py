@@ -1,0 +1,69 @@
+"""Find the samples that repeat an earlier one, by sorting and not by comparing all pairs."""
+
+from array import array
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentprep.media.statistics import COLOUR_BYTES, PATTERN_BYTES
+from latentprep.store.rows import Row
+from latentprep.tools.report.facts import statistics_of
+
+# How far a copy that was encoded again may be from its original.
+_MAX_LEVELS, _MAX_BITS, _MAX_MOTION = 3, 2, 0.05
+_CELL = 32  # levels of colour that sort together
+_NEIGHBOURS = 4  # compared with each sample, in each order
+
+
+class DuplicateFinder:
+    def __init__(self) -> None:
+        self._first_by_recipe: dict[int, int] = {}
+        self._originals: dict[int, int] = {}
+        self._numbers, self._contents, self._motions = array("q"), array("q"), array("f")
+        self._fingerprints = bytearray()
+
+    def add(self, number: int, row: Row, *, is_black: bool) -> None:
+        origin, shape = row["origin"], row["metadata"]
+        # Not the crop or the flip, which make no new sample of the same frames.
+        recipe = hash((origin["sha256"], shape["height"], shape["width"], *origin["frames"]))
+        if (first := self._first_by_recipe.setdefault(recipe, number)) != number:
+            self._originals[number] = first
+        elif (statistics := statistics_of(row)) and not is_black:
+            self._numbers.append(number)
+            self._contents.append(hash(origin["sha256"]))
+            self._motions.append(statistics["motion"])
+            self._fingerprints += bytes.fromhex(statistics["fingerprint"])
+
+    def originals(self) -> dict[int, int]:
+        """Map the number of each row that is a duplicate to that of an earlier row like it."""
+        originals = dict(self._originals)
+        for first, second in self._look_alikes():
+            earlier, later = sorted((self._numbers[first], self._numbers[second]))
+            originals[later] = min(earlier, originals.get(later, earlier))
+        return originals
+
+    def _look_alikes(self) -> Iterator[list[int]]:
+        prints = np.frombuffer(self._fingerprints, np.uint8)
+        prints = prints.reshape(-1, COLOUR_BYTES + PATTERN_BYTES)
+        colours, patterns = prints[:, :COLOUR_BYTES].astype(np.int16), prints[:, COLOUR_BYTES:]
+        contents, motions = np.array(self._contents), np.array(self._motions)
+        for order in _orders(colours, patterns):
+            for step in range(1, _NEIGHBOURS + 1):
+                a, b = order[:-step], order[step:]
+                is_near = np.abs(colours[a] - colours[b]).max(axis=1) <= _MAX_LEVELS
+                a, b = a[is_near], b[is_near]
+                is_alike = (
+                    (np.unpackbits(patterns[a] ^ patterns[b], axis=1).sum(axis=1) <= _MAX_BITS)
+                    & (np.abs(motions[a] - motions[b]) <= _MAX_MOTION)
+                    & (contents[a] != contents[b])  # one file's sizes and clips were asked for
+                )
+                yield from np.stack([a, b], axis=1)[is_alike].tolist()
+
+
+def _orders(colours: NDArray[np.int16], patterns: NDArray[np.uint8]) -> Iterator[NDArray[np.intp]]:
+    """Yield orders in which look-alikes are neighbours. An edge that parts two is in only one."""
+    total = colours.sum(axis=1)
+    yield np.lexsort([total, *patterns.T])
+    for shift in range(0, _CELL, _CELL // 4):
+        yield np.lexsort([total, *((colours + shift) // _CELL).T])

@@ -1,0 +1,89 @@
+"""Gather what the gallery shows of each chosen row: its pictures, and where its caption is cut."""
+
+import logging
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from tqdm import tqdm
+
+from latentprep.errors import Rejected, RunError, UsageError
+from latentprep.store.folder import OutputFolder
+from latentprep.store.rows import Row
+from latentprep.tools.recorded import recorded_text_encoder
+from latentprep.tools.report.facts import Fault
+from latentprep.tools.report.pixels import SourceReader, attempt, saved_clip
+from latentprep.tools.report.site import Preview, Site, thumbnail_size
+
+logger = logging.getLogger(__name__)
+
+_THREADS = 4  # each holds one clip
+
+
+@dataclass(kw_only=True)
+class Exhibit:
+    row: Row
+    faults: list[Fault]
+    original: str | None  # the source that it duplicates
+    source_frame: Preview | Rejected | None = None  # None for a row of text alone
+    clip: Preview | Rejected | None = None
+    kept_characters: int | None = None  # of a caption that was cut
+    cut_is_estimated: bool = False
+
+
+def add_pictures(folder: OutputFolder, exhibits: Iterable[Exhibit], site: Site, fps: float) -> None:
+    def add(group: Sequence[Exhibit]) -> None:
+        reader = SourceReader(folder, group[0].row)
+        for exhibit in group:
+            row = exhibit.row
+            frame = attempt(
+                partial(reader.whole_frame, row, thumbnail_size(row["origin"]["size_hw"]))
+            )
+            clip = attempt(partial(saved_clip, folder, row))  # the quicker one to decode
+            if isinstance(clip, Rejected):
+                clip = attempt(partial(reader.clip, row))
+            exhibit.source_frame, exhibit.clip = (
+                pixels if isinstance(pixels, Rejected) else site.add_thumbnail(pixels, fps)
+                for pixels in (frame, clip)
+            )
+
+    by_source = defaultdict(list)
+    for exhibit in exhibits:
+        if exhibit.row["origin"]:
+            by_source[exhibit.row["source"], exhibit.row["origin"]["sha256"]].append(exhibit)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        done = pool.map(add, by_source.values())
+        list(tqdm(done, "pictures", len(by_source), leave=False, disable=None, unit=" sources"))
+
+
+def mark_cuts(folder: OutputFolder, exhibits: Iterable[Exhibit], max_tokens: int) -> None:
+    """Ask the model's tokenizer where captions were cut. Without it, go by their token counts."""
+    if not (cut := [exhibit for exhibit in exhibits if Fault.CUT_CAPTION in exhibit.faults]):
+        return
+    try:
+        encoder = recorded_text_encoder(folder)
+        tokenize = partial(encoder._tokenize, encoder._load_tokenizer())
+    except (UsageError, RunError) as error:
+        logger.warning("Where captions were cut is estimated, for want of the tokenizer. %s", error)
+        for exhibit in cut:
+            row, exhibit.cut_is_estimated = exhibit.row, True
+            exhibit.kept_characters = len(row["prompt"]) * max_tokens // row["prompt_tokens"]
+        return
+
+    info = folder.info()
+    has_image_template = (info.get("text_options") or info["options"])["image_template"]
+
+    def count_kept(row: Row) -> int:
+        """Return the length of the shortest start that gives the same tokens as the whole."""
+        caption = row["prompt"]
+        as_image = has_image_template and (row["origin"] or {}).get("kind") == "still"
+        ids, _ = tokenize((caption, as_image))
+        return bisect_left(
+            range(len(caption)), True, key=lambda end: tokenize((caption[:end], as_image))[0] == ids
+        )
+
+    for exhibit in cut:
+        exhibit.kept_characters = count_kept(exhibit.row)

@@ -1,0 +1,94 @@
+"""What one row says about its sample: its bucket, how it was reshaped, and its faults."""
+
+from dataclasses import dataclass
+from enum import Enum
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from latentprep.models.family import Configs
+from latentprep.models.registry import FAMILIES
+from latentprep.store.rows import Row
+
+_MAX_BLACK_BRIGHTNESS = 0.03
+_MIN_BAR_SHARE = 0.05
+
+
+class Fault(str, Enum):
+    """The values are part of the format of `warnings.jsonl`."""
+
+    BLACK = "black"
+    FROZEN = "frozen"
+    BARS = "bars"
+    DUPLICATE = "duplicate"
+    EMPTY_CAPTION = "empty_caption"
+    CUT_CAPTION = "cut_caption"
+
+
+class Bucket(NamedTuple):
+    frames: int
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        length = "still" if self.frames == 1 else f"{self.frames} frames"
+        return f"{self.width}\N{MULTIPLICATION SIGN}{self.height}, {length}"
+
+
+@dataclass(frozen=True, slots=True)
+class Reshaping:
+    speed: float | None  # of motion when played at the target rate; None without a rate
+    cropped_share: float  # of the source's area
+    enlargement: float  # along the side that grew most
+    stretch: float  # the width's scale over the height's
+
+
+def bucket_of(row: Row) -> Bucket | None:
+    """A row of text alone has none."""
+    shape = row["metadata"]
+    return shape and Bucket(shape["num_frames"], shape["height"], shape["width"])
+
+
+def reshaping_of(row: Row, target_fps: float) -> Reshaping:
+    origin, shape = row["origin"], row["metadata"]
+    (source_height, source_width), (height, width) = origin["size_hw"], origin["resized_hw"]
+    scale_y, scale_x = height / source_height, width / source_width
+    return Reshaping(
+        speed=target_fps / shape["fps"] if shape["fps"] and shape["num_frames"] > 1 else None,
+        cropped_share=1 - shape["height"] * shape["width"] / (height * width),
+        enlargement=max(scale_y, scale_x),
+        stretch=scale_x / scale_y,
+    )
+
+
+def faults_of(row: Row, max_tokens: int | None) -> list[Fault]:
+    """Return those that show without a look at other rows."""
+    found = {
+        Fault.EMPTY_CAPTION: not row["prompt"].strip(),
+        Fault.CUT_CAPTION: max_tokens and (row["prompt_tokens"] or 0) > max_tokens,
+    }
+    if statistics := statistics_of(row):
+        is_black = statistics["brightness"] <= _MAX_BLACK_BRIGHTNESS
+        is_frozen = row["metadata"]["num_frames"] > 1 and statistics["motion"] == 0
+        found[Fault.BLACK] = is_black
+        found[Fault.FROZEN] = is_frozen and not is_black
+        found[Fault.BARS] = statistics["bars"] >= _MIN_BAR_SHARE and not is_black
+    return [fault for fault, is_found in found.items() if is_found]
+
+
+def statistics_of(row: Row) -> Row | None:
+    statistics = row.get("statistics")
+    return statistics if statistics and "fingerprint" in statistics else None
+
+
+def target_fps_of(info: dict[str, Any]) -> float:
+    """Return the rate at which a trainer takes the frames to follow each other."""
+    options, latents = info["options"], info.get("latents") or {}
+    if options.get("target_fps"):
+        return float(Fraction(options["target_fps"]))
+    name = (info.get("model") or {}).get("family") or options.get("family") or "cogvideox"
+    # These two tell apart the releases of a family that differ in rate.
+    vae = {
+        "invert_scale_latents": latents.get("invert_scale_latents"),
+        "scale_factor_spatial": latents.get("spatial_stride"),
+    }
+    return float(FAMILIES[name].describe(Configs(vae=vae)).geometry.fps)

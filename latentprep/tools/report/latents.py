@@ -1,0 +1,140 @@
+"""Look into stored latents: each channel's spread, and what the VAE makes of them."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from latentprep.errors import Rejected, RunError
+from latentprep.store.folder import OutputFolder
+from latentprep.store.rows import Row
+from latentprep.tools.report.pixels import Pixels, SourceReader, attempt, saved_clip
+from latentprep.tools.report.site import Preview, Site
+
+if TYPE_CHECKING:
+    from latentprep.models.pixels import Vae
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Channels:
+    """Of what the denoiser gets: a sample of each latent, shifted and scaled."""
+
+    means: list[float]
+    deviations: list[float]
+    num_latents: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundTrip:
+    row: Row
+    before: Preview | Rejected
+    after: Preview
+    psnr: float | None  # in dB; None without the input
+    is_against_copy: bool  # the saved MP4 stands in for the source
+
+
+def measure_channels(folder: OutputFolder, rows: Iterable[Row]) -> Channels | None:
+    sums, count, num_latents = torch.zeros((), dtype=torch.float64), 0, 0
+    for _, moments in _readable_moments(folder, rows):
+        mean_CN, logvar_CN = moments.flatten(1).double().chunk(2)
+        square_CN = mean_CN**2 + logvar_CN.clamp(-30, 20).exp()  # as expected of a sample
+        sums = sums + torch.stack([mean_CN.sum(dim=1), square_CN.sum(dim=1)])
+        count, num_latents = count + mean_CN.shape[1], num_latents + 1
+    if not num_latents:
+        return None
+    (mean_C, square_C), latents = sums / count, folder.info()["latents"]
+    shift_C, scale_C = torch.tensor(latents["shift"]), torch.tensor(latents["scale"])
+    return Channels(
+        means=((mean_C - shift_C) * scale_C).tolist(),
+        deviations=((square_C - mean_C**2).clamp(min=0).sqrt() * scale_C.abs()).tolist(),
+        num_latents=num_latents,
+    )
+
+
+def round_trips(
+    folder: OutputFolder,
+    rows: Sequence[Row],
+    vae: "Vae",
+    device: torch.device,
+    site: Site,
+    fps: float,
+) -> Iterator[RoundTrip]:
+    import diffusers
+
+    # Decoders overflow in float16, and a CPU is slow in either half precision.
+    is_half = vae.dtype != "float32" and device.type == "cuda"
+    dtype = torch.bfloat16 if is_half else torch.float32
+    network = vae.weights.load(getattr(diffusers, vae.class_name), dtype).to(device)
+    if vae.tiling:
+        network.enable_tiling()
+    for row, moments in _readable_moments(
+        folder, tqdm(rows, "decoding", leave=False, disable=None)
+    ):
+        after = _decode(network, moments.chunk(2)[0].to(device, dtype))
+        before = attempt(partial(SourceReader(folder, row).clip, row))
+        lacks_source = isinstance(before, Rejected)
+        if lacks_source:
+            copy = attempt(partial(saved_clip, folder, row))
+            before = before if isinstance(copy, Rejected) else copy
+        psnr = None
+        if not isinstance(before, Rejected):
+            # At some lengths, CogVideoX gives its first latent frame more or fewer frames.
+            length = min(len(before), len(after))
+            before, after = before[-length:], after[-length:]
+            psnr = _psnr(before, after)
+        yield RoundTrip(
+            row=row,
+            before=before if isinstance(before, Rejected) else site.add_full_size(before, fps),
+            after=site.add_full_size(after, fps),
+            psnr=psnr,
+            is_against_copy=lacks_source and bool(row["video"]),
+        )
+
+
+@torch.inference_mode()
+def _decode(network: Any, latent_CFHW: torch.Tensor) -> Pixels:
+    is_2d = type(network).__name__ == "AutoencoderKL"
+    options = {}
+    if network.config.get("timestep_conditioning"):  # LTX-Video's decoder asks how noisy it is
+        options["temb"] = latent_CFHW.new_zeros(1)
+    try:
+        pixels = network.decode((latent_CFHW[:, 0] if is_2d else latent_CFHW)[None], **options)
+    except torch.cuda.OutOfMemoryError as error:
+        raise RunError(
+            f"{latent_CFHW.device} has too little memory to decode a latent. Use --device cpu."
+        ) from error
+    pixels_CFHW = (pixels.sample[0, :, None] if is_2d else pixels.sample[0]).float()
+    levels_FHWC = ((pixels_CFHW + 1) * 127.5).round().clamp(0, 255).permute(1, 2, 3, 0)
+    return np.ascontiguousarray(levels_FHWC.to("cpu", torch.uint8).numpy())
+
+
+def _psnr(before: Pixels, after: Pixels) -> float:
+    errors = (np.mean((a.astype(np.float32) - b) ** 2) for a, b in zip(before, after, strict=True))
+    error = sum(map(float, errors)) / len(before)
+    return 10 * math.log10(255**2 / error) if error else math.inf
+
+
+def _readable_moments(
+    folder: OutputFolder, rows: Iterable[Row]
+) -> Iterator[tuple[Row, torch.Tensor]]:
+    """Yield raw moments, [2C, f, h, w], and warn of the files that do not load."""
+    problems = []
+    for row in rows:
+        path = folder.root / row["video_latent"]
+        try:
+            yield row, torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:  # noqa: BLE001 - torch's errors have no common base
+            problems.append(f"{path} ({type(error).__name__})")
+    if problems:
+        logger.warning(
+            "Left out latents that do not load: %d, such as %s. Run: latentprep verify",
+            *(len(problems), problems[0]),
+        )

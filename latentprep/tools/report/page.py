@@ -1,0 +1,36 @@
+"""Put the sections into the page, with its style and script."""
+
+import base64
+import hashlib
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from latentprep import __version__
+from latentprep.tools.report.markup import Markup, join, tag
+
+
+def page(
+    root: Path, info: dict[str, Any], totals: Markup, sections: Mapping[str, Markup | None]
+) -> str:
+    """`sections` go by their ids, and None leaves one out."""
+    script, model, root = _asset("report.js"), info.get("model") or {}, root.resolve()
+    dtype = (info.get("latents") or {}).get("dtype")
+    made_with = [model.get("id"), model.get("family"), dtype] if model else ["No model was used"]
+    return Template(_asset("page.html")).substitute(
+        title=join("/".join(root.parts[1:][-2:])),
+        made_with=join(tag("span", fact) for fact in made_with if fact),
+        caveat=tag("p.caveat", model["caveat"]) if model.get("caveat") else "",
+        links=join(tag("a", name.title(), href=f"#{name}") for name in sections if sections[name]),
+        content=join([totals, *sections.values()]),
+        version=__version__,
+        style=_asset("report.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _asset(name: str) -> str:
+    return files("latentprep.tools.report").joinpath(name).read_text("utf-8")

@@ -1,0 +1,86 @@
+"""The report's folder. Pictures are named by their content, and the page is replaced last."""
+
+import hashlib
+import io
+import re
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from latentprep.errors import UsageError
+from latentprep.marker import GENERATOR
+from latentprep.media.info import Size
+from latentprep.media.write import mp4_bytes, png_bytes
+from latentprep.store.files import json_lines, write_atomically
+from latentprep.store.rows import Row
+from latentprep.tools.report.pixels import Pixels
+
+WARNINGS_FILE = "warnings.jsonl"
+THUMBNAIL_SIDE = 384
+
+_MARK = f'<meta name="generator" content="{GENERATOR}">'.encode()
+_MEDIA_NAME = re.compile(r"[0-9a-f]{24}\.(jpg|png|mp4)")
+
+
+@dataclass(frozen=True, slots=True)
+class Preview:
+    """Addresses relative to the page."""
+
+    picture: str  # the first frame
+    video: str | None
+
+
+class Site:
+    def __init__(self, root: Path) -> None:
+        self.page, self._media = root / "index.html", root / "media"
+        if self.page.exists() and _MARK not in self.page.read_bytes():
+            raise UsageError(
+                f"{self.page}: was not written by latentprep, and would be replaced. Move it away."
+            )
+        self._names: set[str] = set()
+        self._lock = threading.Lock()
+
+    def add_thumbnail(self, pixels_FHWC: Pixels, fps: float) -> Preview:
+        height, width = thumbnail_size(pixels_FHWC.shape[1:3])
+        frames = [Image.fromarray(frame).resize((width, height)) for frame in pixels_FHWC]
+        jpeg = io.BytesIO()
+        frames[0].save(jpeg, "JPEG", quality=88, subsampling=0)
+        video = self._add_video(np.stack([np.asarray(frame) for frame in frames]), fps)
+        return Preview(self._add(jpeg.getvalue(), "jpg"), video)
+
+    def add_full_size(self, pixels_FHWC: Pixels, fps: float) -> Preview:
+        picture = self._add(png_bytes(pixels_FHWC[0]), "png")
+        return Preview(picture, self._add_video(pixels_FHWC, fps))
+
+    def publish(self, page: str, warnings: Iterable[Row]) -> None:
+        self.page.parent.mkdir(exist_ok=True)
+        write_atomically(self.page.with_name(WARNINGS_FILE), json_lines(warnings))
+        write_atomically(self.page, [page.encode()])
+        for path in self._media.glob("*"):
+            if _MEDIA_NAME.fullmatch(path.name) and path.name not in self._names:
+                path.unlink()
+
+    def _add_video(self, pixels_FHWC: Pixels, fps: float) -> str | None:
+        if len(pixels_FHWC) == 1:
+            return None
+        return self._add(mp4_bytes(pixels_FHWC, Fraction(fps).limit_denominator(1001)), "mp4")
+
+    def _add(self, content: bytes, suffix: str) -> str:
+        name = f"{hashlib.sha256(content).hexdigest()[:24]}.{suffix}"
+        with self._lock:  # two threads may bring the same picture
+            self._names.add(name)
+            self._media.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._media / name, [content])
+        return f"{self._media.name}/{name}"
+
+
+def thumbnail_size(size_hw: Size) -> Size:
+    """Return a size that is no larger, with the even sides that H.264 needs."""
+    scale = min(1, THUMBNAIL_SIDE / max(size_hw))
+    height, width = (2 * max(1, round(side * scale / 2)) for side in size_hw)
+    return height, width

@@ -1,0 +1,94 @@
+"""Read a whole manifest, keeping a few numbers of each row, and choose the rows to show."""
+
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice, zip_longest
+from random import Random
+
+from latentprep.store.rows import Row
+from latentprep.tools.report.duplicates import DuplicateFinder
+from latentprep.tools.report.facts import (
+    Bucket,
+    Fault,
+    bucket_of,
+    faults_of,
+    reshaping_of,
+    statistics_of,
+)
+
+
+@dataclass
+class Survey:
+    """Rows go by their number in the manifest, from 0."""
+
+    target_fps: float
+    max_tokens: int | None
+    num_rows: int = 0
+    num_sources: int = 0
+    totals: Counter[str] = field(default_factory=Counter)
+    buckets: defaultdict[Bucket, list[int]] = field(default_factory=lambda: defaultdict(list))
+    faults: dict[Fault, set[int]] = field(default_factory=lambda: {f: set() for f in Fault})
+    originals: dict[int, int] = field(default_factory=dict)  # of the duplicates
+    with_latents: list[int] = field(default_factory=list)
+    values: defaultdict[str, "array[float]"] = field(
+        default_factory=lambda: defaultdict(lambda: array("d"))
+    )
+
+    @classmethod
+    def of(cls, rows: Iterable[Row], target_fps: float, max_tokens: int | None) -> "Survey":
+        survey, duplicates, sources = cls(target_fps, max_tokens), DuplicateFinder(), set()
+        for number, row in enumerate(rows):
+            survey._add(number, row)
+            sources.add(hash((row["dataset"], row["source"])))
+            if row["origin"]:
+                duplicates.add(number, row, is_black=number in survey.faults[Fault.BLACK])
+        survey.num_sources, survey.originals = len(sources), duplicates.originals()
+        survey.faults[Fault.DUPLICATE].update(survey.originals)
+        return survey
+
+    @property
+    def with_faults(self) -> set[int]:
+        return set().union(*self.faults.values())
+
+    def faults_at(self, number: int) -> list[Fault]:
+        return [fault for fault, numbers in self.faults.items() if number in numbers]
+
+    def choose_for_gallery(self, count: int) -> list[int]:
+        """Take up to a third each from the faults and the buckets in turn, and the rest by lot."""
+        faulty = _in_turn((sorted(numbers) for numbers in self.faults.values()), count // 3)
+        by_size = sorted(self.buckets.values(), key=len, reverse=True)
+        chosen = dict.fromkeys([*faulty, *_in_turn(by_size, count // 3)])
+        chosen |= dict.fromkeys(draw(range(self.num_rows), count))
+        return sorted(islice(chosen, count))
+
+    def _add(self, number: int, row: Row) -> None:
+        self.num_rows += 1
+        for fault in faults_of(row, self.max_tokens):
+            self.faults[fault].add(number)
+        if row["prompt_tokens"] is not None:
+            self.values["tokens"].append(row["prompt_tokens"])
+        if row["video_latent"]:
+            self.with_latents.append(number)
+        if not (bucket := bucket_of(row)):
+            return
+        self.buckets[bucket].append(number)
+        self.totals["stills" if bucket.frames == 1 else "clips"] += 1
+        self.totals["frames"] += bucket.frames
+        self.totals["unmeasured"] += not statistics_of(row)
+        reshaping = reshaping_of(row, self.target_fps)
+        self.values["cropped_share"].append(reshaping.cropped_share)
+        self.values["enlargement"].append(reshaping.enlargement)
+        if reshaping.speed:
+            self.values["speed"].append(reshaping.speed)
+
+
+def draw(numbers: Sequence[int], count: int) -> list[int]:
+    """Take up to `count` by lot, and the same ones each time."""
+    return Random(0).sample(numbers, min(count, len(numbers)))
+
+
+def _in_turn(groups: Iterable[Sequence[int]], count: int) -> list[int]:
+    rounds = zip_longest(*(draw(group, count) for group in groups))
+    return list(islice((n for n in chain.from_iterable(rounds) if n is not None), count))

@@ -1,0 +1,42 @@
+"""What the page calls each fault and each rejection, and what it says to do."""
+
+from latentprep.errors import Reason
+from latentprep.tools.report.facts import Fault
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+FAULTS: dict[Fault, tuple[str, str]] = {
+    Fault.BLACK: ("Black", "Almost no light in any frame. Trim the fade, or drop the file."),
+    Fault.FROZEN: ("Frozen", "Nothing moves. List it as a picture, or drop it."),
+    Fault.BARS: ("Black bars", "The model learns to draw them. Crop them off the source."),
+    Fault.DUPLICATE: ("Duplicate", "Looks like an earlier sample, so it counts twice. Keep one."),
+    Fault.EMPTY_CAPTION: (
+        "Empty caption",
+        "Trains without text. Check that its caption was found.",
+    ),
+    Fault.CUT_CAPTION: ("Cut caption", "The encoder never saw its end. Shorten it."),
+}
+
+REJECTIONS: dict[str, tuple[str, str]] = {
+    Reason.MISSING: ("Missing", "Correct the listed paths, or mount their disk."),
+    Reason.UNREADABLE: ("Unreadable", "Check the files' permissions and their disk."),
+    Reason.NOT_LOCAL: ("Not a local file", "Download the media, and list the files."),
+    Reason.NOT_MEDIA: ("Not a video or picture", "Fetch the real files, or unlist these."),
+    Reason.DAMAGED: ("Damaged", "Download or export them again."),
+    Reason.UNSUPPORTED: ("Unsupported", "Convert them, or install what the message names."),
+    Reason.TOO_LARGE: ("Too large", "Shrink or crop them first."),
+    Reason.TOO_SMALL: ("Too small", "Use larger files, or leave out --no_upscale."),
+    Reason.TOO_SHORT: ("Too short", "Add a shorter length to the frame buckets."),
+    Reason.NOT_A_STILL: ("Not a still", "Unlist the videos, or use a model that takes them."),
+    Reason.NOT_ENCODED: ("Not encoded yet", "Run prepare_dataset.py to encode their pixels."),
+    Reason.NO_CAPTION: ("No caption", "Put a caption beside each file."),
+    Reason.BAD_CAPTION: ("Bad caption", "Shorten the caption, or save it again as UTF-8."),
+    Reason.WRONG_DECODER: ("Wrong decoder", "Use --decoder auto."),
+    Reason.DECODER_CRASHED: ("Decoder crashed", "Run again with more memory, or export them anew."),
+    Reason.CHANGED: ("Changed during the run", "Run the same command again."),
+    Reason.NON_FINITE: ("NaN or infinity", "Use --dtype bf16, and check the model's weights."),
+}
+
+
+def factor(value: float) -> str:
+    return f"{value:.{2 if value < 1 else 3}g}{TIMES}"
