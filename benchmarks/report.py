@@ -77,7 +77,16 @@ def compare_sizes(folder: Path) -> None:
 def prepare_small_folder(folder: Path) -> Path:
     for size in ("320x180", "180x320", "240x240", "320x240"):
         make_clip(folder / f"{size}.mp4", size, 34).with_suffix(".txt").write_text("A test card.")
-    flags = "--height_buckets 96 128 --width_buckets 96 128 --frame_buckets 17".split()
+    flags = [
+        "--height_buckets",
+        "96",
+        "128",
+        "--width_buckets",
+        "96",
+        "128",
+        "--frame_buckets",
+        "17",
+    ]
     paths = ["--data_root", str(folder), "--output_dir", str(folder / "out")]
     with contextlib.redirect_stdout(io.StringIO()) as summary:
         if latentprep(["prepare", *paths, *flags]):

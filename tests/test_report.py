@@ -114,7 +114,7 @@ def test_a_card_shows_the_source_its_crop_and_the_clip(tmp_path, prepare, report
     assert np.abs(corners_of(source) - CORNERS).max() < 12
     assert card.select_one(".crop")["style"] == "top:0.00%;left:25.00%;height:100.00%;width:50.00%"
     seen = cards(9, 64, 192)[:, :, 48:144][:, :, ::-1]
-    assert psnr(play(shown.folder / card.video["src"], 64, 96), seen) > 22
+    assert psnr(play(shown.folder / card.video["data-src"], 64, 96), seen) > 22
     assert shown.texts(".card .chips span") == [
         *("0.25× speed", "50% cropped", "2× enlarged", "mirrored")
     ]
@@ -144,7 +144,7 @@ def test_sources_that_are_gone_or_changed_are_not_shown(tmp_path, prepare, repor
         "changed.mp4": ["Source has changed"],
         "lost.mp4": ["Source is gone"] * 2,
     }
-    clip = play(shown.folder / shown.cards()["changed.mp4"].video["src"], 64, 96)
+    clip = play(shown.folder / shown.cards()["changed.mp4"].video["data-src"], 64, 96)
     assert numbers_on(clip) == list(range(10, 19))
     after = set((shown.folder / "media").iterdir())
     assert [path.name for path in after - before] == ["mine.jpg"]
@@ -162,7 +162,7 @@ def test_captions_and_names_stay_text_and_the_page_needs_no_network(root, prepar
     assert len(shown.page.select("script")) == 1
     assert shown.texts("#rejected summary b") == ["Missing"]
     assert shown.texts("#rejected li")[0].startswith("<i>absent.mkv: no such file")
-    names = ("src", "href", "data-poster")
+    names = ("src", "href", "data-src", "data-poster")
     addresses = [e[name] for e in shown.page.find_all() for name in names if e.has_attr(name)]
     assert len(addresses) > 3
     for address in addresses:

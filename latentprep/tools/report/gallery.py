@@ -133,12 +133,11 @@ def _view(
         why = words.get(preview.reason, "is unreadable")
         shown = tag("span.absent", f"Source {why}", title=str(preview))
     elif preview.video:
-        # The script gives it its poster, since a browser would fetch even a hidden one at once.
+        # The script sets both addresses once it is on screen: a video has no lazy loading.
         shown = tag(
             "video",
-            src=preview.video,
+            data_src=preview.video,
             data_poster=preview.picture,
-            preload="none",
             muted=True,
             loop=True,
             playsinline=True,

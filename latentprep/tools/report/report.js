@@ -4,7 +4,7 @@
 const stillness = matchMedia("(prefers-reduced-motion: reduce)");
 const watcher = new IntersectionObserver((entries) => {
   for (const { target: video, isIntersecting } of entries) {
-    if (isIntersecting) video.poster = video.dataset.poster;
+    if (isIntersecting && !video.src) Object.assign(video, video.dataset);
     if (isIntersecting && !stillness.matches) play(video);
     else video.pause();
   }

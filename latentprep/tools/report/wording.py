@@ -8,8 +8,8 @@ TIMES = "\N{MULTIPLICATION SIGN}"
 FAULTS: dict[Fault, tuple[str, str]] = {
     Fault.BLACK: ("Black", "Almost no light in any frame. Trim the fade, or drop the file."),
     Fault.FROZEN: ("Frozen", "Nothing moves. List it as a picture, or drop it."),
-    Fault.BARS: ("Black bars", "The model learns to draw them. Crop them off the source."),
-    Fault.DUPLICATE: ("Duplicate", "Looks like an earlier sample, so it counts twice. Keep one."),
+    Fault.BARS: ("Black bars", "The model learns to draw them. Crop them off."),
+    Fault.DUPLICATE: ("Duplicate", "Looks like an earlier sample. Keep one of them."),
     Fault.EMPTY_CAPTION: (
         "Empty caption",
         "Trains without text. Check that its caption was found.",
