@@ -9,6 +9,7 @@ from latentprep.errors import Reason, Rejected, UsageError
 from latentprep.media.info import Source
 from latentprep.media.probe import probe
 from latentprep.models.request import ModelRequest
+from latentprep.models.tuning import Tuning
 from latentprep.plan.clip import Clip
 from latentprep.sources.item import locate
 from latentprep.store.folder import OutputFolder
@@ -29,10 +30,11 @@ def recorded_model(folder: OutputFolder, *, first_frames: bool = False) -> "Mode
     # A branch may have moved on, so ask for the commit.
     options = info["options"] | {"revision": info["model"]["revision"]}
     model = _resolve(options, pixels=True, first_frames=first_frames)
-    assert model.vae
-    if model.vae.identity != info["latents"]["identity"]:
-        raise _other_weights(folder, options.get("vae") or model.model_id, "VAE")
-    return model
+    # How a GPU computes is part of the identity, and the options do not say what ran it.
+    for candidate in (model, Tuning().apply(model, "cuda")):
+        if candidate.vae and candidate.vae.identity == info["latents"]["identity"]:
+            return candidate
+    raise _other_weights(folder, options.get("vae") or model.model_id, "VAE")
 
 
 def recorded_text_encoder(folder: OutputFolder) -> "TextEncoder":
