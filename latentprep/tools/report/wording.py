@@ -33,7 +33,7 @@ REJECTIONS: dict[str, tuple[str, str]] = {
     Reason.BAD_CAPTION: ("Bad caption", "Shorten the caption, or save it again as UTF-8."),
     Reason.WRONG_DECODER: ("Wrong decoder", "Use --decoder auto."),
     Reason.DECODER_CRASHED: ("Decoder crashed", "Run again with more memory, or export them anew."),
-    Reason.TIMED_OUT: ("Timed out", "Check their disk and run again, or export them anew."),
+    Reason.TIMED_OUT: ("Timed out", "Raise --decode_timeout, or export them anew."),
     Reason.CHANGED: ("Changed during the run", "Run the same command again."),
     Reason.NON_FINITE: ("NaN or infinity", "Use --dtype bf16, and check the model's weights."),
 }
