@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from latentprep.cli.main import main
 from tests.cards import LOSSLESS, noise, write_video
 
 REPOSITORY = Path(__file__).parent.parent
@@ -71,6 +72,12 @@ def launch(ranks, root, out, *flags, env=None):
         check=False,
     )
     return Run(done.returncode, done.stdout + done.stderr, out)
+
+
+def tool(capsys, *arguments):
+    """Run a command in this process, and return its status and all that it printed."""
+    capsys.readouterr()
+    return main(words(arguments)), "".join(capsys.readouterr())
 
 
 def write_lists(root, captions_by_path):

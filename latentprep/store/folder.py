@@ -71,8 +71,11 @@ class OutputFolder:
             (root / INDEX_FOLDER).mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout as error:
+            # Only where the file system has no flock can a lock outlive its job.
+            is_soft = isinstance(lock, filelock.SoftFileLock)
             raise RunError(
                 f"{root}: another job is writing here. Wait for it, or use another --output_dir."
+                + (f" If that job is dead, delete {lock.lock_file}." if is_soft else "")
             ) from error
         except OSError as error:
             raise RunError(
@@ -114,15 +117,20 @@ class OutputFolder:
 
         count = sum(not is_whole(row) for row in self.rows())
         if count:
-            self._stage_listings(filter(is_whole, self.rows()), self.is_fanned_out())
-            self._replace(_LISTINGS)
+            info = self.info()
+            info["num_withdrawn"] = info.get("num_withdrawn", 0) + count
+            self.publish(filter(is_whole, self.rows()), self.rejected_rows(), info)
         return count
 
     def publish(self, rows: Iterable[Row], rejected: Iterable[Row], info: dict[str, Any]) -> None:
         """Replace the manifest. The files that its rows name must be on the disk."""
-        num_samples = self._stage_listings(rows, info["fan_out"])
+        num_samples = self._stage_listings(rows, info.get("fan_out", False))
         stage(self.root / REJECTED_FILE, json_lines(rejected))
         stage(self.root / INFO_FILE, _info_bytes(info | {"num_samples": num_samples}))
+        if _identities(self.info()) - _identities(info):
+            # For an instant there is no manifest, rather than old rows under a new scaling.
+            for name in (MANIFEST_FILE, _PATH_LIST):
+                (self.root / name).unlink(missing_ok=True)
         self._replace((REJECTED_FILE, INFO_FILE, *_LISTINGS))
 
     def _stage_listings(self, rows: Iterable[Row], fan_out: bool) -> int:
@@ -175,8 +183,12 @@ def _check_is_ours(root: Path) -> None:
     if version > FORMAT_VERSION:
         raise UsageError(
             f"{root}: has format version {version}, and this latentprep knows {FORMAT_VERSION}. "
-            "Upgrade latentprep, or use a new --output_dir."
+            "Upgrade latentprep."
         )
+
+
+def _identities(info: dict[str, Any]) -> set[str]:
+    return {info[name]["identity"] for name in ("latents", "text") if info.get(name)}
 
 
 def _info_bytes(info: dict[str, Any]) -> Iterable[bytes]:

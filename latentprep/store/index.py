@@ -24,7 +24,7 @@ from latentprep.store.staging import JOURNAL_FILE, TMP_FOLDER, Record
 INDEX_FOLDER = "index"
 
 _SPARE_FOLDER = f"{INDEX_FOLDER}/spare"  # finished files that no row names
-_OUR_PATH = re.compile(r"(\w+/)+[\w-]+\.\w+")  # so that no record can point out of the folder
+_OUR_PATH = re.compile(r"(\w+/)+[\w-]+\.\w+")
 _SCHEMA = """
     CREATE TABLE files (path TEXT PRIMARY KEY, key TEXT, line BLOB);
     CREATE TABLE wanted (path TEXT UNIQUE, key TEXT, text BLOB, origin BLOB, line BLOB);
@@ -180,7 +180,7 @@ class Index:
         def present() -> Iterator[tuple[str, str | None, bytes]]:
             for line, fields in read_lines_and_rows(file, skip_damaged=True):
                 path = fields["path"]
-                if not _OUR_PATH.fullmatch(path):
+                if not is_our_path(path):
                     raise RunError(f"{file}: names {path!r}, which is not ours. Delete that line.")
                 if _size_of(prefix + path) == fields["size"]:
                     yield path, fields["key"], line
@@ -218,6 +218,11 @@ class Index:
             write_atomically(self._file, (line for (line,) in lines))
             sync_folder(self._file.parent)  # before what it replaces, such as a journal, goes
             self._changed = False
+
+
+def is_our_path(path: str) -> bool:
+    """Whether it looks like one that we write. No such path points out of the folder."""
+    return bool(_OUR_PATH.fullmatch(path))
 
 
 def _parsed(line: bytes) -> Record:

@@ -211,6 +211,11 @@ def named_files(row: Row) -> list[tuple[Kind, str, str]]:
     ]
 
 
+def empty_caption_files(info: Row) -> list[tuple[Kind, str]]:
+    """Return the kind and path of each file that dataset_info.json names."""
+    return [(kind, path) for kind in TEXT_KINDS if (path := info.get(f"empty_{kind}"))]
+
+
 def _readable_part(name: str) -> str:
     stem = unicodedata.normalize("NFC", PurePosixPath(name.replace("\\", "/")).stem)
     return re.sub(r"[^\w-]+", "_", stem).strip("_-")[:40] or "sample"

@@ -1,0 +1,140 @@
+"""`latentprep merge`: join the folders of independent jobs, without encoding."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from latentprep.console import printable
+from latentprep.errors import RunError, UsageError
+from latentprep.store.folder import MANIFEST_FILE, OutputFolder
+from latentprep.store.index import Wanted
+from latentprep.store.rows import Row, WayTo, empty_caption_files, named_files, texts_of
+from latentprep.store.scratch import DiskDict
+
+# Each shard may use its own local copies. What they hold is compared by its identity.
+_PLACES = {
+    "data_root",
+    "dataset_file",
+    "dataset_config",
+    "model_id",
+    "vae",
+    "text_encoder1",
+    "text_encoder2",
+}
+
+
+def merge(roots: Sequence[Path], output_dir: Path) -> int:
+    """Return the exit status."""
+    infos = {root: OutputFolder.existing(root).info() for root in roots}
+    _check_alike(infos)
+    _check_shards(infos)
+    # An empty shard has no empty caption.
+    info = max(infos.values(), key=lambda info: bool(empty_caption_files(info)))
+    with _open_destination(output_dir, roots) as folder:
+        joined = _Joined(folder)
+        folder.index.place(file for root in infos for file in joined.take(root))
+        folder.memo.save()
+        rows, rejected = (
+            (row for _, row in part.pairs()) for part in (joined.rows, joined.rejected)
+        )
+        folder.publish(rows, rejected, info | {"shard": None, "merged_folders": len(infos)})
+    counts = f"{len(joined.rows)} samples in {output_dir / MANIFEST_FILE}"
+    print(printable(f"{counts}, from {len(infos)} folders. {len(joined.rejected)} were rejected."))
+    return int(not joined.rows)
+
+
+class _Joined:
+    """The rows of shards keep the order of their one list. Other folders follow each other."""
+
+    def __init__(self, destination: OutputFolder) -> None:
+        self._destination, self._way_to = destination, WayTo(destination.root)
+        self.rows: DiskDict[str, Row] = DiskDict()
+        self.rejected: DiskDict[str, Row] = DiskDict()
+        self._ids: DiskDict[str, None] = DiskDict()
+        self._count = 0
+
+    def take(self, root: Path) -> Iterator[Wanted]:
+        """Take in a folder's rows, and yield the files that they need."""
+        folder = OutputFolder(root)
+        info = folder.info()
+        for row in folder.rows():
+            if row["id"] in self._ids:  # equal ids have equal content
+                continue
+            self._ids[row["id"]] = None
+            yield from _files(folder, (path for _, _, path in named_files(row)))
+            for path, text in texts_of(row, info["fan_out"]).items():
+                yield Wanted.with_text(path, text)
+            if row["origin"]:
+                row["origin"]["path"] = self._way_to(root / row["origin"]["path"])
+            self._keep(row, self.rows)
+        for row in folder.rejected_rows():
+            self._keep(row, self.rejected)
+        yield from _files(folder, (path for _, path in empty_caption_files(info)))
+        self._destination.memo.update(folder.memo.pairs())  # so a later run there probes nothing
+
+    def _keep(self, row: Row, rows: DiskDict[str, Row]) -> None:
+        self._count += 1
+        place = f"{row.pop('position', 0):012} {self._count:012}"
+        rows[place] = row
+
+
+def _files(folder: OutputFolder, paths: Iterable[str]) -> Iterator[Wanted]:
+    for path in paths:
+        if not (record := folder.index.at(path)):
+            raise RunError(
+                f"{folder.root / path}: is missing or has changed. Run that folder's job again."
+            )
+        yield Wanted.like(record, folder.root)
+
+
+def _open_destination(root: Path, inputs: Sequence[Path]) -> AbstractContextManager[OutputFolder]:
+    info = OutputFolder(root).info()
+    is_input = root.resolve() in (folder.resolve() for folder in inputs)
+    if is_input or ("num_samples" in info and "merged_folders" not in info):
+        raise UsageError(f"{root}: has a manifest that would be replaced. Use a new --output_dir.")
+    return OutputFolder.open(root)
+
+
+def _check_alike(infos: dict[Path, Row]) -> None:
+    first_root, first = next(iter(infos.items()))
+    for root, info in infos.items():
+        if info.get("num_withdrawn"):
+            raise UsageError(f"{root}: has rows that wait to be redone. Run its job again first.")
+        traits, expected = _traits(info), _traits(first)
+        for name in sorted(traits.keys() | expected.keys()):
+            if traits.get(name) != expected.get(name):
+                raise UsageError(
+                    f"{root} and {first_root} differ in {name}: {traits.get(name)} against "
+                    f"{expected.get(name)}. Make them with the same model, list and flags."
+                )
+
+
+def _traits(info: Row) -> dict[str, Any]:
+    """Return what folders must share. Shards are parts of one job, and must share all of it."""
+    shard, options = info["shard"], info["options"]
+    traits = {
+        "their number of shards": shard and shard["count"],
+        "their VAE": info["latents"] and info["latents"]["identity"],
+        "their text encoder": info["text"] and info["text"]["identity"],
+        "--fan_out": info["fan_out"],
+        "--save_image_latents": options["save_image_latents"],
+    }
+    if shard:
+        traits["their list of inputs"] = shard["inputs"]
+        traits |= {f"--{name}": value for name, value in options.items() if name not in _PLACES}
+    return traits
+
+
+def _check_shards(infos: dict[Path, Row]) -> None:
+    roots: dict[int, Path] = {}
+    for root, info in infos.items():
+        shard = info["shard"]
+        if shard and (other := roots.setdefault(shard["index"], root)) != root:
+            raise UsageError(f"{root} and {other} both hold shard {shard['index']}. Name one.")
+    if shard and (absent := sorted(set(range(shard["count"])) - roots.keys())):
+        listed = ", ".join(map(str, absent[:20])) + ", ..." * (len(absent) > 20)
+        raise UsageError(
+            f"Of {shard['count']} shards, these are not among the folders: {listed}. Run them, or "
+            "name their folders."
+        )

@@ -1,0 +1,1 @@
+"""`latentprep verify`: check a folder, and set aside what is bad."""

@@ -1,0 +1,125 @@
+"""Faults to set up inside a rank. As a script: `rigs.py RANK RIG ARGUMENT FLAG...`."""
+
+import itertools
+import os
+import signal
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+
+def die_at(moment, out, only=""):
+    """Take a SIGKILL just before this process's nth change to a path under `out`."""
+    count = itertools.count()
+
+    def watch(event, arguments):
+        is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if is_write or event in ("os.rename", "os.link", "os.remove", "os.mkdir", "os.rmdir"):
+            path = str(arguments[0])
+            if path.startswith(str(out)) and only in path and next(count) == moment:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+
+
+def before_each_source(action):
+    from latentprep.run import tasks
+
+    read_clips = tasks.read_clips
+    tasks.read_clips = lambda *arguments: (action(), read_clips(*arguments))[1]
+
+
+def start_together(out):
+    """Decode nothing until every rank has claimed a source, so that none is left without."""
+    folder = Path(f"{out}.arrived")
+    folder.mkdir(exist_ok=True)
+
+    def meet():
+        (folder / os.environ["RANK"]).touch()
+        while len(list(folder.iterdir())) < int(os.environ["WORLD_SIZE"]):
+            time.sleep(0.01)
+
+    before_each_source(meet)
+
+
+def die_once(out):
+    """Die in the first attempt, once another rank has finished something."""
+
+    def die():
+        while not any(Path(out).glob("tmp/*/*/*.mp4")):
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        before_each_source(die)
+
+
+def dawdle(seconds):
+    before_each_source(lambda: time.sleep(float(seconds)))
+
+
+def be_impatient(seconds):
+    from latentprep.run import ranks
+
+    ranks.SILENCE_LIMIT_SECONDS = seconds
+
+
+def shorten_deadlines(seconds):
+    """Once the ranks have met, give the store and the pulse only this long."""
+    from latentprep.run import ranks
+
+    connect = ranks.connect
+
+    def connect_and_shorten():
+        store, *place = connect()
+        store.set_timeout(timedelta(seconds=seconds))
+        return store, *place
+
+    ranks.connect = connect_and_shorten
+    be_impatient(seconds)
+
+
+def hang_or_crash(probing):
+    """Make the decode workers fail on the files whose names say so."""
+    from latentprep.run import pixel_pass
+    from latentprep.run import probing as probing_module
+
+    if probing:
+        probing_module.probe_file = _probe_file
+    else:
+        pixel_pass.decode_source = _decode_source
+
+
+def _probe_file(task):
+    from latentprep.run.tasks import probe_file
+
+    _misbehave(task.path)
+    return probe_file(task)
+
+
+def _decode_source(task, threads):
+    from latentprep.run.tasks import decode_source
+
+    _misbehave(task.source.path)
+    return decode_source(task, threads)
+
+
+def _misbehave(path):
+    if path.stem == "hang":
+        path.with_suffix(".pid").write_text(str(os.getpid()))
+        sum(itertools.count())  # spins in C, deaf to signals, as a decoder would
+    if path.stem == "crash":
+        os.kill(os.getpid(), signal.SIGSEGV)
+
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parent.parent)
+    from latentprep.cli.main import main
+
+    rank, rig, argument, *flags = sys.argv[1:]
+    shorten_deadlines(5)
+    if os.environ["RANK"] == rank:
+        globals()[rig](argument)
+    start_together(flags[flags.index("--output_dir") + 1])
+    sys.exit(main(["prepare", *flags]))
