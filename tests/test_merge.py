@@ -155,6 +155,13 @@ class TestFanOut:
         assert all(dataset[n]["video"].equal(latents[n]) for n in range(3))
         assert "now becomes flat" in prepare(root).log
 
+    def test_new_text_keeps_the_layout_and_the_shard(self, many, prepare):
+        before = snapshot(prepare(many, "--fan_out --shard 0/2").folder)
+
+        after = snapshot(prepare(many, name="encode-text").folder)
+
+        assert after["data.jsonl"] == before["data.jsonl"]
+
     def test_it_is_recommended_but_never_chosen(self, root, prepare, monkeypatch):
         monkeypatch.setattr(coordinator, "FLAT_LIMIT", 2)
 

@@ -37,7 +37,13 @@ class Coordinator:
     def __init__(
         self, options: Options, dataset: VideoDataset, model: Model | None, folder: OutputFolder
     ) -> None:
+        self._old_info = folder.info()
+        if options.text_only:
+            options = _keeping_layout(options, self._old_info)
         self._options, self._model, self._folder = options, model, folder
+        self._fps = float(
+            dataset._catalog.settings_of(dataset._catalog.listing.items[0]).target_fps
+        )
         self._shard = options.shard and Shard.of(dataset._catalog.listing, *options.shard)
         if self._shard:
             self._shard.check_fits(folder)
@@ -46,7 +52,6 @@ class Coordinator:
         self._recall = Recall(folder.memo, trust=not options.regenerate_cache)
         self._catalog.look_up = self._recall.probe_of
         self._guard = ShrinkGuard(options, self._catalog.listing, folder.rows())
-        self._old_info = folder.info()
         if model and options.text_only and self._old_info.get("latents"):
             family = self._old_info["model"]["family"]
             if family != model.family.name:
@@ -201,6 +206,7 @@ class Coordinator:
         absent = dict.fromkeys(("model", "text", "latents"))
         info = {
             "num_samples": None,  # counted as the rows are written
+            "fps": self._fps,
             "fan_out": self._options.fan_out,
             "shard": self._shard and self._shard.describe(),
             **(self._model.describe(self._folder.memo) if self._model else absent),
@@ -211,5 +217,12 @@ class Coordinator:
         if self._options.text_only and self._old_info.get("latents"):
             # The latents are still those of the last full run.
             info["text_options"] = info["options"]
-            info |= {name: self._old_info[name] for name in ("model", "latents", "options")}
+            info |= {name: self._old_info[name] for name in ("fps", "model", "latents", "options")}
         return info
+
+
+def _keeping_layout(options: Options, info: Row) -> Options:
+    """New text leaves a folder's subfolders and its share of the inputs as they are."""
+    shard = info.get("shard") and (info["shard"]["index"], info["shard"]["count"])
+    fan_out = options.fan_out or info.get("fan_out", False)
+    return replace(options, shard=options.shard or shard, fan_out=fan_out)

@@ -8,8 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from latentprep import __version__
 from latentprep.errors import RunError, UsageError
 from latentprep.marker import EMPTY_CAPTION_LINE, GENERATOR, INFO_FILE, is_output_folder
@@ -23,6 +21,7 @@ from latentprep.store.files import (
     write_atomically,
 )
 from latentprep.store.index import INDEX_FOLDER, Index
+from latentprep.store.lock import locked
 from latentprep.store.memo import Memo
 from latentprep.store.rows import Row, listed_path, named_files
 
@@ -65,30 +64,13 @@ class OutputFolder:
     @classmethod
     @contextmanager
     def open(cls, root: Path) -> Iterator["OutputFolder"]:
-        lock = filelock.FileLock(root / INDEX_FOLDER / "lock", timeout=0)
-        try:
-            _check_is_ours(root)
-            (root / INDEX_FOLDER).mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout as error:
-            # Only where the file system has no flock can a lock outlive its job.
-            is_soft = isinstance(lock, filelock.SoftFileLock)
-            raise RunError(
-                f"{root}: another job is writing here. Wait for it, or use another --output_dir."
-                + (f" If that job is dead, delete {lock.lock_file}." if is_soft else "")
-            ) from error
-        except OSError as error:
-            raise RunError(
-                f"{root}: cannot be written to ({error.strerror}). Use another --output_dir."
-            ) from error
-        try:
+        _check_is_ours(root)
+        with locked(root, root / INDEX_FOLDER / "lock", "--output_dir"):
             folder = cls(root)
             if not (root / INFO_FILE).exists():  # marks an unfinished folder as ours
                 write_atomically(root / INFO_FILE, _info_bytes({}))
             folder.index.collect_staged()
             yield folder
-        finally:
-            lock.release()
 
     def rows(self) -> Iterator[Row]:
         for row in read_json_lines(self.root / MANIFEST_FILE):
