@@ -37,16 +37,16 @@ def cost_of(work: Callable[[], object], repeats: int = 3) -> Cost:
 
 
 def _measure(work: Callable[[], object], repeats: int) -> Cost:
-    idle = _status_megabytes("VmRSS")
+    idle = status_megabytes("VmRSS")
     seconds = []
     for _ in range(repeats):
         start = time.process_time()
         work()
         seconds.append(time.process_time() - start)
-    return Cost(min(seconds), _status_megabytes("VmHWM") - idle)
+    return Cost(min(seconds), status_megabytes("VmHWM") - idle)
 
 
-def _status_megabytes(name: str) -> float:
+def status_megabytes(name: str) -> float:
     # Not getrusage, whose peak is inherited from the parent.
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(fields[name].split()[0]) * 1024 / 1e6

@@ -1,0 +1,70 @@
+"""A rank of the main job with trivial encoders: python -m benchmarks.trivial MODE FLAG...
+
+`real` replaces only the two networks. `hollow` also replaces what ranks do with each file: probes
+and pixels are made up, every tensor file is empty, and nothing waits for the disk. The last line
+printed is the rank's wall time, CPU time and peak memory, as JSON.
+"""
+
+import hashlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from benchmarks.measure import status_megabytes
+from latentprep.cli.main import main
+from latentprep.hashing import stamp_of
+from latentprep.media.info import MediaInfo, Source
+from latentprep.run import job  # noqa: F401 - imported before the clock starts
+
+_INFO = MediaInfo(kind="video", size_hw=(1080, 1920), num_frames=200, fps=Fraction(30))
+
+
+def _constant(**result: torch.Tensor) -> Callable[..., Any]:
+    """Stand in for a network's `load`."""
+    return lambda *_: lambda batch, *_: [result] * len(batch)
+
+
+def _probe(path: Path) -> Source:
+    sha256 = hashlib.sha256(bytes(path)).hexdigest()
+    return Source(path=path, stamp=stamp_of(path), sha256=sha256, info=_INFO)
+
+
+def _read_clips(_source: Source, clips: Sequence[Any], *_: object) -> Iterator[Any]:
+    return enumerate(np.zeros((*clip.shape, 3), np.uint8) for clip in clips)
+
+
+_REAL: dict[str, object] = {
+    "latentprep.models.pixels.Vae.load": _constant(moments=torch.zeros(32, 1, 2, 2)),
+    "latentprep.models.text.TextEncoder.load": _constant(
+        sequence=torch.zeros(8, 8), num_tokens=torch.tensor(8)
+    ),
+}
+_HOLLOW = _REAL | {
+    "latentprep.run.tasks.try_probe": _probe,
+    "latentprep.run.tasks.read_clips": _read_clips,
+    "latentprep.run.pixel_pass.mp4_bytes": lambda *_: b"",
+    "latentprep.run.pixel_pass.tensor_bytes": lambda _: b"",
+    "latentprep.run.text_pass.tensor_bytes": lambda _: b"",
+    "os.fsync": lambda _: None,
+}
+
+if __name__ == "__main__":
+    mode, *flags = sys.argv[1:]
+    with ExitStack() as patches:
+        for name, stand_in in {"real": _REAL, "hollow": _HOLLOW}[mode].items():
+            patches.enter_context(patch(name, stand_in))
+        wall, cpu = time.perf_counter(), time.process_time()
+        status = main(["prepare", *flags])
+    cost = time.perf_counter() - wall, time.process_time() - cpu, status_megabytes("VmHWM")
+    print(json.dumps(cost), flush=True)
+    os._exit(status)  # freeing a million items takes seconds
