@@ -37,6 +37,10 @@ class TextEncoder:
         settings = asdict(self.recipe), self.max_tokens, self.dtype, self.fp8
         return digest(self.tokenizer.identity, self.weights.identity, *settings)
 
+    @property
+    def _stops_early(self) -> bool:
+        return self.recipe.layer not in (None, -1) and not self.recipe.pooled
+
     def count_stored_rows(self, prompts: Sequence[Prompt]) -> list[int]:
         """Return each sequence's length, without loading the network."""
         if self.recipe.padding == "stored":
@@ -54,6 +58,8 @@ class TextEncoder:
         # A vision-language model's vision tower and vocabulary head go unused.
         network = getattr(getattr(network, "model", None), "language_model", network)
         network.config.use_cache = False
+        if self.recipe.layer and self._stops_early:
+            _cut_after(network, self.recipe.layer)
         if self.fp8:
             hold_in_fp8(network)
         network.to(device)
@@ -71,14 +77,14 @@ class TextEncoder:
         for number, ids in enumerate(rows):
             ids_BS[number, : len(ids)], mask_BS[number, : len(ids)] = torch.tensor(ids), 1
 
+        is_last = recipe.layer in (None, -1) or self._stops_early
         outputs = network(
             input_ids=ids_BS.to(device),
             attention_mask=mask_BS.to(device) if recipe.masked else None,
-            output_hidden_states=recipe.layer not in (None, -1),
+            output_hidden_states=not is_last,
         )
         results: list[Encoded] = [{"num_tokens": torch.tensor(count)} for count in counts]
         if recipe.layer is not None:
-            is_last = recipe.layer == -1
             hidden_BSD = (
                 outputs.last_hidden_state if is_last else outputs.hidden_states[recipe.layer]
             )
@@ -119,3 +125,11 @@ class TextEncoder:
                 return tokenizer_class.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # each file format has its own
             raise RunError(f"{folder}: its tokenizer cannot be loaded ({error}).") from error
+
+
+def _cut_after(network: Any, layer: int) -> None:
+    """Make `hidden_states[layer]` the network's last state. It is taken before the final norm."""
+    body = getattr(network, "text_model", network)  # CLIP's, before transformers 5
+    del getattr(body, "encoder", body).layers[layer + 1 :]
+    final_norm = "final_layer_norm" if hasattr(body, "final_layer_norm") else "norm"
+    setattr(body, final_norm, torch.nn.Identity())
