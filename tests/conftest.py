@@ -1,3 +1,4 @@
+import os
 import shutil
 from collections import Counter
 
@@ -9,11 +10,21 @@ from transformers import AutoTokenizer, T5Config, T5EncoderModel
 
 from latentprep.cli.main import main
 from latentprep.media import container, pictures
+from latentprep.models.pixels import LoadedVae
 from latentprep.models.weights import StoredWeights
 from tests.jobs import SMALL_BUCKETS, Run, words, write_dataset
 
+FALLBACK = "The fast encoder failed"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Fail any job that falls back to the stock encoder, in this process or in a child."""
+    rule = f"error:{FALLBACK}"
+    config.addinivalue_line("filterwarnings", rule)
+    os.environ["PYTHONWARNINGS"] = ",".join(filter(None, [os.getenv("PYTHONWARNINGS"), rule]))
 
 
 @pytest.fixture(scope="session")
@@ -68,7 +79,9 @@ def prepare(checkpoint, tmp_path, capsys):
             status = main(words([*arguments, *flags]))
         except SystemExit as exit_:
             status = exit_.code
-        return Run(status, "".join(capsys.readouterr()), out)
+        log = "".join(capsys.readouterr())
+        assert f"RuntimeWarning: {FALLBACK}" not in log, log
+        return Run(status, log, out)
 
     return run
 
@@ -93,7 +106,7 @@ def work(monkeypatch):
         monkeypatch.setattr(owner, method, counting)
 
     monkeypatch.setattr(StoredWeights, "load", counting_load)
-    count(AutoencoderKLCogVideoX, "_encode", "latents", lambda _, pixels: len(pixels))
+    count(LoadedVae, "start", "latents", lambda _, clips, *lengths: len(clips) * len(lengths))
     count(T5EncoderModel, "forward", "captions", lambda _, input_ids, **__: len(input_ids))
     count(container, "_main_stream", "opened", lambda _: 1)
     count(pictures, "_open", "opened", lambda _: 1)

@@ -2,11 +2,10 @@ import shutil
 
 import huggingface_hub
 import numpy as np
-import pytest
 import torch
 
 from latentprep.models.checkpoint import Checkpoint, model_files, tokenizer_files
-from latentprep.models.pixels import to_device
+from latentprep.models.devices import Copier
 from tests import stock
 from tests.cards import noise
 from tests.jobs import relative_error
@@ -82,17 +81,7 @@ def test_another_family_is_refused(root, prepare, own_checkpoint):
 
 
 def test_pixels_reach_the_device_channels_last():
-    pixels = to_device([noise(0), noise(1)], torch.device("cpu"))
+    pixels = Copier(torch.device("cpu")).upload([noise(0), noise(1)])
 
     assert pixels.is_contiguous(memory_format=torch.channels_last_3d)
     np.testing.assert_allclose(pixels[1].permute(1, 2, 3, 0), noise(1) / 127.5 - 1, atol=1e-6)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda(root, prepare, checkpoint, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-    run = prepare(root, "--device cuda --batch_size 2")
-
-    for number, row in enumerate(run.rows):
-        assert relative_error(run.load(row), stock.moments(checkpoint, noise(number))) < 1e-4

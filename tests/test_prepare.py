@@ -200,7 +200,8 @@ def test_clips_of_one_shape_share_a_vae_call(tmp_path, prepare, monkeypatch):
     monkeypatch.setattr(stock.AutoencoderKLCogVideoX, "_encode", recording)
     prepare(tmp_path / "data", "--batch_size 3")
 
-    assert calls == [(3, 9, "Identity"), (3, 17, "Identity")]
+    batches = [call for call in calls if call[0] > 1]  # the self-check's are of one clip
+    assert batches == [(3, 9, "Identity"), (3, 17, "Identity")]
 
 
 def test_equal_stems_and_repeated_lines_give_separate_rows(tmp_path, prepare, work):

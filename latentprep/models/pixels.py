@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 
 from latentprep.hashing import digest
 from latentprep.models.checkpoint import Part
+from latentprep.models.devices import Copier, Pixels, kernel_flags
+from latentprep.models.fast.check import find_fast_encoder, proven
+from latentprep.models.fast.encoder import Encoder, FastEncoder
 from latentprep.models.request import DtypeName
 from latentprep.models.weights import Weights, quiet
 
-Pixels = NDArray[np.uint8]  # sRGB, [F, H, W, 3]
-Encode = Callable[..., list[dict[str, torch.Tensor]]]  # on the CPU, for each member of a batch
+Results = list[dict[str, torch.Tensor]]  # on the CPU, in the order of the batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,13 +24,17 @@ class Vae:
     dtype: DtypeName
     tiling: bool
     slicing: bool
+    stock: bool = False  # diffusers' own encoder
+    compile: bool = False
+    tf32: bool = False  # only ever on CUDA, in float32
 
     @property
     def identity(self) -> str:
         """Changes whenever the same pixels would give another latent."""
-        return digest(self.class_name, self.weights.identity, self.dtype, self.tiling)
+        precision = "tf32" if self.tf32 else self.dtype
+        return digest(self.class_name, self.weights.identity, precision, self.tiling)
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> Encode:
+    def load(self, device: torch.device, dtype: torch.dtype) -> "LoadedVae":
         import diffusers
 
         vae = self.weights.load(getattr(diffusers, self.class_name), dtype)
@@ -38,28 +42,41 @@ class Vae:
         vae.to(device)
         if self.tiling:
             vae.enable_tiling()
-        if self.slicing:
-            vae.enable_slicing()
-        is_cuda, is_2d = device.type == "cuda", self.class_name == "AutoencoderKL"
-        layouts = {4: torch.channels_last, 5: torch.channels_last_3d} if is_cuda else {}
-        for module in vae.modules():
-            if is_cuda and isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d):
-                module.to(memory_format=layouts[module.weight.ndim])
+        fast = None if self.stock else find_fast_encoder(vae)
+        if fast or device.type == "cuda":
+            use_channels_last(vae)
+        encoder = proven(fast, vae, device, dtype, self.compile) if fast else Encoder(vae)
+        return LoadedVae(self, encoder, device, dtype)
 
-        @torch.inference_mode()
-        def encode(clips: Sequence[Pixels], num_frames: int) -> list[dict[str, torch.Tensor]]:
-            """Return raw `moments`, [2C, f, h, w]. Mid grey fills each clip up to `num_frames`."""
-            pixels = to_device(clips, device).to(dtype)
-            if lacking := num_frames - pixels.shape[2]:
-                pixels = torch.nn.functional.pad(pixels, (0, 0, 0, 0, 0, lacking))
-            pixels = pixels[:, :, 0] if is_2d else pixels
-            pixels = pixels.contiguous(
-                memory_format=layouts.get(pixels.ndim, torch.contiguous_format)
-            )
-            moments = vae.encode(pixels).latent_dist.parameters.cpu()
-            return [{"moments": one} for one in (moments[:, :, None] if is_2d else moments)]
 
-        return encode
+class LoadedVae:
+    def __init__(
+        self, vae: Vae, encoder: Encoder, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._vae, self.encoder, self._device, self._dtype = vae, encoder, device, dtype
+        self._copier = Copier(device)
+
+    def __call__(self, clips: Sequence[Pixels], *lengths: int) -> Results:
+        """Return raw `moments`, [2C, f, h, w], for each clip at each length in turn.
+
+        A length takes a clip's first frames, and mid grey where the clip has no more.
+        """
+        return self.start(clips, *lengths)()
+
+    @torch.inference_mode()
+    def start(self, clips: Sequence[Pixels], *lengths: int) -> Callable[[], Results]:
+        """Queue a call on the device, and return what waits for its results."""
+        pixels = self._copier.upload(clips).to(self._dtype)
+        if lacking := max(0, max(lengths) - pixels.shape[2]):
+            pixels = torch.nn.functional.pad(pixels, (0, 0, 0, 0, 0, lacking))
+        is_fast = isinstance(self.encoder, FastEncoder)
+        if not is_fast and self._device.type != "cuda":
+            pixels = pixels.contiguous()
+        with kernel_flags(self._device, tf32=self._vae.tf32, autotune=is_fast):
+            slices = pixels.split(1) if self._vae.slicing else [pixels]
+            moments = [self.encoder.encode_lengths(part, lengths) for part in slices]
+        wait = self._copier.download([torch.cat(parts) for parts in zip(*moments, strict=True)])
+        return lambda: [{"moments": one} for clip in zip(*wait(), strict=True) for one in clip]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +90,9 @@ class ImageEncoder:
     def identity(self) -> str:
         return digest("clip vision", self.processor.identity, self.weights.identity, self.dtype)
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> Encode:
+    def load(
+        self, device: torch.device, dtype: torch.dtype
+    ) -> Callable[[Sequence[Pixels]], Results]:
         import transformers
 
         with quiet():
@@ -81,7 +100,7 @@ class ImageEncoder:
         network = self.weights.load(transformers.CLIPVisionModel, dtype).to(device)
 
         @torch.inference_mode()
-        def encode(clips: Sequence[Pixels]) -> list[dict[str, torch.Tensor]]:
+        def encode(clips: Sequence[Pixels]) -> Results:
             """Return the `features` of each first frame, [tokens, width]."""
             images = [Image.fromarray(pixels_FHWC[0]) for pixels_FHWC in clips]
             pixels_BCHW = processor(images=images, return_tensors="pt").pixel_values
@@ -91,10 +110,8 @@ class ImageEncoder:
         return encode
 
 
-def to_device(clips: Sequence[Pixels], device: torch.device) -> torch.Tensor:
-    """Turn clips into float32 [B, 3, F, H, W] in [-1, 1]. They travel as uint8."""
-    shape = (len(clips), *clips[0].shape)
-    pixels_BFHWC = torch.empty(shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    np.stack(clips, out=pixels_BFHWC.numpy())
-    pixels_BFHWC = pixels_BFHWC.to(device, non_blocking=device.type == "cuda")
-    return pixels_BFHWC.permute(0, 4, 1, 2, 3).float().div_(127.5).sub_(1)
+def use_channels_last(network: torch.nn.Module) -> None:
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    for module in network.modules():
+        if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d):
+            module.to(memory_format=layouts[module.weight.ndim])

@@ -3,17 +3,27 @@
 import gc
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 
 from latentprep.errors import Reason, Rejected, RunError
+from latentprep.models.devices import is_out_of_memory
+from latentprep.models.pixels import LoadedVae
 from latentprep.models.request import DtypeName
 from latentprep.run.progress import Stopwatch
 
 logger = logging.getLogger(__name__)
 
 Result = dict[str, torch.Tensor]
+Outcomes = Callable[[], list[Result | Rejected]]
+
+
+class BatchTooLarge(RunError):
+    def __init__(self, shortage: str, advice: str) -> None:
+        super().__init__(f"{shortage}, {advice}")
+        self.shortage = shortage
 
 
 class Loadable(Protocol):
@@ -39,8 +49,25 @@ class Network:
 
     def __call__(self, *inputs: Any) -> list[Result | Rejected]:
         """Encode a batch. A member whose result is not finite gets a `Rejected` in its place."""
-        results = self._run(inputs)
-        if self._dtype != torch.float32 and not all(map(_is_finite, results)):
+        return self.start(*inputs)()
+
+    def start(self, *inputs: Any) -> Outcomes:
+        """Queue a batch on the device, and return what waits for its results."""
+        return partial(self._finish, inputs, self._dtype, self._launch(inputs))
+
+    def _finish(
+        self, inputs: tuple[Any, ...], dtype: torch.dtype, wait: Callable[[], list[Result]]
+    ) -> list[Result | Rejected]:
+        results = self._collect(wait)
+        if dtype != torch.float32 and not all(map(_is_finite, results)):
+            self._widen()
+            results = self._collect(self._launch(inputs))
+        fix = "Use bf16." if self._part.dtype == "float16" else "Check the model's weights."
+        problem = f"the {self._name} gives it a NaN or an infinity in {self._part.dtype}. {fix}"
+        return [r if _is_finite(r) else Rejected(problem, Reason.NON_FINITE) for r in results]
+
+    def _widen(self) -> None:
+        if self._dtype != torch.float32:  # an earlier batch may have done it
             logger.warning(
                 "The %s gave a NaN or an infinity in %s. That batch is redone in float32, which "
                 "this rank then keeps using.",
@@ -48,28 +75,30 @@ class Network:
             )
             self._free()  # both would not fit
             self._dtype = torch.float32
-            results = self._run(inputs)
-        fix = "Use bf16." if self._part.dtype == "float16" else "Check the model's weights."
-        problem = f"the {self._name} gives it a NaN or an infinity in {self._part.dtype}. {fix}"
-        return [r if _is_finite(r) else Rejected(problem, Reason.NON_FINITE) for r in results]
 
-    def _run(self, inputs: tuple[Any, ...]) -> list[Result]:
+    def _launch(self, inputs: tuple[Any, ...]) -> Callable[[], list[Result]]:
         try:
             if self._encode is None:
                 with self._stopwatch.time("loading models"):
                     self._encode = self._part.load(self._device, self._dtype)
             with self._stopwatch.time(self._name):
+                if isinstance(self._encode, LoadedVae):
+                    return self._encode.start(*inputs)
                 results = self._encode(*inputs)
-        except torch.cuda.OutOfMemoryError as error:
-            fix = (
-                "Lower --batch_size, or add --use_tiling"
-                if self._name == "VAE"
-                else "Add --fp8_llm"
-            )
-            raise RunError(
-                f"{self._device} has too little memory for the {self._name} in {self._dtype}, on a "
-                f"batch of {len(inputs[0])}. {fix}, or use --dtype bf16."
-            ) from error
+                return lambda: results
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            shortage = f"{self._device} has too little memory for the {self._name} in {self._dtype}"
+            fix = "Add --fp8_llm, or use" if self._name == "text encoder" else "Use"
+            if self._encode is None:
+                raise RunError(f"{shortage}. {fix} --dtype bf16.") from error
+            advice = f"on a batch of {len(inputs[0])}. {fix} --dtype bf16."
+            raise BatchTooLarge(shortage, advice) from error
+
+    def _collect(self, wait: Callable[[], list[Result]]) -> list[Result]:
+        with self._stopwatch.time(self._name):
+            results = wait()
         return [
             {
                 name: t.to(self._stored_dtype) if t.is_floating_point() else t

@@ -1,19 +1,18 @@
 """What every rank does with pixels: decode clips, encode them, and hand them to the writers."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from latentprep.errors import Rejected
 from latentprep.media.statistics import Statistics
 from latentprep.media.write import mp4_bytes, png_bytes
 from latentprep.models.model import Model
-from latentprep.models.pixels import Pixels
 from latentprep.models.tuning import Tuning
 from latentprep.plan.clip import Shape
+from latentprep.run.batching import BatchSizes, Feeder, batch_by_shape
 from latentprep.run.networks import Loadable, Network, Result
+from latentprep.run.prefixes import Prefixes, Work
 from latentprep.run.rank import Rank
 from latentprep.run.tasks import DecodedClip, SourceTask, decode_source
 from latentprep.run.writers import WriterPool, tensor_bytes
@@ -21,8 +20,6 @@ from latentprep.store.staging import Staging
 
 FIRST_FRAMES, CLIPS = "first frames", "clips"  # the task queues
 WORKLOAD = "workload"  # announced by the leader: how many clips of each shape the whole job has
-
-_MAX_OPEN_BATCHES = 8
 
 
 @dataclass
@@ -36,77 +33,77 @@ class PixelPass:
 
     def run(self, model: Model | None) -> dict[str, Rejected]:
         """Do this rank's share, and return why any keys were not made."""
+        ranks, workload = self.rank.ranks, self.rank.ranks.receive(WORKLOAD)
         if model and model.image_encoder:
-            self._work_through(FIRST_FRAMES, "image encoder", model.image_encoder)
-        self._work_through(CLIPS, "VAE", model.vae if model else None)
+            self._work_through(FIRST_FRAMES, "image encoder", model.image_encoder, workload)
+        compiles = self.tuning.compiles(self.rank.device.type, workload, ranks.world_size)
+        vae = replace(model.vae, compile=compiles) if model and model.vae else None
+        self._work_through(CLIPS, "VAE", vae, workload)
         return self._failures
 
-    def _work_through(self, queue: str, name: str, part: Loadable | None) -> None:
+    def _work_through(
+        self, queue: str, name: str, part: Loadable | None, shapes: Iterable[Shape]
+    ) -> None:
         rank = self.rank
+        sizes = BatchSizes(self.tuning.batch_size, rank.device)
         pool = rank.decoders(
             partial(decode_source, threads=rank.cores.decode_threads),
             queue,
-            capacity=self.tuning.batch_size,
+            capacity=min(map(sizes.of, shapes), default=1),
             check=self.writers.check,
         )
-        network = Network(name, part, rank.device, rank.stopwatch) if part else None
-        with network or nullcontext(), pool as results:
-            clips = self._accepted(queue, rank.stopwatch.time_waits("waiting for frames", results))
-            for batch in _batch_by_shape(clips, self.tuning.batch_size):
-                self._encode_batch(batch, network)
-                rank.ranks.add(queue, len(batch))
+        with pool as results:
+            works = self._works(queue, rank.stopwatch.time_waits("waiting for frames", results))
+            if part is None:
+                for work in works:
+                    raise AssertionError(f"{work.source} needs the {name}, but there is none.")
+                return
+            with Network(name, part, rank.device, rank.stopwatch) as network:
+                feeder = Feeder(network, sizes, partial(self._save_results, queue))
+                feeder.run(batch_by_shape(works, sizes), overlap=rank.device.type == "cuda")
 
-    def _accepted(
+    def _works(
         self, queue: str, results: Iterable[tuple[SourceTask, DecodedClip | Rejected]]
-    ) -> Iterator[DecodedClip]:
-        awaited: dict[int, set[int]] = {}  # positions, for each task under way
+    ) -> Iterator[Work]:
+        """Save what needs no network, and yield the rest."""
+        under_way: dict[int, tuple[set[int], Prefixes]] = {}  # with the positions still to come
         for task, result in results:
-            if id(task) not in awaited:
-                awaited[id(task)] = set(range(len(task.jobs)))
-            positions = awaited[id(task)]
+            if id(task) not in under_way:
+                under_way[id(task)] = set(range(len(task.jobs))), Prefixes(task)
+            positions, prefixes = under_way[id(task)]
             if isinstance(result, Rejected):
                 files = (file for position in positions for file in task.jobs[position].files)
                 self._failures.update((file.key, result) for file in files)
                 self.rank.ranks.add(queue, len(positions))
                 positions.clear()
+                yield from prefixes.abandon()
             else:
                 positions.remove(result.position)
-                yield result
+                self._save_media(queue, result)
+                yield from _first_frames(task, result)
+                yield from prefixes.add(result)
             if not positions:
-                del awaited[id(task)]
+                del under_way[id(task)]
 
-    def _encode_batch(self, batch: list[DecodedClip], network: Network | None) -> None:
-        # Each call's pixels by key, under what its members share: their frames, and the arguments.
-        calls: defaultdict[tuple[int, tuple[int, ...]], dict[str, Pixels]] = defaultdict(dict)
-        for decoded in batch:
-            pixels_FHWC = decoded.pixels_FHWC
-            for file in decoded.job.files:
-                if file.kind in ("video_latent", "video", "image"):
-                    self._statistics[file.key] = decoded.statistics
-                match file.kind:
-                    case "video":
-                        self._save(
-                            file.key, ".mp4", partial(mp4_bytes, pixels_FHWC, decoded.job.video_fps)
-                        )
-                    case "image":
-                        self._save(file.key, ".png", partial(png_bytes, pixels_FHWC[0]))
-                    case "video_latent":
-                        calls[len(pixels_FHWC), (file.num_frames,)][file.key] = pixels_FHWC
-                    case "image_latent":
-                        calls[1, (file.num_frames,)][file.key] = pixels_FHWC[:1]
-                    case "image_embed":
-                        calls[1, ()][file.key] = pixels_FHWC[:1]
-        for (_, arguments), pixels_by_key in calls.items():
-            assert network
-            results = network(list(pixels_by_key.values()), *arguments)
-            for key, result in zip(pixels_by_key, results, strict=True):
-                self._save_result(key, result)
+    def _save_media(self, queue: str, decoded: DecodedClip) -> None:
+        job, pixels_FHWC = decoded.job, decoded.pixels_FHWC
+        for file in job.files:
+            if file.kind in ("video_latent", "video", "image"):
+                self._statistics[file.key] = decoded.statistics
+            if file.kind == "video":
+                self._save(file.key, ".mp4", partial(mp4_bytes, pixels_FHWC, job.video_fps))
+            elif file.kind == "image":
+                self._save(file.key, ".png", partial(png_bytes, pixels_FHWC[0]))
+        if all(file.kind in ("video", "image") for file in job.files):
+            self.rank.ranks.add(queue, 1)
 
-    def _save_result(self, key: str, result: Result | Rejected) -> None:
-        if isinstance(result, Rejected):
-            self._failures[key] = result
-        else:
-            self._save(key, ".pt", partial(tensor_bytes, *result.values()))
+    def _save_results(self, queue: str, work: Work, results: list[Result | Rejected]) -> None:
+        for key, result in zip(work.keys, results, strict=True):
+            if isinstance(result, Rejected):
+                self._failures[key] = result
+            else:
+                self._save(key, ".pt", partial(tensor_bytes, *result.values()))
+        self.rank.ranks.add(queue, work.num_jobs)
 
     def _save(self, key: str, suffix: str, serialise: Callable[[], bytes]) -> None:
         statistics = self._statistics.pop(key, None)
@@ -115,14 +112,8 @@ class PixelPass:
         )
 
 
-def _batch_by_shape(clips: Iterable[DecodedClip], batch_size: int) -> Iterator[list[DecodedClip]]:
-    """Clips come in bucket order, but workers finish out of turn, so a few batches stay open."""
-    batches: dict[Shape, list[DecodedClip]] = {}
-    for clip in clips:
-        shape = clip.job.clip.shape
-        batches.setdefault(shape, []).append(clip)
-        if len(batches[shape]) == batch_size:
-            yield batches.pop(shape)
-        elif len(batches) > _MAX_OPEN_BATCHES:
-            yield batches.pop(next(iter(batches)))
-    yield from batches.values()
+def _first_frames(task: SourceTask, decoded: DecodedClip) -> Iterator[Work]:
+    for file in decoded.job.files:
+        if file.kind == "image_embed":
+            pixels_FHWC = decoded.pixels_FHWC[:1]
+            yield Work(source=str(task), pixels_FHWC=pixels_FHWC, keys=(file.key,), num_jobs=1)

@@ -1,0 +1,76 @@
+"""What differs between devices: copies, kernel settings, and running out of memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Pixels = NDArray[np.uint8]  # sRGB, [F, H, W, 3]
+
+_OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
+
+
+class Copier:
+    """Moves batches to a device and results back. On CUDA each way has a stream of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._streams = [torch.cuda.Stream(device) for _ in range(2 * (device.type == "cuda"))]
+
+    def upload(self, clips: Sequence[Pixels]) -> Tensor:
+        """Turn clips into float32 [B, 3, F, H, W] in [-1, 1]. They travel as uint8."""
+        shape = (len(clips), *clips[0].shape)
+        staged = torch.empty(shape, dtype=torch.uint8, pin_memory=bool(self._streams))
+        np.stack(clips, out=staged.numpy())
+        if self._streams:
+            stream, compute = self._streams[0], torch.cuda.current_stream(self._device)
+            with torch.cuda.stream(stream):
+                pixels_BFHWC = staged.to(self._device, non_blocking=True)
+            compute.wait_stream(stream)
+            pixels_BFHWC.record_stream(compute)
+        else:
+            pixels_BFHWC = staged.to(self._device)
+        return pixels_BFHWC.permute(0, 4, 1, 2, 3).float().div_(127.5).sub_(1)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        """Queue copies to the CPU, and return what waits for them."""
+        if not self._streams:
+            return lambda: [tensor.cpu() for tensor in tensors]
+        stream = self._streams[1]
+        stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(stream):
+            copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        for tensor in tensors:
+            tensor.record_stream(stream)
+        arrival = stream.record_event()
+
+        def wait() -> list[Tensor]:
+            arrival.synchronize()
+            return copies
+
+        return wait
+
+
+@contextmanager
+def kernel_flags(device: torch.device, *, tf32: bool, autotune: bool) -> Iterator[None]:
+    """TF32 is for convolutions alone, as it is by default in torch."""
+    if device.type != "cuda":
+        yield
+        return
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, cudnn.benchmark, matmul.allow_tf32
+    cudnn.allow_tf32, cudnn.benchmark, matmul.allow_tf32 = tf32, autotune, False
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, cudnn.benchmark, matmul.allow_tf32 = before
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+        return True
+    # On the CPU and on Apple's GPUs, torch has no class for it.
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)

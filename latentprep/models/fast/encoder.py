@@ -1,0 +1,59 @@
+"""What every VAE encoder offers, and the stock one."""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+from torch import Tensor
+
+from latentprep.models.fast.layers import Kernels
+
+
+class Encoder:
+    """diffusers' own `encode`. A fast encoder must give the same."""
+
+    temporal_stride = 1
+
+    def __init__(self, vae: Any) -> None:
+        self._vae = vae
+
+    def encode(self, pixels_BCTHW: Tensor) -> Tensor:
+        """Map RGB in [-1, 1] to the raw mean and log-variance, [B, 2C, f, h, w]."""
+        is_2d = type(self._vae).__name__ == "AutoencoderKL"
+        output = self._vae.encode(pixels_BCTHW[:, :, 0] if is_2d else pixels_BCTHW)
+        moments: Tensor = output.latent_dist.parameters
+        return moments[:, :, None] if is_2d else moments
+
+    def is_prefix(self, short: int, long: int) -> bool:
+        """Say whether a clip's first `short` frames give the first latents of its first `long`."""
+        return False
+
+    def encode_lengths(self, pixels_BCTHW: Tensor, lengths: tuple[int, ...]) -> list[Tensor]:
+        """Return the moments of the first n frames, for each n."""
+        made: dict[int, Tensor] = {}
+        for length in sorted(set(lengths), reverse=True):
+            if longer := next((n for n in made if self.is_prefix(length, n)), None):
+                made[length] = made[longer][:, :, : (length - 1) // self.temporal_stride + 1]
+            else:
+                made[length] = self.encode(pixels_BCTHW[:, :, :length])
+        return [made[length] for length in lengths]
+
+
+class FastEncoder(Encoder):
+    # For the self-check: lengths that reach every path, and a small frame.
+    probe_lengths: tuple[int, ...] = (1,)
+    probe_hw = (32, 48)
+
+    def __init__(self, vae: Any, kernels: Kernels, network: Callable[..., Any]) -> None:
+        """`network` is the encoder's `forward`, in a shallow copy that diffusers still tiles."""
+        super().__init__(copy(vae))
+        encoder = vars(self._vae)["encoder"] = copy(vae.encoder)
+        encoder.forward = network
+        self._kernels = kernels
+
+    def encode_lengths(self, pixels_BCTHW: Tensor, lengths: tuple[int, ...]) -> list[Tensor]:
+        try:
+            return super().encode_lengths(pixels_BCTHW, lengths)
+        except BaseException:
+            self._kernels.release()  # memory may be short
+            raise

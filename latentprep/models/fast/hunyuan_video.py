@@ -1,0 +1,74 @@
+"""HunyuanVideo's encoder. GroupNorm spans a window of frames, so the windows are diffusers'."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from latentprep.models.fast.encoder import FastEncoder
+from latentprep.models.fast.layers import (
+    Conv,
+    Kernels,
+    Layer,
+    Residual,
+    attention,
+    chain,
+    first_and_rest,
+    joined,
+)
+from latentprep.models.fast.norms import group_norm
+from latentprep.models.fast.windows import Border
+
+
+class HunyuanVideo(FastEncoder):
+    probe_lengths = (1, 17, 21)
+    probe_hw = (16, 32)
+
+    def __init__(self, vae: Any, kernels: Kernels) -> None:
+        super().__init__(vae, kernels, self._encode_window)
+        self._vae.use_framewise_encoding = False
+        self.temporal_stride = vae.temporal_compression_ratio
+        self._window: int = vae.tile_sample_min_num_frames + 1
+        self._step: int = vae.tile_sample_stride_num_frames
+        self._network = chain(_layers(vae.encoder, kernels))
+
+    def is_prefix(self, short: int, long: int) -> bool:
+        return short >= self._window and (short - self._window) % self._step == 0
+
+    def encode(self, pixels_BCTHW: Tensor) -> Tensor:
+        # Where two windows overlap, diffusers' blend gives the earlier all the weight. So a last
+        # window that lies within the overlap adds nothing.
+        overlap = self._window - self._step
+        repeated = (overlap - 1) // self.temporal_stride + 1
+        latents = []
+        for start in range(0, max(1, pixels_BCTHW.shape[2] - overlap), self._step):
+            moments = super().encode(pixels_BCTHW[:, :, start : start + self._window])
+            latents.append(moments[:, :, repeated:] if start else moments)
+        return torch.cat(latents, 2)
+
+    def _encode_window(self, window_BCTHW: Tensor) -> Tensor:
+        return joined(self._network(first_and_rest(window_BCTHW.movedim(1, 4)), None)).movedim(4, 1)
+
+
+def _layers(encoder: Any, kernels: Kernels) -> Iterator[Layer]:
+    def conv(module: Any, norm: nn.GroupNorm | None = None) -> Conv:
+        margin = module.conv.kernel_size[1] // 2
+        border = Border(margin, margin, "replicate")
+        return Conv(module.conv, kernels, group_norm(norm) if norm else None, border=border)
+
+    def residual(resnet: Any) -> Residual:
+        shortcut = resnet.conv_shortcut and conv(resnet.conv_shortcut)
+        return Residual(
+            conv(resnet.conv1, resnet.norm1), conv(resnet.conv2, resnet.norm2), shortcut
+        )
+
+    yield conv(encoder.conv_in)
+    for block in encoder.down_blocks:
+        yield from map(residual, block.resnets)
+        yield from (conv(downsampler.conv) for downsampler in block.downsamplers or ())
+    first, second = encoder.mid_block.resnets
+    yield residual(first)
+    yield from map(attention, filter(None, encoder.mid_block.attentions))
+    yield residual(second)
+    yield conv(encoder.conv_out, encoder.conv_norm_out)

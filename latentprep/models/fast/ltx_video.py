@@ -1,0 +1,84 @@
+"""LTX-Video's encoder, 0.9.0 to 0.9.7."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentprep.models.fast.encoder import FastEncoder
+from latentprep.models.fast.layers import (
+    Conv,
+    Kernels,
+    Layer,
+    Past,
+    Pieces,
+    Residual,
+    chain,
+    first_and_rest,
+    joined,
+)
+from latentprep.models.fast.norms import rms_norm
+
+
+class LtxVideo(FastEncoder):
+    probe_lengths = (1, 9)
+    probe_hw = (32, 64)
+
+    def __init__(self, vae: Any, kernels: Kernels) -> None:
+        super().__init__(vae, kernels, self._encode_clip)
+        self.temporal_stride = vae.temporal_compression_ratio
+        self._patch: int = vae.encoder.patch_size
+        self._network = chain(_layers(vae.encoder, kernels))
+
+    def is_prefix(self, short: int, long: int) -> bool:
+        return True
+
+    def _encode_clip(self, pixels_BCTHW: Tensor) -> Tensor:
+        size = self._patch
+        x = pixels_BCTHW.movedim(1, 4).unfold(3, size, size).unfold(2, size, size).flatten(4)
+        out = joined(self._network(first_and_rest(x), None))
+        # One log-variance serves every channel.
+        others = out[..., -1:].expand(-1, -1, -1, -1, out.shape[4] - 2)
+        return torch.cat([out, others], 4).movedim(4, 1)
+
+
+def _layers(encoder: Any, kernels: Kernels) -> Iterator[Layer]:
+    yield Conv(encoder.conv_in.conv, kernels)
+    for block in (*encoder.down_blocks, encoder.mid_block):
+        yield from (_residual(resnet, kernels) for resnet in block.resnets)
+        for module in getattr(block, "downsamplers", None) or ():
+            if hasattr(module, "group_size"):
+                yield partial(_fold_into_channels, module, Conv(module.conv.conv, kernels))
+            else:
+                yield Conv(module.conv, kernels)
+        if getattr(block, "conv_out", None):
+            yield _residual(block.conv_out, kernels)
+    yield Conv(encoder.conv_out.conv, kernels, rms_norm(None, encoder.norm_out.eps))
+
+
+def _residual(resnet: Any, kernels: Kernels) -> Residual:
+    def layer_norm(pieces: Pieces, _past: Past) -> Pieces:
+        return list(map(resnet.norm3, pieces))
+
+    return Residual(
+        Conv(resnet.conv1.conv, kernels, rms_norm(resnet.norm1.weight, resnet.norm1.eps)),
+        Conv(resnet.conv2.conv, kernels, rms_norm(resnet.norm2.weight, resnet.norm2.eps)),
+        resnet.conv_shortcut and chain([layer_norm, Conv(resnet.conv_shortcut.conv, kernels)]),
+    )
+
+
+def _fold_into_channels(module: Any, conv: Conv, pieces: Pieces, past: Past) -> Pieces:
+    """The downsampler of 0.9.5. It repeats the first frame, whose convolution is done once here."""
+
+    def fold(x: Tensor) -> Tensor:
+        x = x.expand(-1, module.stride[0], -1, -1, -1) if x.shape[1] == 1 else x
+        for axis, step in enumerate(module.stride, 1):
+            x = x.unfold(axis, step, step)
+        return x.flatten(4)
+
+    return [
+        fold(x).unflatten(4, (-1, module.group_size)).mean(5).add_(fold(convolved))
+        for x, convolved in zip(pieces, conv(pieces, past), strict=True)
+    ]

@@ -1,0 +1,26 @@
+"""Working memory that an encoder's layers take turns to use."""
+
+from collections.abc import Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+
+
+class Scratch:
+    """On the CPU, faulting in a fresh tensor's pages takes six times as long as filling it."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Tensor] = {}
+
+    def take(self, name: str, shape: Sequence[int], like: Tensor) -> Tensor:
+        """Return an uninitialised tensor, which is the caller's until `name` is taken again."""
+        if not like.is_cpu:  # other devices' allocators reuse memory themselves
+            return like.new_empty(shape)
+        size = prod(shape)
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers[name] = torch.empty(size, dtype=like.dtype)
+        return self._buffers[name][:size].view(shape)
+
+    def release(self) -> None:
+        self._buffers.clear()

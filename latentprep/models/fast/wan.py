@@ -1,0 +1,128 @@
+"""The encoder of Wan 2.1, Wan 2.2 and Qwen-Image.
+
+No norm spans frames, so the result does not depend on the chunks. diffusers sends 4 frames through
+the whole network, and its deep layers see one at a time. Here every resolution sees 4 at a time.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from latentprep.models.fast.encoder import FastEncoder
+from latentprep.models.fast.layers import (
+    Conv,
+    Kernels,
+    Layer,
+    Past,
+    Pieces,
+    Residual,
+    chain,
+    channels_first,
+    joined,
+)
+from latentprep.models.fast.norms import Norm, rms_norm
+from latentprep.models.fast.windows import Border
+
+_PIECE_FRAMES = 4
+
+
+class Wan(FastEncoder):
+    temporal_stride = 4
+    probe_lengths: tuple[int, ...] = (1, 9)
+
+    def __init__(self, vae: Any, kernels: Kernels) -> None:
+        super().__init__(vae, kernels, self._encode_tile)
+        self._stages = list(_stages(vae.encoder, kernels))
+
+    def is_prefix(self, short: int, long: int) -> bool:
+        return True
+
+    def encode(self, pixels_BCTHW: Tensor) -> Tensor:
+        if self._vae.use_tiling:
+            return super().encode(pixels_BCTHW)
+        stride, patch = self.temporal_stride, self._vae.config.get("patch_size") or 1
+        x = pixels_BCTHW.movedim(1, 4)
+        end = (x.shape[1] - 1) // stride * stride + 1
+        chunks = [x[:, :1], *(x[:, 1:end].split(_PIECE_FRAMES * stride, 1) if end > 1 else ())]
+        past: Past = {} if end > 1 else None
+        latents = [self._encode_chunk(_patchify(chunk, patch), past) for chunk in chunks]
+        moments: Tensor = self._vae.quant_conv(joined(latents).movedim(4, 1))
+        return moments
+
+    def _encode_chunk(self, x_BTHWC: Tensor, past: Past) -> Tensor:
+        for stage in self._stages:
+            x_BTHWC = joined([stage([x], past)[0] for x in x_BTHWC.split(_PIECE_FRAMES, 1)])
+        return x_BTHWC
+
+    def _encode_tile(self, chunk_BCTHW: Tensor, feat_cache: list[Any], feat_idx: object) -> Tensor:
+        feat_cache[0] = feat_cache[0] or {}  # diffusers empties this list for each tile
+        return self._encode_chunk(chunk_BCTHW.movedim(1, 4), feat_cache[0]).movedim(4, 1)
+
+
+class QwenImage(Wan):
+    probe_lengths = (1,)
+
+
+def _stages(encoder: Any, kernels: Kernels) -> Iterator[Layer]:
+    """Yield the layers of each resolution as one."""
+    layers: list[Layer] = [Conv(encoder.conv_in, kernels, zeros_before=True)]
+    first, second = encoder.mid_block.resnets
+    for module in (*encoder.down_blocks, first, *encoder.mid_block.attentions, second):
+        layers.append(_layer(module, kernels))
+        if hasattr(module, "resample") or getattr(module, "downsampler", None):
+            yield chain(layers)
+            layers = []
+    yield chain(
+        [*layers, Conv(encoder.conv_out, kernels, _norm(encoder.norm_out), zeros_before=True)]
+    )
+
+
+def _layer(module: Any, kernels: Kernels) -> Layer:
+    conv = partial(Conv, kernels=kernels, zeros_before=True)
+    match type(module).__name__.removeprefix("Wan").removeprefix("QwenImage"):
+        case "ResidualBlock":
+            return Residual(
+                conv(module.conv1, norm=_norm(module.norm1)),
+                conv(module.conv2, norm=_norm(module.norm2)),
+                None
+                if isinstance(module.conv_shortcut, nn.Identity)
+                else conv(module.conv_shortcut),
+            )
+        case "AttentionBlock":
+            return channels_first(module)
+        case "Resample":
+            in_space = conv(module.resample[1], border=Border(0, 1))
+            if module.mode == "downsample2d":
+                return in_space
+            return chain([in_space, partial(_halve_time, conv(module.time_conv))])
+        case "ResidualDownBlock":
+            inner = filter(None, (*module.resnets, module.downsampler))
+            body = chain(_layer(part, kernels) for part in inner)
+            return partial(_with_shortcut, body, channels_first(module.avg_shortcut))
+    raise NotImplementedError(f"{type(module).__name__} is not a known layer")
+
+
+def _norm(module: Any) -> Norm:
+    return rms_norm(module.gamma.flatten(), epsilon=1e-24 / len(module.gamma))
+
+
+def _halve_time(conv: Conv, pieces: Pieces, past: Past) -> Pieces:
+    """The first frame goes by unchanged, and is the history of the next."""
+    if past is not None and conv in past:
+        return conv(pieces, past)
+    if past is not None:
+        past[conv] = pieces[0].clone()
+    return pieces
+
+
+def _with_shortcut(body: Layer, shortcut: Layer, pieces: Pieces, past: Past) -> Pieces:
+    averages = shortcut(pieces, past)
+    return list(map(torch.Tensor.add_, body(pieces, past), averages))
+
+
+def _patchify(x_BTHWC: Tensor, size: int) -> Tensor:
+    patches = x_BTHWC.unfold(3, size, size).unfold(2, size, size)
+    return patches.flatten(4)

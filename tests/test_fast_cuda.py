@@ -1,0 +1,54 @@
+"""What only a GPU can show. Nothing here is downloaded."""
+
+import pytest
+import torch
+
+from latentprep.cli.main import main
+from tests.cards import LOSSLESS, noise, write_video
+from tests.families import save, stock_moments
+from tests.jobs import Run, relative_error, words
+from tests.vaes import LENGTHS, MAKERS, expected_moments, load, stock_vae
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICE = "cuda"
+
+
+def worst_error(name, **options):
+    """Queue two batches before either is awaited, as a job does."""
+    encode, length = load(stock_vae(name), torch.device(DEVICE), **options), max(LENGTHS[name])
+    batches = [[noise(seed, length, 64, 96) for seed in pair] for pair in ((0, 1), (2, 3))]
+    waits = [encode.start(clips, length) for clips in batches]
+    return max(
+        relative_error(result["moments"], expected_moments(stock_vae(name), clip))
+        for wait, clips in zip(waits, batches, strict=True)
+        for result, clip in zip(wait(), clips, strict=True)
+    )
+
+
+@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 1e-2), (torch.bfloat16, 8e-2)]
+)
+def test_latents_equal_diffusers_on_the_cpu(name, dtype, tolerance):
+    assert worst_error(name, dtype=dtype) < tolerance
+
+
+@pytest.mark.parametrize("name", ["hunyuanvideo", "wan"])
+def test_compiled(name):
+    assert worst_error(name, compile=True) < 1e-4
+
+
+def test_a_job(tmp_path):
+    for number in range(5):
+        write_video(tmp_path / f"data/{number}.mkv", noise(number), LOSSLESS)
+        (tmp_path / f"data/{number}.txt").write_text("a caption")
+    folders = ["--data_root", tmp_path / "data", "--output_dir", tmp_path / "out"]
+    model = ["--save_latents_and_embeddings --model_id", save("hunyuanvideo", tmp_path / "model")]
+    flags = f"--device {DEVICE} --tf32 off --batch_size 2"
+    buckets = "--height_buckets 32 --width_buckets 48 --frame_buckets 9"
+
+    run = Run(main(words(["prepare", *folders, *model, flags, buckets])), "", tmp_path / "out")
+
+    assert (run.status, len(run.rows)) == (0, 5)
+    for number, row in enumerate(run.rows):
+        assert relative_error(run.load(row), stock_moments("hunyuanvideo", noise(number))) < 1e-4
