@@ -1,7 +1,6 @@
 """Load a sample's cached tensors by its stem, as cogvideox-factory's trainers do."""
 
 import json
-import pickle
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -9,33 +8,30 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from latentprep.errors import Rejected
+from latentprep.data.archive import load_saved
 from latentprep.hashing import Stamp, stamp_of
 from latentprep.marker import INFO_FILE
 from latentprep.plan.clip import Shape
 
 
 def load_cached(video_path: Path, folder: str, *, lazily: bool = False) -> torch.Tensor:
-    """Load `<root>/<folder>/<stem>.pt` for `<root>/videos/<stem>.mp4`."""
-    path = video_path.parent.parent / folder / f"{video_path.name.partition('.')[0]}.pt"
+    """Load `<root>/<folder>/<name>.pt` for `<root>/videos/<name>.mp4`."""
+    root, name = _split(video_path)
+    path = root / folder / f"{name}.pt"
     try:
-        tensor: torch.Tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
+        tensor: torch.Tensor = load_saved(path, lazily=lazily)
     except FileNotFoundError as error:
         flags = "--save_latents_and_embeddings"
         flags += " and --save_image_latents" if folder == "image_latents" else ""
         raise FileNotFoundError(
             f"{path}: no such file. load_tensors needs the output folder of a run with {flags}."
         ) from error
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise Rejected(
-            f"{path}: cannot be loaded ({error}). Delete it and run prepare_dataset.py again."
-        ) from error
     return tensor
 
 
 def load_text(video_path: Path) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     """Return the embedding with its padding restored, and any further item keys of its family."""
-    text = _section(video_path.parent.parent, "text")
+    text = _section(_split(video_path)[0], "text")
     embedding_SD = load_cached(video_path, "prompt_embeds")
     lacking = 0 if text.get("padding_stored", True) else text["max_tokens"] - len(embedding_SD)
     stored: Any = load_cached(video_path, "prompt_extras") if text.get("has_extras") else {}
@@ -49,7 +45,7 @@ def load_text(video_path: Path) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
 
 def pixel_shape(video_path: Path, moments_CFHW: torch.Tensor) -> Shape:
     """Return the frames, height and width that a latent decodes to."""
-    root = video_path.parent.parent
+    root, _ = _split(video_path)
     latents = _section(root, "latents")
     in_space, in_time = latents.get("spatial_stride", 8), latents.get("temporal_stride", 4)
     _, frames, height, width = moments_CFHW.shape
@@ -57,6 +53,14 @@ def pixel_shape(video_path: Path, moments_CFHW: torch.Tensor) -> Shape:
     if frames % 2 == 0 and _section(root, "model").get("family", "cogvideox") == "cogvideox":
         num_frames = frames * in_time
     return num_frames, height * in_space, width * in_space
+
+
+def _split(video_path: Path) -> tuple[Path, str]:
+    """Return the root, and the stem with the subfolder that --fan_out lists before it."""
+    stem, above = video_path.name.partition(".")[0], video_path.parent.parent
+    if above.name in ("videos", "images") and video_path.parent.name == stem[-2:]:
+        return above.parent, f"{video_path.parent.name}/{stem}"
+    return above, stem
 
 
 def _section(root: Path, name: str) -> dict[str, Any]:
