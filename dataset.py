@@ -1,7 +1,8 @@
-"""What a trainer imports: the video datasets and their sampler."""
+"""What a trainer imports: the training loader, the video datasets and their sampler."""
 
 from latentprep import (
     BucketSampler,
+    TrainingLoader,
     VideoDataset,
     VideoDatasetWithResizeAndRectangleCrop,
     VideoDatasetWithResizing,
@@ -9,6 +10,7 @@ from latentprep import (
 
 __all__ = [
     "BucketSampler",
+    "TrainingLoader",
     "VideoDataset",
     "VideoDatasetWithResizeAndRectangleCrop",
     "VideoDatasetWithResizing",

@@ -13,10 +13,12 @@ if TYPE_CHECKING:
         VideoDatasetWithResizing,
     )
     from latentprep.data.sampler import BucketSampler
+    from latentprep.training.loader import TrainingLoader
 
 __version__ = "0.1.0"
 __all__ = [
     "BucketSampler",
+    "TrainingLoader",
     "VideoDataset",
     "VideoDatasetWithResizeAndRectangleCrop",
     "VideoDatasetWithResizing",
@@ -27,5 +29,5 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that --help and the decode workers never pay for torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "sampler" if name == "BucketSampler" else "datasets"
-    return getattr(import_module(f"latentprep.data.{module}"), name)
+    modules = {"BucketSampler": "data.sampler", "TrainingLoader": "training.loader"}
+    return getattr(import_module(f"latentprep.{modules.get(name, 'data.datasets')}"), name)

@@ -41,7 +41,6 @@ def test_an_installed_copy_runs_the_main_job(tmp_path, root, origin):
     run(launcher, "prepare --data-root . --output-dir out", SMALL_BUCKETS, **elsewhere)
 
     assert len(read_rows(root / "out/data.jsonl")) == 3
-    where = run(
-        [sys.executable, "-c", "import latentprep; print(latentprep.__file__)"], **elsewhere
-    )
+    code = "import inspect, latentprep; print(inspect.getfile(latentprep.TrainingLoader))"
+    where = run([sys.executable, "-c", code], **elsewhere)
     assert where.startswith(str(site))

@@ -1,0 +1,1 @@
+"""The training loader: one schedule, over a cache or over media."""
