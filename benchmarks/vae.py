@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.measure import _status_megabytes, print_row
+from benchmarks.measure import print_row, status_megabytes
 from latentprep.models.devices import Copier
 from latentprep.models.fast.encoder import Encoder, FastEncoder
 from latentprep.models.fast.layers import Conv
@@ -101,7 +101,7 @@ class SeededEncoder:
 
     def peak_megabytes(self) -> float:
         if self.device == "cpu":
-            return _status_megabytes("VmHWM") - self._idle
+            return status_megabytes("VmHWM") - self._idle
         return torch.cuda.max_memory_allocated() / 1e6 - self._idle
 
 
