@@ -244,9 +244,7 @@ def test_adding_a_resolution_moves_no_crop():
 
 def test_tag_orders():
     def orders(caption, seed=0, **flags):
-        return shuffled_captions(
-            Item(source="", path=None, caption=caption), settings(**flags), seed
-        )
+        return shuffled_captions(Item(source="", caption=caption), settings(**flags), seed)
 
     drawn = orders("a, b,c , d, e", shuffle_tags=4, keep_tags=2, caption_prefix="art, ")
 
@@ -265,7 +263,7 @@ def test_tag_orders():
 
 
 def test_a_heavier_tag_comes_first_in_proportion():
-    item = Item(source="", path=None, tags=(Tag("main"), Tag("light", 1), Tag("heavy", 3)))
+    item = Item(source="", tags=(Tag("main"), Tag("light", 1), Tag("heavy", 3)))
 
     firsts = [shuffled_captions(item, settings(shuffle_tags=1), seed)[0] for seed in range(1000)]
 

@@ -1,7 +1,6 @@
 """CSV and TSV, as programs and spreadsheets write them."""
 
 import csv
-import io
 import logging
 import re
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from latentprep.errors import UsageError
 from latentprep.sources.columns import Columns, Row
+from latentprep.sources.text import lines_of
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def _named_width(header: list[str]) -> int:
 
 def _find_header(text: str, table: Path, columns: Columns) -> tuple[int, str, list[str]]:
     """Return the line number, delimiter and cells of the first line that names both columns."""
-    lines = islice(enumerate(io.StringIO(text), 1), _MAX_TITLE_LINES)
+    lines = islice(enumerate(lines_of(text), 1), _MAX_TITLE_LINES)
     splits = [
         (number, delimiter, [cell.strip() for cell in cells])
         for number, line in lines
@@ -87,7 +87,7 @@ def _records(
     text: str, table: Path, header_line: int, delimiter: str, quoting: int
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield the line number and cells of each record below the header."""
-    body = islice(io.StringIO(text), header_line, None)
+    body = islice(lines_of(text), header_line, None)
     padding = re.compile(r'(?<=[^"]") +$')  # after a closing quote, it trips the strict parser
     reader = csv.reader(
         (padding.sub("", line) for line in body),

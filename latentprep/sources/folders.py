@@ -70,7 +70,7 @@ class Folder:
         return None
 
     def item(self, name: str, caption: str) -> Item:
-        return Item(source=self.prefix + name, path=self.path / name).with_caption(caption)
+        return Item(source=self.prefix + name, folder=self.path, name=name).with_caption(caption)
 
     def captioned_item(self, name: str, caption_file: Path, encoding: str | None) -> Item:
         try:

@@ -32,7 +32,9 @@ class Item:
     """A media file with one caption. The two never travel apart."""
 
     source: str  # the path as listed
-    path: Path
+    # Its `path`, in two parts that are mostly shared: a Path each would be half of a list's memory.
+    folder: Path = Path()
+    name: str = ""
     caption: str = ""
     problem: Rejected | None = None  # known from the list alone
     # The rest comes from a dataset config.
@@ -41,6 +43,10 @@ class Item:
     training: Choices = ()  # for the trainer, under their names in the row
     tags: tuple[Tag, ...] = ()  # the caption's parts, where they have weights
     cache_directory: Path | None = None  # musubi-tuner's
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.name
 
     def with_caption(self, caption: str) -> "Item":
         caption = caption.replace("\r\n", "\n").strip()
@@ -60,21 +66,25 @@ class Listing:
 def make_item(root: Path, entry: str, caption: str) -> Item:
     """Pair a path as listed, relative to `root`, with a caption."""
     path = locate(root, entry)
-    return Item(source=entry, path=path, problem=_entry_problem(entry, path)).with_caption(caption)
+    folder, name = (root, entry) if _is_plain(entry) else (path.parent, path.name)
+    item = Item(source=entry, folder=folder, name=name, problem=_entry_problem(entry, path))
+    return item.with_caption(caption)
 
 
 def locate(root: Path, entry: str) -> Path:
     """Find the file whichever system wrote the list. The entry as it stands is tried first."""
+    if _is_plain(entry) or os.path.lexists(root / entry):
+        return root / entry
     portable = entry.strip('"').replace("\\", "/")  # Windows copies paths in quotes
-    if portable == entry and entry.isascii():
-        return root / entry
-    if os.path.lexists(root / entry):
-        return root / entry
     path = root
     for part in Path(portable).parts:  # macOS decomposes accents in names
         spellings = (part, *(unicodedata.normalize(form, part) for form in ("NFC", "NFD")))
         path /= next((name for name in spellings if os.path.lexists(path / name)), part)
     return path
+
+
+def _is_plain(entry: str) -> bool:
+    return entry.isascii() and "\\" not in entry and '"' not in entry
 
 
 def _entry_problem(entry: str, path: Path) -> Rejected | None:

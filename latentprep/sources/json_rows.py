@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ def _values(text: str, table: Path) -> Iterator[tuple[int, Any]]:
     """Yield each top-level value with its line number."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        fields = dict(pairs)
+        fields = {sys.intern(name): value for name, value in pairs}  # every row repeats them
         if len(fields) < len(pairs):
             raise UsageError(f"{table}: an object from line {line} on repeats a key. Remove one.")
         return fields

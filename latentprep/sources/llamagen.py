@@ -59,5 +59,5 @@ def _caption_of(line: str, position: int) -> tuple[str, str | None]:
         or not isinstance(texts[position], str)
     ):
         return "", f'has no caption at position {position} of its "text" list. Add one.'
-    problem = Item(source="", path=Path()).with_caption(texts[position]).problem
+    problem = Item(source="").with_caption(texts[position]).problem
     return texts[position], str(problem) if problem else None

@@ -24,8 +24,11 @@ def read_table(root: Path, table: Path, columns: Columns, encoding: str | None) 
     media_names = columns.media.choose(table, header, rows)
     caption_names = columns.caption.choose(table, header, rows)
 
+    del rows
+
     items = []
-    for place, row in places.items():
+    for place in list(places):
+        row = places.pop(place)  # so that a large table is never held twice
         entry = _as_text(_cell(row, media_names), table, place).strip()
         cell = _cell(row, caption_names)
         for value in (cell or [None]) if isinstance(cell, list) else [cell]:

@@ -3,6 +3,7 @@
 import codecs
 import logging
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from latentprep.errors import UsageError
@@ -39,6 +40,11 @@ def read_text(path: Path, encoding: str | None) -> str:
     text = _decode(data, path, encoding)
     # Joining files leaves byte order marks in the middle.
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """Yield the lines with their endings. StringIO would copy the text at four bytes a letter."""
+    return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
 
 
 def _decode(data: bytes, path: Path, encoding: str | None) -> str:

@@ -5,10 +5,10 @@ import json
 import logging
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeVar
 
@@ -21,8 +21,9 @@ R = TypeVar("R")
 
 PARTIAL_SUFFIX = ".partial"
 
-_FILE_THREADS = 8
-_MIN_THREAD_SHARE = 16
+_FILE_THREADS = 16
+_NUM_TRIALS = 8
+_WAITING_SECONDS = 2e-4  # below this, threads only contend for the interpreter
 
 
 def partial_of(path: Path) -> Path:
@@ -101,14 +102,13 @@ def sync_folder(folder: Path) -> None:
 
 
 def in_threads(action: Callable[[T], R], values: Sequence[T]) -> list[R]:
-    """Map `action` over `values`, overlapping its waits for the disk or the network."""
-    size = max(_MIN_THREAD_SHARE, -(-len(values) // _FILE_THREADS))
-    shares = [values[start : start + size] for start in range(0, len(values), size)]
-    if len(shares) < 2:
-        return [action(value) for value in values]
-    with ThreadPoolExecutor(len(shares)) as pool:
-        results = pool.map(lambda share: [action(value) for value in share], shares)
-        return list(chain.from_iterable(results))
+    """Map `action` over `values`, with threads if the first few wait for a disk or a network."""
+    start = time.perf_counter()
+    results = [action(value) for value in values[:_NUM_TRIALS]]
+    if time.perf_counter() - start < _NUM_TRIALS * _WAITING_SECONDS:
+        return results + [action(value) for value in values[_NUM_TRIALS:]]
+    with ThreadPoolExecutor(_FILE_THREADS) as pool:
+        return results + list(pool.map(action, values[_NUM_TRIALS:]))
 
 
 def json_lines(rows: Iterable[dict[str, Any]]) -> Iterator[bytes]:
