@@ -8,6 +8,7 @@ import torch
 
 from latentprep.data.catalog import read_clips
 from latentprep.errors import Rejected, RunError
+from latentprep.models.fast.check import TOLERANCES
 from latentprep.run.hardware import choose_device
 from latentprep.store.folder import OutputFolder
 from latentprep.store.rows import Row
@@ -15,16 +16,14 @@ from latentprep.tools.recorded import recorded_clip, recorded_model, recorded_so
 
 logger = logging.getLogger(__name__)
 
-# Relative L2. Rounding stays below these, and other pixels land far above them.
-_TOLERANCES = {"float32": 1e-4, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}
-
 
 def reencode(folder: OutputFolder, rows: Sequence[Row], device: str) -> Iterator[tuple[str, str]]:
     """Yield the path and the problem of each latent that comes out differently."""
     vae = recorded_model(folder).vae
     assert vae
-    tolerance = _TOLERANCES["tf32" if vae.tf32 else vae.dtype]
-    encode = replace(vae, stock=True).load(choose_device(device, 0), getattr(torch, vae.dtype))
+    dtype = getattr(torch, vae.dtype)
+    tolerance = TOLERANCES[torch.float16 if vae.tf32 else dtype]  # TF32 has its mantissa
+    encode = replace(vae, stock=True).load(choose_device(device, 0), dtype)
     errors = []
     for row in rows:
         try:
