@@ -186,6 +186,9 @@ class TestLlamaGen:
         assert encode_text(*flags, "--caption-key llava --strict").status == 1
         self.assert_features(tmp_path / "out/c/0.npy", checkpoint, "second")
         assert not (tmp_path / "out/c/3.npy").exists()  # that line has no second caption
+        put(tmp_path / "data", {"c.v2.jsonl": '{"text": ["one caption"]}'})
+        assert encode_text(*flags, "--caption-key llava").status == 2
+        assert (tmp_path / "out/c/0.npy").exists()
 
 
 class TestMusubi:
@@ -254,6 +257,13 @@ class TestMusubi:
 
         assert "1 files written, 1 reused" in encode_text(flags, "--skip_existing").log
         assert "2 files written" in encode_text(flags).log
+
+    def test_a_lost_caption_takes_its_file_along(self, flags, tmp_path, encode_text):
+        encode_text(flags)
+        (tmp_path / "images/c.txt").unlink()
+
+        assert "1 reused, 1 left out" in encode_text(flags, "--skip_existing").log
+        assert not (tmp_path / "images/c_hv_te.safetensors").exists()
 
     def test_two_captions_for_one_file_are_refused(self, flags, tmp_path, encode_text):
         put(tmp_path, {"images/c.jpg": "", "images/c.jpg.txt": "another"})

@@ -20,7 +20,7 @@ _USES = """This command has three uses. Add --help to one for its flags:
 def main(arguments: Sequence[str], prog: str) -> int:
     if "--output_dir" in flags_in(arguments):
         return prepare.main(arguments, prog, text_only=True)
-    if "--t5_path" in flags_in(arguments):
+    if {"--t5_path", "--data_path"} & set(flags_in(arguments)):
         flags = vars(_llamagen_parser(prog).parse(arguments))
         del flags["global_seed"]
         from latentprep.run.llamagen import LlamaGenOptions, extract

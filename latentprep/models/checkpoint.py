@@ -31,7 +31,10 @@ _WEIGHT_FILES = (
 
 
 def tokenizer_files(names: Iterable[str]) -> list[str]:
-    return sorted(filter(_TOKENIZER_FILE.fullmatch, names))
+    found = sorted(filter(_TOKENIZER_FILE.fullmatch, names))
+    # Without a vocabulary, transformers makes up one in which every word is unknown.
+    is_whole = "tokenizer.json" in found or {"vocab.json", "merges.txt"} <= set(found)
+    return found if is_whole or any(name.endswith(".model") for name in found) else []
 
 
 def only(name: str) -> FileFilter:
@@ -91,6 +94,8 @@ class Checkpoint:
             if revision:
                 raise UsageError(f"{model_id}: is a folder, so it has no --revision. Remove it.")
             return cls.local(Path(model_id))
+        if Path(model_id).is_absolute() or model_id.endswith((".safetensors", ".ckpt", ".pt")):
+            raise UsageError(f"{model_id}: no such model. Check the path.")
         snapshot = _find_snapshot(model_id, landmarks, revision)
         try:
             siblings = hub.model_info(model_id, revision=snapshot.name).siblings or []
@@ -125,7 +130,9 @@ class Checkpoint:
         names = select(self.names_in(subfolder))
         if not names:
             raise UsageError(
-                f"{folder}: lacks its files. Download the model's {subfolder or 'files'} again."
+                f"{folder}: lacks its files. Download all of the model's {subfolder or 'files'}: "
+                "a tokenizer needs its vocabulary, and a network its config and its plain weights, "
+                "not a variant such as model.fp16.safetensors."
             )
         stamps = None if self.commit else _stamps(folder / name for name in names)
         hashes = {name: self._hash(subfolder, name, memo) for name in names}

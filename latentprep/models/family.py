@@ -50,9 +50,13 @@ class TextRecipe:
         """The others are causal, so no caption's tokens see the padding, masked or not."""
         return self.network.endswith("T5EncoderModel")
 
-    def with_mask(self, masked: bool) -> "TextRecipe":
-        if self.padding == "stored":
-            return replace(self, masked=masked)
+    @property
+    def is_clip(self) -> bool:
+        return self.network.startswith("CLIP")
+
+    def with_mask(self, masked: bool, denoiser_takes_mask: bool) -> "TextRecipe":
+        if self.padding == "stored" or not (masked or denoiser_takes_mask):
+            return replace(self, masked=masked, padding="stored")
         return replace(self, masked=masked, padding="skipped" if masked else "computed")
 
 
@@ -90,6 +94,7 @@ class Family:
     denoiser_takes_mask: bool = False
     first_frame: Literal["alone", "grey clip"] = "alone"  # how it is encoded for conditioning
     has_image_encoder: bool = False
+    token_doubt: str | None = None  # why the recipe's token count is only a guess
     latent_notes: Config = field(default_factory=dict)  # further facts for dataset_info.json
     text_notes: Config = field(default_factory=dict)
 

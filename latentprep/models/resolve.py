@@ -1,6 +1,8 @@
 """Find the parts that a request names, and identify them without loading or downloading weights."""
 
-from collections.abc import Callable
+import logging
+import re
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +16,8 @@ from latentprep.models.registry import FAMILIES, recognise
 from latentprep.models.request import DEFAULT_MODEL_ID, ModelRequest
 from latentprep.models.text import TextEncoder
 from latentprep.models.weights import SingleFileWeights, StoredWeights, Weights
+
+logger = logging.getLogger(__name__)
 
 _CLIP_TOKENS = 77
 # The VAEs that diffusers can read from one file.
@@ -43,16 +47,20 @@ class Resolver:
         configs = Configs(pipeline=read("model_index.json"), vae=self._vae_config, read=read)
         family = recognise(self._model_id, configs, self._request.family)
         self._check_flags(family)
+        if family.token_doubt and not self._request.max_sequence_length:
+            logger.warning("%s: %s", self._model_id, family.token_doubt)
         return family
 
     def model(self, memo: Memo, *, pixels: bool, first_frames: bool) -> Model:
         family = self.family
         wants_features = pixels and first_frames and family.has_image_encoder
+        encoders = tuple(self.text_encoder(recipe, memo) for recipe in family.text)
+        self._warn_of_misfits(encoders)
         return Model(
             model_id=self._model_id,
             revision=self._base.commit,
             family=family,
-            text_encoders=tuple(self.text_encoder(recipe, memo) for recipe in family.text),
+            text_encoders=encoders,
             vae=self._vae(family, memo) if pixels else None,
             vae_scaling_factor=self._vae_config.get("scaling_factor", 1.0),
             image_encoder=self._image_encoder(memo) if wants_features else None,
@@ -62,10 +70,11 @@ class Resolver:
     def text_encoder(self, recipe: TextRecipe, memo: Memo) -> TextEncoder:
         request = self._request
         if request.text_mask and recipe.is_t5:
-            recipe = recipe.with_mask(request.text_mask == "on")
+            recipe = recipe.with_mask(request.text_mask == "on", self.family.denoiser_takes_mask)
         override = request.text_encoder2 if recipe.number == 2 else request.text_encoder1
         weights, config = self._weights(override, f"text_encoder{recipe.suffix}", memo)
         config = config.get("text_config") or config
+        _check_architecture(override or self._model_id, config, recipe)
         tokenizer = self._tokenizer(override, f"tokenizer{recipe.suffix}", memo)
         if recipe.max_tokens:
             max_tokens = request.max_sequence_length or recipe.max_tokens
@@ -78,11 +87,11 @@ class Resolver:
         return TextEncoder(
             recipe=recipe,
             max_tokens=max_tokens,
-            width=config.get("d_model") or config.get("hidden_size", 512),
+            width=_width_of(config),
             tokenizer=tokenizer,
             weights=weights,
             dtype=request.text_encoder_dtype,
-            fp8=request.fp8_llm and recipe.max_tokens is not None,  # CLIP is small
+            fp8=request.fp8_llm and not recipe.is_clip,  # CLIP is small
         )
 
     @cached_property
@@ -104,7 +113,7 @@ class Resolver:
 
     def _check_flags(self, family: Family) -> None:
         request = self._request
-        has_llm = any(recipe.max_tokens for recipe in family.text)
+        has_llm = any(not recipe.is_clip for recipe in family.text)
         needs = {
             "--text_encoder2": (request.text_encoder2, len(family.text) > 1),
             "--image_template": (
@@ -130,6 +139,21 @@ class Resolver:
                 f"{request.vae}: diffusers cannot load an {family.vae_class} from a single file. "
                 "Give --vae a folder with a config.json."
             )
+
+    def _warn_of_misfits(self, encoders: Iterable[TextEncoder]) -> None:
+        """An override of another size is no error, since the denoiser may be the user's own."""
+        if self._is_demo:
+            return
+        read = self._base.read_json_if_present
+        sizes = {"vae": (_channels_of(self._vae_config), _channels_of)}
+        sizes |= {f"text_encoder{e.recipe.suffix}": (e.width, _width_of) for e in encoders}
+        for name, (size, size_of) in sizes.items():
+            if (config := read(f"{name}/config.json")) and size_of(config) != size:
+                logger.warning(
+                    "The %s in use gives %s channels, and that of %s gives %s. Its denoiser "
+                    "cannot take these tensors.",
+                    *(name, size, self._model_id, size_of(config)),
+                )
 
     def _vae(self, family: Family, memo: Memo) -> Vae:
         request = self._request
@@ -179,6 +203,29 @@ class Resolver:
                 if tokenizer_files(checkpoint.names_in(subfolder)):
                     return checkpoint.part(subfolder, tokenizer_files, memo)
         return self._base.part("" if self._is_demo else name, tokenizer_files, memo)
+
+
+def _check_architecture(location: str, config: Config, recipe: TextRecipe) -> None:
+    """Weights of a related architecture would load without a word."""
+    found = config.get("model_type", "")
+    # A class is named after its type: umt5 has UMT5EncoderModel, and clip_text_model CLIPTextModel.
+    stem = found.removesuffix("_model").removesuffix("_text").lower()
+    if found and not re.match(
+        rf"{re.escape(stem)}(text|encoder|model|for)", recipe.network.lower()
+    ):
+        raise UsageError(
+            f"{location}: its text encoder is of the type {found}, where {recipe.network} is "
+            "needed. Check --model_id, --text_encoder1 and --text_encoder2."
+        )
+
+
+def _width_of(config: Config) -> int:
+    config = config.get("text_config") or config
+    return int(config.get("d_model") or config.get("hidden_size", 512))
+
+
+def _channels_of(config: Config) -> int:
+    return int(config.get("latent_channels") or config.get("z_dim", 0))
 
 
 def _open_part(location: str, name: str) -> tuple[Checkpoint, str]:

@@ -1,7 +1,8 @@
 """Load a network through diffusers or transformers, and insist on all its weights."""
 
 import logging
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -9,11 +10,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from latentprep.errors import RunError
 from latentprep.hashing import digest
 from latentprep.models.checkpoint import Part
+
+_QUANTISATION_SCALE = re.compile(r"\.(scale_weight|weight_scale\w*|absmax|SCB)$")
 
 
 class Weights(Protocol):
@@ -45,6 +49,7 @@ class StoredWeights:
                 folder, output_loading_info=True, **options
             )
         _check_complete(folder, network_class, report["missing_keys"])
+        _check_unscaled(folder, report["unexpected_keys"])
         return network
 
 
@@ -61,6 +66,10 @@ class SingleFileWeights:
 
     def load(self, network_class: Any, dtype: torch.dtype) -> Any:
         path, config = self.file.fetch() / next(iter(self.file.hashes)), self.config.fetch()
+        if path.suffix == ".safetensors":
+            with _loading(path), safe_open(path, "pt") as file:
+                names = file.keys()
+            _check_unscaled(path, names)
         with _loading(path):
             if _is_from_diffusers(network_class):
                 network, missing = _convert(network_class, path, config, dtype)
@@ -101,6 +110,14 @@ def _check_complete(path: Path, network_class: Any, missing: Collection[str]) ->
         raise RunError(
             f"{path}: lacks {len(missing)} weights of {network_class.__name__}, such as "
             f"{min(missing)}. Check that it is the right model, or download it again."
+        )
+
+
+def _check_unscaled(path: Path, names: Iterable[str]) -> None:
+    if scale := min(filter(_QUANTISATION_SCALE.search, names), default=None):
+        raise RunError(
+            f"{path}: is quantised, with scales such as {scale}, which would be ignored. Use the "
+            "fp16 or bf16 weights. --fp8_llm then holds them in fp8."
         )
 
 

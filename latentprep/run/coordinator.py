@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import starmap
 
 from latentprep.data.datasets import VideoDataset
-from latentprep.errors import Rejected, RunError, UsageError
+from latentprep.errors import Rejected, RunError
 from latentprep.models.model import Model
 from latentprep.plan.sample import TEXT_KINDS, File, Outputs
 from latentprep.run.disk import DiskNeed
@@ -15,6 +15,7 @@ from latentprep.run.options import Options
 from latentprep.run.plan import Plan
 from latentprep.run.probing import Probes
 from latentprep.run.recall import Recall
+from latentprep.run.refresh import check_refresh, keeping_layout
 from latentprep.run.shard import Shard
 from latentprep.run.summary import Outcome
 from latentprep.run.tasks import ProbeTask
@@ -39,7 +40,7 @@ class Coordinator:
     ) -> None:
         self._old_info = folder.info()
         if options.text_only:
-            options = _keeping_layout(options, self._old_info)
+            options = keeping_layout(options, self._old_info)
         self._options, self._model, self._folder = options, model, folder
         self._fps = float(
             dataset._catalog.settings_of(dataset._catalog.listing.items[0]).target_fps
@@ -53,12 +54,7 @@ class Coordinator:
         self._catalog.look_up = self._recall.probe_of
         self._guard = ShrinkGuard(options, self._catalog.listing, folder.rows())
         if model and options.text_only and self._old_info.get("latents"):
-            family = self._old_info["model"]["family"]
-            if family != model.family.name:
-                raise UsageError(
-                    f"{folder.root}: holds latents of {family}, and {model.model_id} is "
-                    f"{model.family.name}. Give the --model_id that they were made with."
-                )
+            check_refresh(options, model, self._old_info)
         if folder.is_fanned_out() and not options.fan_out:
             logger.warning("%s was written with --fan_out, and now becomes flat.", folder.root)
 
@@ -219,10 +215,3 @@ class Coordinator:
             info["text_options"] = info["options"]
             info |= {name: self._old_info[name] for name in ("fps", "model", "latents", "options")}
         return info
-
-
-def _keeping_layout(options: Options, info: Row) -> Options:
-    """New text leaves a folder's subfolders and its share of the inputs as they are."""
-    shard = info.get("shard") and (info["shard"]["index"], info["shard"]["count"])
-    fan_out = options.fan_out or info.get("fan_out", False)
-    return replace(options, shard=options.shard or shard, fan_out=fan_out)

@@ -63,6 +63,8 @@ def extract(options: LlamaGenOptions, ranks: Ranks) -> int:
 
     chosen = options.data_start, options.data_end, options.caption_key, options.trunc_caption
     lines = list(read_lines(options.data_path, *chosen))
+    if lines and all(line.problem for line in lines):  # before their old files are deleted
+        raise UsageError(f"No line can be used. {lines[0].place}: {lines[0].problem}")
     encoder, done = _open_encoder(options), receipts.read()
     identity, jobs, problems = encoder.identity, dict[str, _Job](), []
     for line in lines:

@@ -93,23 +93,27 @@ def cache_text(options: MusubiOptions, ranks: Ranks) -> int:
 
 def _captions_by_path(items: list[Item]) -> tuple[dict[Path, str], list[str]]:
     owners: dict[Path, Item] = {}
-    problems = []
+    problems, orphans = [], set()
     for item in items:
         if item.cache_directory is None:
             raise UsageError(
                 f"{item.source}: has no cache_directory. Add one to its dataset, in a config of "
                 "musubi-tuner. For a latentprep folder, give --output_dir."
             )
+        path = (item.cache_directory / HUNYUAN_VIDEO.text_name(item.path.stem)).absolute()
         if item.problem:
             problems.append(str(item.problem.about(item.source)))
+            orphans.add(path)
             continue
-        path = (item.cache_directory / HUNYUAN_VIDEO.text_name(item.path.stem)).absolute()
         owner = owners.setdefault(path, item)
         if owner.caption != item.caption:
             raise UsageError(
                 f"{owner.source} and {item.source} have different captions, but would share "
                 f"{path}. Rename one, or give them separate cache directories."
             )
+    # The trainer would use an older caption's file. But if no caption is left, the config is wrong.
+    for path in orphans - owners.keys() if owners else ():
+        path.unlink(missing_ok=True)
     return {path: item.caption for path, item in owners.items()}, problems
 
 

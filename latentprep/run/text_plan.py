@@ -16,6 +16,7 @@ from latentprep.store.folder import OutputFolder
 from latentprep.store.rows import Draft, Row, named_files
 from latentprep.store.scratch import DiskDict
 
+_STILL_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".bmp", ".tif", ".tiff")
 _CAPTION_REASONS = (Reason.BAD_CAPTION, Reason.NO_CAPTION, Reason.NON_FINITE)
 
 
@@ -37,6 +38,7 @@ def plan_text(plan: Plan, folder: OutputFolder, recall: Recall) -> None:
         rows = list(clips.get(digest(item.dataset, item.source), {}).values())
         source = _probe(item, recall) if rows or outputs.image_template else None
         kind = source.info.kind if source else rows[0]["origin"]["kind"] if rows else None
+        is_still = kind == "still" if kind else _has_a_still_name(item)
         settings = catalog.settings_of(item)
         captions = (
             final_caption(item.caption, settings),
@@ -45,7 +47,7 @@ def plan_text(plan: Plan, folder: OutputFolder, recall: Recall) -> None:
         text = Draft(
             item=item,
             captions=captions,
-            files=tuple(text_files(captions, kind == "still", outputs)),
+            files=tuple(text_files(captions, is_still, outputs)),
         )
 
         if not has_pixels:
@@ -57,6 +59,11 @@ def plan_text(plan: Plan, folder: OutputFolder, recall: Recall) -> None:
             plan.rejected[position] = _not_encoded(
                 item, rejections.get((item.dataset, item.source))
             )
+
+
+def _has_a_still_name(item: Item) -> bool:
+    """A wrong guess costs little: the run that sees the file encodes its caption again."""
+    return item.path.suffix.lower() in _STILL_SUFFIXES
 
 
 def _probe(item: Item, recall: Recall) -> Source | None:
