@@ -5,10 +5,8 @@ from functools import cache
 
 import pytest
 
-from latentprep.cli import export as export_command
-from latentprep.console import show_messages
 from tests.exports import encode, write_inputs
-from tests.jobs import Run, words
+from tests.jobs import Run, tool
 
 
 @pytest.fixture(scope="session")
@@ -32,13 +30,10 @@ def wan(shared_cache, tmp_path):
 @pytest.fixture
 def export(tmp_path, capsys):
     def run(source, format_name, *flags, to=tmp_path / "exported"):
-        show_messages()
-        capsys.readouterr()
-        arguments = words([source.folder, "--format", format_name, "--to", to, *flags])
+        arguments = ["export", source.folder, "--format", format_name, "--to", to, *flags]
         try:
-            status = export_command.main(arguments, "latentprep export")
+            return Run(*tool(capsys, *arguments), to)
         except SystemExit as exit_:
-            status = exit_.code
-        return Run(status, "".join(capsys.readouterr()), to)
+            return Run(exit_.code, "".join(capsys.readouterr()), to)
 
     return run

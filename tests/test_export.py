@@ -14,11 +14,12 @@ from safetensors.torch import load_file
 
 from latentprep.cli.main import main
 from latentprep.models.pixels import Vae
+from latentprep.store.folder import OutputFolder
 from latentprep.tools.export.cache import Cache
 from tests.cards import LOSSLESS, noise, write_video
 from tests.exports import CAPTIONS, MEDIA, encode, exported_files, write_inputs
 from tests.families import stock_text
-from tests.jobs import REPOSITORY, Run, relative_error, write_lists
+from tests.jobs import REPOSITORY, Run, relative_error, tool, write_lists
 
 pytest_plugins = ["tests.export_fixtures"]
 
@@ -166,9 +167,36 @@ class TestOtherFiles:
         assert list(mine.parent.iterdir()) == [mine]
         assert others.items() <= exported_files(run.folder).items()
 
+    def test_another_caches_export_is_not_deleted_unasked(self, wan, export, shared_cache):
+        before = exported_files(export(wan, "parquet").folder)
+
+        run = export(shared_cache("hunyuanvideo"), "parquet")
+
+        assert (run.status, exported_files(run.folder)) == (2, before)
+        assert f"holds the export of {wan.folder}" in run.log
+        (run.folder / ".latentprep/parquet.source").unlink()
+        assert export(shared_cache("hunyuanvideo"), "parquet").status == 0
+
+    def test_a_cache_that_has_moved_is_the_same_one(self, wan, export, tmp_path):
+        export(wan, "parquet")
+        os.utime(wan.folder / wan.rows[0]["prompt_embed"], (0, 0))
+        moved = Run(0, "", wan.folder.rename(tmp_path / "moved"))
+
+        assert "1 files written, 1 reused" in export(moved, "parquet").log
+
+    def test_stale_files_whose_receipts_are_lost_are_named(self, wan, export, tmp_path):
+        folder = export(wan, "musubi").folder
+        assert "did not write" not in export(wan, "musubi").log
+        shutil.rmtree(folder / ".latentprep")
+        (folder / "dataset.toml").unlink()
+
+        run = export(change_the_cache(tmp_path), "musubi")
+
+        assert f"would read them too: 4, such as {folder}/videos_96x64/" in run.log
+
     def test_a_second_export_is_kept_out(self, wan, export):
         with filelock.FileLock(export(wan, "parquet").folder / ".latentprep/lock"):
-            assert "another export is writing here" in export(wan, "parquet").log
+            assert "another job is writing here" in export(wan, "parquet").log
 
 
 def run_the_fix(refusal, monkeypatch):
@@ -230,6 +258,24 @@ class TestTextRecipes:
         embeds = wan.load(wan.rows[2], "prompt_embed")
         assert relative_error(embeds, expected[expected.any(dim=1)]) < 1e-4
 
+    def test_it_mends_merged_shards_and_warns_of_other_merges(
+        self, wan, export, tmp_path, monkeypatch, capsys
+    ):
+        parts = [tmp_path / f"part{n}" for n in range(2)]
+        write_lists(tmp_path / "data", dict.fromkeys(MEDIA, "short"))
+        for number, part in enumerate(parts):
+            flags = f"--text_mask off --fan_out --shard {number}/2"
+            encode(tmp_path, "wan", flags, "--output_dir", part)
+        merged = Run(
+            *tool(capsys, "merge", parts, "--output_dir", tmp_path / "all"), tmp_path / "all"
+        )
+        refusal = export(merged, "musubi")
+        assert "Unless those were the --shard parts of one job, do not run" in refusal.log
+
+        run_the_fix(refusal, monkeypatch)
+
+        assert "3 samples are in" in export(merged, "musubi").log
+
     def test_behind_a_mask_the_length_matters_only_if_it_cuts(self, wan, export, tmp_path):
         encode(tmp_path, "wan", "--max_sequence_length 100")
         assert "--max_sequence_length 512" in export(wan, "musubi").log
@@ -275,7 +321,6 @@ class TestRefusals:
             ("parquet", "--shard_size 500", "is not a size"),
             ("webdataset", "--shard_size 10KB", "latent_a.b.mkv: needs a shard of"),
             ("musubi", "--to a[1]", "would not find files"),
-            ("musubi", "--to out/data.jsonl", "cannot be written to"),
         ],
     )
     def test_wrong_requests(self, wan, export, tmp_path, monkeypatch, name, flags, message):
@@ -284,12 +329,27 @@ class TestRefusals:
         assert (run.status, exported_files(run.folder)) == (2, {})
         assert message in run.log
 
+    def test_a_file_in_place_of_the_folder(self, wan, export):
+        run = export(wan, "musubi", to=wan.folder / "data.jsonl")
+        assert (run.status, "cannot be written to" in run.log) == (1, True)
+
     def test_musubi_has_no_ti2v(self, shared_cache, export):
         assert "holds latents of Wan 2.2 TI2V-5B" in export(shared_cache("wan ti2v"), "musubi").log
 
     def test_folders_without_latents(self, export, prepare, root):
         assert "has no latents" in export(prepare(root, tensors=False), "webdataset").log
         assert "has no dataset_info.json" in export(Run(0, "", root), "webdataset").log
+
+    def test_an_unfinished_repair_does_not_shrink_the_export(self, wan, export):
+        before = exported_files(export(wan, "musubi").folder)
+        with OutputFolder.open(wan.folder) as folder:
+            folder.index.forget([folder.index.key_of(wan.rows[1]["video_latent"])])
+            folder.withdraw_broken_rows()
+
+        run = export(wan, "musubi")
+
+        assert (run.status, exported_files(run.folder)) == (2, before)
+        assert "1 of its rows wait to be redone" in run.log
 
     def test_a_flipped_bit_or_a_lost_file_is_not_passed_on(self, wan, export):
         path = wan.folder / wan.rows[0]["video_latent"]
@@ -316,7 +376,7 @@ class TestRefusals:
 
 
 def test_help_needs_no_torch():
-    code = "import sys; sys.modules['torch'] = None; from latentprep.cli.export import main; "
-    line = [sys.executable, "-c", code + "main(['--help'], 'export')"]
+    code = "import sys; sys.modules['torch'] = None; from latentprep.cli.main import main; "
+    line = [sys.executable, "-c", code + "main(['export', '--help'])"]
     done = subprocess.run(line, capture_output=True, text=True, cwd=REPOSITORY, check=True)
     assert "webdataset" in done.stdout

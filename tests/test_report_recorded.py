@@ -27,6 +27,22 @@ def test_a_row_leads_back_to_its_pixels_until_the_source_changes(root, prepare):
         recorded_model(folder)
 
 
+def test_unchanged_weights_are_not_hashed_again(root, prepare, monkeypatch):
+    run = prepare(root)
+    monkeypatch.setattr("latentprep.models.checkpoint.hash_file", pytest.fail)
+
+    assert recorded_model(OutputFolder.existing(run.folder)).vae
+
+
+def test_a_model_at_a_relative_path_gets_advice(root, prepare, own_checkpoint, monkeypatch):
+    monkeypatch.chdir(own_checkpoint.parent)
+    folder = OutputFolder.existing(prepare(root, "--model_id ./model").folder)
+    monkeypatch.chdir(root)
+
+    with pytest.raises(UsageError, match="from the folder in which that job ran"):
+        recorded_model(folder)
+
+
 def test_other_weights_are_refused(root, prepare, own_checkpoint):
     run = prepare(root, "--use_tiling --model_id", own_checkpoint)
     folder = OutputFolder.existing(run.folder)

@@ -3,10 +3,8 @@
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
-from latentprep.cli.launch import run_alone
 from latentprep.cli.parser import Parser
 from latentprep.tools.export.options import DEFAULT_SHARD_SIZE, ExportOptions
 from latentprep.tools.export.registry import FORMATS, SHARDED_FORMATS
@@ -21,7 +19,7 @@ def main(arguments: Sequence[str], prog: str) -> int:
         parser.error(f"--shard_size has no meaning for --format {given['format']}. Remove it")
     from latentprep.tools.export.job import export  # torch takes seconds, and --help needs none
 
-    return run_alone(partial(export, ExportOptions(**given)))
+    return export(ExportOptions(**given))
 
 
 def _build_parser(prog: str) -> Parser:

@@ -27,9 +27,8 @@ def recorded_model(folder: OutputFolder, *, first_frames: bool = False) -> "Mode
         raise UsageError(
             f"{folder.root}: holds no latents. Make them with --save_latents_and_embeddings."
         )
-    # A branch may have moved on, so ask for the commit.
-    options = info["options"] | {"revision": info["model"]["revision"]}
-    model = _resolve(options, pixels=True, first_frames=first_frames)
+    options = _pinned_options(info)
+    model = _resolve(folder, options, pixels=True, first_frames=first_frames)
     # How a GPU computes is part of the identity, and the options do not say what ran it.
     for candidate in (model, Tuning().apply(model, "cuda")):
         if candidate.vae and candidate.vae.identity == info["latents"]["identity"]:
@@ -40,11 +39,15 @@ def recorded_model(folder: OutputFolder, *, first_frames: bool = False) -> "Mode
 def recorded_text_encoder(folder: OutputFolder) -> "TextEncoder":
     """Return the encoder whose tokens `prompt_tokens` counts, or raise `UsageError`."""
     info = folder.info()
-    options = info.get("text_options") or info["options"] | {"revision": info["model"]["revision"]}
-    model = _resolve(options, pixels=False, first_frames=False)
+    model = _resolve(folder, text_options(info), pixels=False, first_frames=False)
     if model.text_identity != info["text"]["identity"]:
         raise _other_weights(folder, model.model_id, "text encoder")
     return model.text_encoders[-1]
+
+
+def text_options(info: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags of the run that encoded the captions, which may have been text alone."""
+    return info.get("text_options") or _pinned_options(info)
 
 
 def recorded_source(folder: OutputFolder, row: Row) -> Source:
@@ -85,11 +88,26 @@ def _places(folder: OutputFolder, row: Row) -> Iterator[Path]:
     yield locate(Path(folder.info()["options"]["data_root"] or ""), row["source"])
 
 
-def _resolve(options: dict[str, Any], *, pixels: bool, first_frames: bool) -> "Model":
+def _pinned_options(info: dict[str, Any]) -> dict[str, Any]:
+    """A branch may have moved on, so ask for the commit."""
+    return {**info["options"], "revision": info["model"]["revision"]}
+
+
+def _resolve(
+    folder: OutputFolder, options: dict[str, Any], *, pixels: bool, first_frames: bool
+) -> "Model":
     from latentprep.models.resolve import Resolver  # imports torch
 
     given = {name: options[name] for name in ModelRequest.__dataclass_fields__ if name in options}
-    return Resolver(ModelRequest(**given)).model({}, pixels=pixels, first_frames=first_frames)
+    resolver = Resolver(ModelRequest(**given))
+    try:
+        # The memo saves hashing tens of gigabytes of weights that have not changed.
+        return resolver.model(folder.memo, pixels=pixels, first_frames=first_frames)
+    except UsageError as error:
+        raise UsageError(
+            f"{folder.root}: its model is out of reach. If a relative path named it, run this "
+            f"command from the folder in which that job ran. {error}"
+        ) from error
 
 
 def _other_weights(folder: OutputFolder, location: str, part: str) -> UsageError:

@@ -3,9 +3,8 @@
 import io
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,42 +13,10 @@ from latentprep.hashing import Stamp, digest, stamp_of
 from latentprep.marker import INFO_FILE
 from latentprep.store.folder import MANIFEST_FILE, OutputFolder
 from latentprep.store.rows import Row, named_files
+from latentprep.tools.export.census import Census
 
 # Raise this when the same cache gives other files, so that exports are redone.
 EXPORT_VERSION = 1
-
-
-class Bucket(NamedTuple):
-    width: int
-    height: int
-    num_frames: int
-
-    @classmethod
-    def of(cls, row: Row) -> "Bucket":
-        return cls(*(row["metadata"][name] for name in cls._fields))
-
-    def __str__(self) -> str:
-        return f"{self.width}x{self.height}x{self.num_frames}"
-
-
-@dataclass
-class Census:
-    """What the rows have between them."""
-
-    num_rows: int = 0
-    buckets: set[Bucket] = field(default_factory=set)
-    repeats: set[float] = field(default_factory=set)
-    longest_caption: int = 0  # in tokens, before truncation
-    has_stills: bool = False
-    has_variants: bool = False
-
-    def add(self, row: Row) -> None:
-        self.num_rows += 1
-        self.buckets.add(Bucket.of(row))
-        self.repeats.add(row["training"].get("repeats", 1))
-        self.longest_caption = max(self.longest_caption, row["prompt_tokens"])
-        self.has_stills |= is_still(row)
-        self.has_variants |= any(row["variants"].values())
 
 
 class Cache:
@@ -63,6 +30,11 @@ class Cache:
             raise UsageError(
                 f"{root}: has no latents to export. Run prepare_dataset.py into it, with "
                 "--save_latents_and_embeddings."
+            )
+        if withdrawn := self.info.get("num_withdrawn"):
+            raise UsageError(
+                f"{root}: {withdrawn} of its rows wait to be redone, and the export would lack "
+                "them. Run its job again first."
             )
         self.family: str = self.info["model"]["family"]
         self.description = {name: self.info[name] for name in ("model", "latents", "text")}
@@ -144,10 +116,6 @@ class Cache:
             )
 
 
-def is_still(row: Row) -> bool:
-    return bool(row["origin"]["kind"] == "still")
-
-
 def tensor_files(row: Row) -> list[tuple[str, str, str]]:
     """Return the kind, variant and path of each of a row's tensor files."""
     return [file for file in named_files(row) if file[0] not in ("video", "image")]
@@ -162,11 +130,3 @@ def narrowed(tensor: torch.Tensor, dtype: torch.dtype, row: Row) -> torch.Tensor
             "Check the model, or leave this input out."
         )
     return result
-
-
-def left_out(cache: Cache, *, repeats: bool) -> Iterator[str]:
-    """Yield warnings for a format that has no place for variants, or for `repeats` either."""
-    if cache.census.has_variants:
-        yield "Tag orders and mirrored latents are left out, since this format has no variants."
-    if repeats and cache.census.repeats != {1}:
-        yield "Each sample is exported once, since this format has no repeats."

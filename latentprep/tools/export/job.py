@@ -15,9 +15,17 @@ logger = logging.getLogger(__name__)
 def export(options: ExportOptions) -> int:
     cache, target = Cache(options.folder), load_format(options.format)
     target.check(cache, options)
-    changes = mirror(options.to, options.format, partial(target.plan, cache, options))
+    plan = partial(target.plan, cache, options)
+    changes = mirror(cache.root, options.to, options.format, plan)
     for caveat in filter(None, (*target.caveats(cache, options), cache.info["model"]["caveat"])):
         logger.warning("%s", caveat)
+    if changes.strays:
+        logger.warning(
+            "Files that this export did not write lie among its own, where a trainer would read "
+            "them too: %d, such as %s. Move them away if they are not meant for training.",
+            len(changes.strays),
+            options.to / min(changes.strays),
+        )
     summary = (
         f"{cache.census.num_rows} samples are in {options.to}: {changes.num_to_write} files "
         f"written, {len(changes.current)} reused, {changes.num_dropped} removed."

@@ -2,18 +2,18 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-import filelock
 from tqdm import tqdm
 
-from latentprep.errors import RunError, UsageError
+from latentprep.errors import UsageError
 from latentprep.hashing import digest
+from latentprep.store.files import write_atomically
 from latentprep.store.foreign import RECEIPTS_FOLDER, Receipts
+from latentprep.store.lock import locked
 
 _NUM_THREADS = 4  # most of a file's time is spent waiting for the disk
 
@@ -38,13 +38,15 @@ class Changes:
     stale: list[str] = field(default_factory=list)  # to delete, in this order
     num_dropped: int = 0  # of those, the ones that are not written again
     num_to_write: int = 0
+    strays: list[str] = field(default_factory=list)  # not ours, but named and placed like ours
 
 
-def mirror(root: Path, writer: str, plan: Callable[[], Iterable[Output]]) -> Changes:
+def mirror(source: Path, root: Path, writer: str, plan: Callable[[], Iterable[Output]]) -> Changes:
     """What is stale goes before anything is written, so old and new files never lie together."""
     receipts = Receipts(root)
-    with _locked(root):
+    with locked(root, root / RECEIPTS_FOLDER / "lock", "--to"):
         changes = _compare(root, receipts.keys_by_name(writer), plan())
+        _claim(root, writer, source, changes)
         _delete(root, changes.stale)
         receipts.keep_only(writer, changes.current)
         if changes.num_to_write:
@@ -52,26 +54,6 @@ def mirror(root: Path, writer: str, plan: Callable[[], Iterable[Output]]) -> Cha
             with tqdm(outputs, "files", changes.num_to_write, leave=False, disable=None) as bar:
                 _write(root, receipts, writer, bar)
     return changes
-
-
-@contextmanager
-def _locked(root: Path) -> Iterator[None]:
-    lock = filelock.FileLock(root / RECEIPTS_FOLDER / "lock", timeout=0)
-    try:
-        (root / RECEIPTS_FOLDER).mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise RunError(
-            f"{root}: another export is writing here. Wait for it, or use another --to."
-        ) from error
-    except OSError as error:
-        raise UsageError(
-            f"{root}: cannot be written to ({error.strerror}). Use another --to."
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _compare(root: Path, earlier: dict[str, str | None], outputs: Iterable[Output]) -> Changes:
@@ -82,8 +64,13 @@ def _compare(root: Path, earlier: dict[str, str | None], outputs: Iterable[Outpu
                 f"{root / name}: has been changed since it was exported, and would be lost. Move "
                 "it away or delete it, then export again."
             )
-    changes, indexes = Changes(), []
+    changes, indexes, places = Changes(), [], set()
     for output in outputs:
+        path = PurePosixPath(output.name)
+        if path.parent.name and (place := f"{path.parent}/*{path.suffix}") not in places:
+            places.add(place)
+            found = (file.relative_to(root).as_posix() for file in root.glob(place))
+            changes.strays += (name for name in found if name not in earlier)
         key = earlier.pop(output.name, None)
         if key is None:
             _check_free(root / output.name)
@@ -101,6 +88,18 @@ def _compare(root: Path, earlier: dict[str, str | None], outputs: Iterable[Outpu
         changes.current.difference_update(indexes)
         changes.stale = [*indexes, *changes.stale, *earlier]
     return changes
+
+
+def _claim(root: Path, writer: str, source: Path, changes: Changes) -> None:
+    """Refuse to delete another cache's export. One that has only moved still shares files."""
+    record, name = root / RECEIPTS_FOLDER / f"{writer}.source", bytes(source.resolve())
+    earlier = record.read_bytes() if record.exists() else name
+    if earlier != name and changes.stale and not changes.current:
+        raise UsageError(
+            f"{root}: holds the export of {os.fsdecode(earlier)}, which would be deleted. Use "
+            f"another --to, or delete {record} to have it replaced."
+        )
+    write_atomically(record, [name])
 
 
 def _check_free(path: Path) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import latentprep
 from latentprep.errors import UsageError
 from latentprep.tools.export.cache import Cache
+from latentprep.tools.recorded import text_options
 
 # Recorded options that bear on neither the captions nor the checks of a dataset's settings.
 _PIXEL_OPTIONS = (
@@ -35,8 +36,7 @@ class Recipe:
 
     def check(self, cache: Cache) -> None:
         """Refuse a cache in which any caption would differ from the trainer's own encoding."""
-        text = cache.info["text"]
-        options = cache.info.get("text_options") or cache.info["options"]
+        text, options = cache.info["text"], text_options(cache.info)
         faults, fix = [], dict[str, Any]()
         if text["encoded_with_mask"] != self.masked:
             faults.append(f"{'without' if self.masked else 'with'} an attention mask")
@@ -55,10 +55,23 @@ class Recipe:
         raise UsageError(
             f"{cache.root}: its captions were encoded {' and '.join(faults)}, but {self.trainer} "
             f"encodes {self.max_tokens} tokens {'with' if self.masked else 'without'} an attention "
-            "mask, one way for clips and stills. This command encodes them again, with no VAE "
-            "work. Run it from the folder in which the cache's own command ran, then export "
-            f"again:\n{command}"
+            f"mask, one way for clips and stills. {_advice(cache)}\n{command}"
         )
+
+
+def _advice(cache: Cache) -> str:
+    advice = (
+        "This command encodes them again, with no VAE work. Run it from the folder in which the "
+        "cache's own command ran, then export again"
+    )
+    if count := cache.info.get("merged_folders"):
+        # A merged folder records the inputs of one job, and a text pass keeps only those.
+        return (
+            f"It was merged from {count} folders. Unless those were the --shard parts of one job, "
+            "do not run the command below, which would keep the rows of only one: export each to "
+            f"get its own command, and merge again.\n{advice}:"
+        )
+    return f"{advice}:"
 
 
 def _command(options: dict[str, Any]) -> str:

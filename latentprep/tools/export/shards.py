@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from latentprep.errors import UsageError
 from latentprep.hashing import digest
 from latentprep.store.rows import Row
-from latentprep.tools.export.cache import Bucket, Cache
+from latentprep.tools.export.cache import Cache
+from latentprep.tools.export.census import Bucket
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from latentprep.errors import UsageError
 from latentprep.store.rows import Row
-from latentprep.tools.export.cache import Cache, left_out, narrowed
+from latentprep.tools.export.cache import Cache, narrowed
 from latentprep.tools.export.mirror import Output
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.recipe import Recipe
@@ -36,7 +36,7 @@ def plan(cache: Cache, options: ExportOptions) -> Iterator[Output]:
 
 
 def caveats(cache: Cache, options: ExportOptions) -> Iterator[str]:
-    yield from left_out(cache, repeats=True)
+    yield from cache.census.left_out(repeats=True)
     if (count := len(cache.census.buckets)) > 1:
         yield f"There are {count} buckets, which this trainer mixes. Train with a batch size of 1."
 

@@ -19,7 +19,8 @@ from latentprep.store.musubi import (
     keyed,
 )
 from latentprep.store.rows import Row
-from latentprep.tools.export.cache import Bucket, Cache, is_still, left_out, narrowed
+from latentprep.tools.export.cache import Cache, narrowed
+from latentprep.tools.export.census import Bucket, is_still
 from latentprep.tools.export.mirror import Output
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.recipe import Recipe
@@ -130,7 +131,7 @@ def plan(cache: Cache, options: ExportOptions) -> Iterator[Output]:
 
 
 def caveats(cache: Cache, options: ExportOptions) -> Iterator[str]:
-    yield from left_out(cache, repeats=False)
+    yield from cache.census.left_out(repeats=False)
     if any(repeats % 1 for repeats in cache.census.repeats):
         yield "Repeats are rounded to whole numbers of at least 1, which musubi-tuner needs."
 

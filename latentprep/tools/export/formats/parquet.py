@@ -11,7 +11,8 @@ import torch
 
 from latentprep.errors import UsageError
 from latentprep.store.rows import Row
-from latentprep.tools.export.cache import Bucket, Cache, is_still, left_out
+from latentprep.tools.export.cache import Cache
+from latentprep.tools.export.census import Bucket, is_still
 from latentprep.tools.export.mirror import Output
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.recipe import Recipe
@@ -41,7 +42,7 @@ def plan(cache: Cache, options: ExportOptions) -> Iterator[Output]:
 
 
 def caveats(cache: Cache, options: ExportOptions) -> Iterator[str]:
-    yield from left_out(cache, repeats=True)
+    yield from cache.census.left_out(repeats=True)
     if cache.family != "wan":
         yield f"The latents are raw means. Check that your trainer scales those of {cache.family}."
     if (count := len(cache.census.buckets)) > 1:
