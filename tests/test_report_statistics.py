@@ -54,3 +54,12 @@ def test_dark_pictures_have_no_bars():
 @pytest.mark.parametrize("shape", [(1, 2, 2), (3, 16, 1024), (161, 32, 32)])
 def test_any_shape_gives_a_few_short_values(shape):
     assert len(json.dumps(measure(noise(0, *shape)))) < 120
+
+
+@pytest.mark.parametrize("num_frames", [1, 5])
+def test_a_fingerprint_holds_the_quarters_colours_and_the_bright_cells(num_frames):
+    frames = np.full((num_frames, 64, 96, 3), (1, 2, 3), np.uint8)
+    frames[:, :32, 48:] = 0xA0, 0xB0, 0xC0
+
+    red, green, blue, cells = "01a00101", "02b00202", "03c00303", "0f" * 4 + "00" * 4
+    assert measure(frames)["fingerprint"] == red + green + blue + cells

@@ -18,21 +18,26 @@ _MAX_FRAMES = 8
 _BLACK = 16  # the highest level that a codec leaves in a black area
 _CODEC_NOISE = 12  # levels by which a still picture can flicker
 _POOL = np.repeat(np.eye(8, dtype=np.float32), 4, axis=1) / 4  # averages the grid into 8 bands
+_HALVES = np.repeat(np.eye(2, dtype=np.float32), 4, axis=1) / 4
+_QUARTERS = np.kron(_HALVES, _HALVES).T  # averages the 64 cells into 4
 
 
 def measure(pixels_FHWC: NDArray[np.uint8]) -> Statistics:
     """Describe an sRGB clip. docs/report.md defines the values."""
-    indices = _grid(*pixels_FHWC.shape[:3])
-    points_CFHW = pixels_FHWC.reshape(-1).take(indices)
-    level_FHW = points_CFHW.max(axis=0)
-    highest_HW = level_FHW.max(axis=0)
-    moves_HW = (points_CFHW.max(axis=1) - points_CFHW.min(axis=1)).max(axis=0) > _CODEC_NOISE
-    lit_HW = highest_HW > _BLACK
+    # The time goes to NumPy's calls and not to the points, so a still skips all that it can.
+    points_CFHW = pixels_FHWC.take(_grid(*pixels_FHWC.shape[:3]))
+    red, green, blue = points_CFHW
+    level_FHW = np.maximum(np.maximum(red, green), blue)
+    if len(level_FHW) == 1:
+        highest_HW, mean_CHW, motion = level_FHW[0], points_CFHW[:, 0].astype(np.float32), 0.0
+    else:
+        highest_HW, mean_CHW = level_FHW.max(axis=0), points_CFHW.mean(axis=1, dtype=np.float32)
+        motion = float(np.mean(np.ptp(points_CFHW, axis=1).max(axis=0) > _CODEC_NOISE))
     return {
         "brightness": round(int(level_FHW.sum()) / level_FHW.size / 255, 3),
-        "motion": round(int(np.count_nonzero(moves_HW)) / moves_HW.size, 3),
-        "bars": round(1 - (1 - _bars(lit_HW)) * (1 - _bars(lit_HW.T)), 2),
-        "fingerprint": _fingerprint(points_CFHW).hex(),
+        "motion": round(motion, 3),
+        "bars": round(1 - (1 - _bars(highest_HW)) * (1 - _bars(highest_HW.T)), 2),
+        "fingerprint": _fingerprint(mean_CHW).hex(),
     }
 
 
@@ -45,8 +50,11 @@ def _grid(frames: int, height: int, width: int) -> NDArray[np.intp]:
     return np.asarray(((time * height + row) * width + column) * 3 + channel, np.intp)
 
 
-def _bars(lit_HW: NDArray[np.bool_]) -> float:
+def _bars(level_HW: NDArray[np.uint8]) -> float:
     """Return the share of the height that bars take at the top and bottom."""
+    if level_HW[0, _SIDE // 2] > _BLACK:  # settles most pictures
+        return 0.0
+    lit_HW = level_HW > _BLACK
     if lit_HW[0].any() or lit_HW[-1].any() or not lit_HW.any():
         return 0.0
     first, last = np.flatnonzero(lit_HW.any(axis=1))[[0, -1]].tolist()
@@ -56,11 +64,10 @@ def _bars(lit_HW: NDArray[np.bool_]) -> float:
     return float(1 - (last + 1 - first) / _SIDE) if has_edge and is_centred else 0.0
 
 
-def _fingerprint(points_CFHW: NDArray[np.uint8]) -> bytes:
+def _fingerprint(mean_CHW: NDArray[np.float32]) -> bytes:
     """Return each quarter's mean colour, and a bit for each of 8x8 cells that is a bright one."""
-    mean_CHW = points_CFHW.sum(axis=1, dtype=np.float32) / points_CFHW.shape[1]
-    cells_CHW = _POOL @ mean_CHW @ _POOL.T
-    quarters = cells_CHW.reshape(3, 2, 4, 2, 4).sum(axis=(2, 4)) / 16
-    grey_HW = cells_CHW.sum(axis=0)
-    is_bright = grey_HW > grey_HW.sum() / 64 + 3  # the margin keeps noise out of a flat picture
-    return bytes(quarters.round().astype(np.uint8).tobytes() + np.packbits(is_bright).tobytes())
+    cells_CN = (_POOL @ mean_CHW @ _POOL.T).reshape(3, -1)
+    quarters = (cells_CN @ _QUARTERS).ravel().tolist()
+    grey_N = cells_CN[0] + cells_CN[1] + cells_CN[2]
+    is_bright = grey_N > sum(quarters) / 4 + 3  # the margin keeps noise out of a flat picture
+    return bytes(map(round, quarters)) + np.packbits(is_bright).tobytes()
