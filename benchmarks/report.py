@@ -12,7 +12,6 @@ from random import Random
 import av
 
 from benchmarks.measure import cost_of, make_clip, print_row, run_parts
-from latentprep.cli import report
 from latentprep.cli.main import main as latentprep
 from latentprep.data.catalog import read_clips
 from latentprep.geometry import COGVIDEOX
@@ -116,7 +115,7 @@ def _photo(folder: Path, side: int) -> Path:
 
 def _report(out: Path) -> None:
     with contextlib.redirect_stdout(io.StringIO()):
-        if report.main([str(out)], "report"):
+        if latentprep(["report", str(out)]):
             raise SystemExit("The report failed.")
 
 

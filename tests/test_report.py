@@ -16,13 +16,11 @@ from diffusers import AutoencoderKLCogVideoX
 from PIL import Image
 from transformers import AutoTokenizer
 
-from latentprep import console
-from latentprep.cli import report as command
 from latentprep.errors import Reason
 from latentprep.tools.report.wording import REJECTIONS
 from tests import families
 from tests.cards import CORNERS, LOSSLESS, cards, corners_of, noise, numbers_on, play, write_video
-from tests.jobs import REPOSITORY, read_rows, words, write_lists
+from tests.jobs import REPOSITORY, read_rows, tool, write_lists
 
 
 @dataclass
@@ -49,10 +47,7 @@ class Report:
 @pytest.fixture
 def report(capsys):
     def run(out, *flags):
-        console.show_messages()
-        capsys.readouterr()
-        status = command.main(words([out, "--device cpu", *flags]), "latentprep report")
-        return Report(status, "".join(capsys.readouterr()), out / "report")
+        return Report(*tool(capsys, "report", out, "--device cpu", *flags), out / "report")
 
     return run
 
@@ -96,6 +91,35 @@ def test_each_fault_is_found_and_nothing_else(tmp_path, prepare, report):
     assert "Duplicate of fine.mp4" in shown.cards()["same_look.mp4"].text
     assert shown.texts(".totals .figure") == ["9", "9", "2", "6", "0"]
     assert "1 black, 1 frozen, 1 bars, 2 duplicate, 1 empty_caption" in shown.log
+
+
+def test_a_files_second_caption_is_no_duplicate(root, prepare, report):
+    (root / "videos.txt").write_text("0.mkv\n" * 3)
+    (root / "prompts.txt").write_text("one\ntwo\ntwo\n")
+    run = prepare(root, tensors=False)
+
+    (warning,) = read_rows(report(run.folder).folder / "warnings.jsonl")
+
+    assert [warning["duplicate_of"], warning["id"]] == [row["id"] for row in run.rows[1:]]
+
+
+def test_what_was_not_checked_is_not_called_clean(root, prepare, report, tmp_path):
+    def unchecked(run):
+        tiles = report(run.folder).page.select(".fault")
+        return [tile["data-fault"] for tile in tiles if "Not checked" in tile.text]
+
+    assert unchecked(prepare(root, tensors=False)) == ["cut_caption"]
+    text_alone = prepare(root, name="encode-text", out=tmp_path / "text")
+    assert unchecked(text_alone) == ["black", "frozen", "bars", "duplicate"]
+
+
+def test_the_page_says_when_a_folder_is_only_a_part(root, prepare, report):
+    run = prepare(root, "--shard 1/2", tensors=False)
+    (run.folder / "dataset_info.json").write_text(json.dumps(run.info | {"num_withdrawn": 2}))
+
+    shard, unfinished = report(run.folder).texts(".caveat")
+
+    assert ("shard 1/2" in shard, "lacks 2 samples" in unfinished) == (True, True)
 
 
 @pytest.mark.parametrize("saving", ["", "--no_save_videos"])
@@ -224,6 +248,7 @@ def test_decoding_gives_the_psnr_of_the_stock_vae(root, prepare, report, checkpo
     shown = report(run.folder, "--decode 9")
     assert "from its lossy copy" in shown.cards("decoded")["0.mkv"].text
     assert "No PSNR" in shown.cards("decoded")["1.mkv"].text
+    assert "lossy copy" not in shown.cards("decoded")["1.mkv"].text
     assert run.rows[2]["video_latent"] in shown.log
     assert "From 2 latents" in shown.texts("#latents .note")[0]
 
@@ -293,17 +318,18 @@ def test_mistakes_get_one_message_and_change_nothing(root, prepare, report):
         assert words_in_log in shown.log
 
     (out / "report").mkdir()
-    (out / "report/index.html").write_text("mine")
-    assert "was not written by latentprep" in report(out).log
-    assert (out / "report/index.html").read_text() == "mine"
+    for file in (out / "report/warnings.jsonl", out / "report/index.html"):
+        file.write_text("mine")
+        assert f"{file}: is not part of a report" in report(out).log
+        assert file.read_text() == "mine"
 
 
 def test_help_and_a_report_without_tensors_import_no_torch(root, prepare):
     script = """import contextlib, sys
-from latentprep.cli.report import main
+from latentprep.cli.main import main
 with contextlib.suppress(SystemExit):
-    main(["--help"], "report")
-sys.exit(main(sys.argv[1:], "report") or "torch" in sys.modules)"""
+    main(["report", "--help"])
+sys.exit(main(["report", *sys.argv[1:]]) or "torch" in sys.modules)"""
     arguments = [sys.executable, "-c", script, prepare(root, tensors=False).folder]
 
     assert b"--decode N" in subprocess.check_output(arguments, cwd=REPOSITORY)

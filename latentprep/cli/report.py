@@ -2,12 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 
 from latentprep.cli import values
-from latentprep.cli.launch import run_alone
 from latentprep.cli.parser import Parser
-from latentprep.console import printable
 
 
 def main(arguments: Sequence[str], prog: str) -> int:
@@ -40,29 +37,12 @@ def main(arguments: Sequence[str], prog: str) -> int:
         help="for --decode: cpu, mps, cuda or cuda:N (default: cuda if there is one)",
     )
     flags = parser.parse(arguments)
-    return run_alone(lambda: _report(flags.folder, flags.samples, flags.decode, flags.device))
-
-
-def _report(root: Path, num_samples: int, num_decoded: int, device: str) -> int:
-    from latentprep.tools.report.build import Decoding, write_report
+    from latentprep.tools.report.build import Decoding, write_report  # --help needs no decoder
 
     decoding = None
-    if num_decoded:
+    if flags.decode:
         from latentprep.run.hardware import choose_device  # imports torch
 
-        decoding = Decoding(num_decoded, choose_device(device, local_rank=0))
-    written = write_report(root, num_samples, decoding)
-    survey = written.survey
-    faults = [
-        f"{len(numbers)} {fault.value}" for fault, numbers in survey.faults.items() if numbers
-    ]
-    print(
-        f"{survey.num_rows} samples, {written.num_rejected} rejected. "
-        f"Warnings: {', '.join(faults) or 'none'}."
-    )
-    if psnrs := written.psnrs:
-        print(
-            f"PSNR of {len(psnrs)} decoded: mean {fmean(psnrs):.1f} dB, least {min(psnrs):.1f} dB."
-        )
-    print(printable(f"Open {written.page}"), flush=True)
+        decoding = Decoding(flags.decode, choose_device(flags.device, local_rank=0))
+    write_report(flags.folder, flags.samples, decoding)
     return 0

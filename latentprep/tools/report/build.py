@@ -4,8 +4,10 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING
 
+from latentprep.console import printable
 from latentprep.errors import Rejected, RunError
 from latentprep.hashing import stamp_of
 from latentprep.store.folder import MANIFEST_FILE, OutputFolder
@@ -13,7 +15,6 @@ from latentprep.store.rows import Row
 from latentprep.tools.recorded import recorded_model
 from latentprep.tools.report import gallery, overview, shapes
 from latentprep.tools.report.exhibits import Exhibit, add_pictures, mark_cuts
-from latentprep.tools.report.facts import target_fps_of
 from latentprep.tools.report.page import page
 from latentprep.tools.report.site import Site
 from latentprep.tools.report.survey import Survey, draw
@@ -30,14 +31,6 @@ _MEASURED_LATENTS = 128
 class Decoding:
     count: int
     device: "torch.device"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Written:
-    page: Path
-    survey: Survey
-    num_rejected: int
-    psnrs: list[float]
 
 
 @dataclass
@@ -58,13 +51,13 @@ class _Excerpt:
         return excerpt
 
 
-def write_report(root: Path, num_samples: int, decoding: Decoding | None) -> Written:
+def write_report(root: Path, num_samples: int, decoding: Decoding | None) -> None:
     folder = OutputFolder.existing(root)
     stamp, info, site = stamp_of(root / MANIFEST_FILE), folder.info(), Site(root / "report")
     vae = recorded_model(folder).vae if decoding else None  # first, since it may be refused
 
     max_tokens = (info.get("text") or {}).get("max_tokens")
-    survey = Survey.of(folder.rows(), target_fps_of(info), max_tokens)
+    survey = Survey.of(folder.rows(), info["fps"], max_tokens)
     shown = survey.choose_for_gallery(num_samples)
     measured = draw(survey.with_latents, _MEASURED_LATENTS)
     to_decode = sorted(draw(survey.with_latents, decoding.count if decoding else 0))
@@ -88,7 +81,7 @@ def write_report(root: Path, num_samples: int, decoding: Decoding | None) -> Wri
     sections = {
         "warnings": overview.warnings(survey),
         "buckets": shapes.buckets(survey),
-        "changes": shapes.distributions(survey),
+        "changes": shapes.changes(survey),
         "gallery": gallery.gallery(exhibits, survey),
         "latents": shapes.channels(channels),
         "decoded": gallery.decoded(trips),
@@ -97,12 +90,19 @@ def write_report(root: Path, num_samples: int, decoding: Decoding | None) -> Wri
     }
     totals = overview.totals(survey, rejections)
     site.publish(page(root, info, totals, sections), _warning_rows(survey, excerpt))
-    return Written(
-        page=site.page,
-        survey=survey,
-        num_rejected=rejections.counts.total(),
-        psnrs=[trip.psnr for trip in trips if trip.psnr is not None],
+    psnrs = [trip.psnr for trip in trips if trip.psnr is not None]
+    print(*_summary(survey, rejections, psnrs), printable(f"Open {site.page}"), sep="\n")
+
+
+def _summary(survey: Survey, rejections: overview.Rejections, psnrs: list[float]) -> Iterator[str]:
+    faults = (f"{len(rows)} {fault.value}" for fault, rows in survey.faults.items() if rows)
+    yield (
+        f"{survey.num_rows} samples, {rejections.counts.total()} rejected. "
+        f"Warnings: {', '.join(faults) or 'none'}."
     )
+    if psnrs:
+        mean, least = fmean(psnrs), min(psnrs)
+        yield f"PSNR of {len(psnrs)} decoded: mean {mean:.1f} dB, least {least:.1f} dB."
 
 
 def _exhibits(

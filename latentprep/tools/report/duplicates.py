@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from latentprep.media.statistics import COLOUR_BYTES, PATTERN_BYTES
 from latentprep.store.rows import Row
-from latentprep.tools.report.facts import statistics_of
 
 # How far a copy that was encoded again may be from its original.
 _MAX_LEVELS, _MAX_BITS, _MAX_MOTION = 3, 2, 0.05
@@ -18,7 +17,8 @@ _NEIGHBOURS = 4  # compared with each sample, in each order
 
 class DuplicateFinder:
     def __init__(self) -> None:
-        self._first_by_recipe: dict[int, int] = {}
+        self._first_by_recipe: dict[int, tuple[int, int]] = {}  # its number and its source
+        self._first_by_caption: dict[int, int] = {}
         self._originals: dict[int, int] = {}
         self._numbers, self._contents, self._motions = array("q"), array("q"), array("f")
         self._fingerprints = bytearray()
@@ -27,9 +27,13 @@ class DuplicateFinder:
         origin, shape = row["origin"], row["metadata"]
         # Not the crop or the flip, which make no new sample of the same frames.
         recipe = hash((origin["sha256"], shape["height"], shape["width"], *origin["frames"]))
-        if (first := self._first_by_recipe.setdefault(recipe, number)) != number:
+        source = hash(row["source"])
+        first, first_source = self._first_by_recipe.setdefault(recipe, (number, source))
+        if source == first_source:  # several captions for one file were asked for
+            first = self._first_by_caption.setdefault(hash((recipe, row["prompt"])), number)
+        if first != number:
             self._originals[number] = first
-        elif (statistics := statistics_of(row)) and not is_black:
+        elif (statistics := row["statistics"]) and not is_black:
             self._numbers.append(number)
             self._contents.append(hash(origin["sha256"]))
             self._motions.append(statistics["motion"])

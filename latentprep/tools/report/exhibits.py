@@ -13,7 +13,7 @@ from tqdm import tqdm
 from latentprep.errors import Rejected, RunError, UsageError
 from latentprep.store.folder import OutputFolder
 from latentprep.store.rows import Row
-from latentprep.tools.recorded import recorded_text_encoder
+from latentprep.tools.recorded import recorded_text_encoder, text_options
 from latentprep.tools.report.facts import Fault
 from latentprep.tools.report.pixels import SourceReader, attempt, saved_clip
 from latentprep.tools.report.site import Preview, Site, thumbnail_size
@@ -73,8 +73,7 @@ def mark_cuts(folder: OutputFolder, exhibits: Iterable[Exhibit], max_tokens: int
             exhibit.kept_characters = len(row["prompt"]) * max_tokens // row["prompt_tokens"]
         return
 
-    info = folder.info()
-    has_image_template = (info.get("text_options") or info["options"])["image_template"]
+    has_image_template = text_options(folder.info())["image_template"]
 
     def count_kept(row: Row) -> int:
         """Return the length of the shortest start that gives the same tokens as the whole."""

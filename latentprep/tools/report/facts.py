@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from latentprep.models.family import Configs
-from latentprep.models.registry import FAMILIES
 from latentprep.store.rows import Row
 
 _MAX_BLACK_BRIGHTNESS = 0.03
@@ -66,29 +63,10 @@ def faults_of(row: Row, max_tokens: int | None) -> list[Fault]:
         Fault.EMPTY_CAPTION: not row["prompt"].strip(),
         Fault.CUT_CAPTION: max_tokens and (row["prompt_tokens"] or 0) > max_tokens,
     }
-    if statistics := statistics_of(row):
+    if statistics := row["statistics"]:
         is_black = statistics["brightness"] <= _MAX_BLACK_BRIGHTNESS
         is_frozen = row["metadata"]["num_frames"] > 1 and statistics["motion"] == 0
         found[Fault.BLACK] = is_black
         found[Fault.FROZEN] = is_frozen and not is_black
         found[Fault.BARS] = statistics["bars"] >= _MIN_BAR_SHARE and not is_black
     return [fault for fault, is_found in found.items() if is_found]
-
-
-def statistics_of(row: Row) -> Row | None:
-    statistics = row.get("statistics")
-    return statistics if statistics and "fingerprint" in statistics else None
-
-
-def target_fps_of(info: dict[str, Any]) -> float:
-    """Return the rate at which a trainer takes the frames to follow each other."""
-    options, latents = info["options"], info.get("latents") or {}
-    if options.get("target_fps"):
-        return float(Fraction(options["target_fps"]))
-    name = (info.get("model") or {}).get("family") or options.get("family") or "cogvideox"
-    # These two tell apart the releases of a family that differ in rate.
-    vae = {
-        "invert_scale_latents": latents.get("invert_scale_latents"),
-        "scale_factor_spatial": latents.get("spatial_stride"),
-    }
-    return float(FAMILIES[name].describe(Configs(vae=vae)).geometry.fps)

@@ -9,8 +9,7 @@ from latentprep.media.info import Size
 from latentprep.store.rows import Row
 from latentprep.tools.report.exhibits import Exhibit
 from latentprep.tools.report.facts import Fault, bucket_of, reshaping_of
-from latentprep.tools.report.markup import Content, Markup, count_of, percent, tag
-from latentprep.tools.report.overview import section
+from latentprep.tools.report.markup import Content, Markup, count_of, percent, section, tag
 from latentprep.tools.report.site import Preview
 from latentprep.tools.report.survey import Survey
 from latentprep.tools.report.wording import FAULTS, TIMES, factor
@@ -133,7 +132,7 @@ def _view(
         why = words.get(preview.reason, "is unreadable")
         shown = tag("span.absent", f"Source {why}", title=str(preview))
     elif preview.video:
-        # The script sets both addresses once it is on screen: a video has no lazy loading.
+        # The script sets both addresses when they are needed: a video has no lazy loading.
         shown = tag(
             "video",
             data_src=preview.video,

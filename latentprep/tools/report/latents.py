@@ -80,10 +80,11 @@ def round_trips(
     ):
         after = _decode(network, moments.chunk(2)[0].to(device, dtype))
         before = attempt(partial(SourceReader(folder, row).clip, row))
-        lacks_source = isinstance(before, Rejected)
-        if lacks_source:
+        is_against_copy = False
+        if isinstance(before, Rejected):
             copy = attempt(partial(saved_clip, folder, row))
-            before = before if isinstance(copy, Rejected) else copy
+            if not isinstance(copy, Rejected):
+                before, is_against_copy = copy, bool(row["video"])  # a PNG is lossless
         psnr = None
         if not isinstance(before, Rejected):
             # At some lengths, CogVideoX gives its first latent frame more or fewer frames.
@@ -95,7 +96,7 @@ def round_trips(
             before=before if isinstance(before, Rejected) else site.add_full_size(before, fps),
             after=site.add_full_size(after, fps),
             psnr=psnr,
-            is_against_copy=lacks_source and bool(row["video"]),
+            is_against_copy=is_against_copy,
         )
 
 

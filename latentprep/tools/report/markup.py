@@ -34,6 +34,10 @@ def join(content: Content) -> Markup:
     return Markup(_text(content) if isinstance(content, str) else "".join(map(join, content or ())))
 
 
+def section(name: str, title: str, note: Content, *content: Content) -> Markup:
+    return tag("section", tag("header", tag("h2", title), tag("p.note", note)), content, id=name)
+
+
 def percent(share: float) -> str:
     """Return a length for CSS or SVG."""
     return f"{100 * share:.2f}%"

@@ -8,7 +8,8 @@ from typing import Any
 
 from latentprep.store.folder import REJECTED_FILE
 from latentprep.store.rows import Row
-from latentprep.tools.report.markup import Content, Markup, count_of, tag
+from latentprep.tools.report.facts import Fault
+from latentprep.tools.report.markup import Content, Markup, count_of, section, tag
 from latentprep.tools.report.site import WARNINGS_FILE
 from latentprep.tools.report.survey import Survey
 from latentprep.tools.report.wording import FAULTS, REJECTIONS
@@ -29,10 +30,6 @@ class Rejections:
             if rejections.counts[row["reason"]] <= _MESSAGES_PER_REASON:
                 rejections.messages[row["reason"]].append(row["message"])
         return rejections
-
-
-def section(name: str, title: str, note: Content, *content: Content) -> Markup:
-    return tag("section", tag("header", tag("h2", title), tag("p.note", note)), content, id=name)
 
 
 def totals(survey: Survey, rejections: Rejections) -> Markup:
@@ -61,11 +58,16 @@ def totals(survey: Survey, rejections: Rejections) -> Markup:
 
 
 def warnings(survey: Survey) -> Markup:
+    def note_on(fault: Fault) -> str:
+        if survey.faults[fault]:
+            return FAULTS[fault][1]
+        return "None found." if survey.was_checked(fault) else "Not checked: this run cannot tell."
+
     tiles = [
         tag(
             "button.fault.panel",
             tag("span.title", FAULTS[fault][0], tag("span.count", f"{len(numbers):,}")),
-            tag("span.note", FAULTS[fault][1] if numbers else "None found."),
+            tag("span.note", note_on(fault)),
             data_fault=fault.value,
             disabled=not numbers,
         )
@@ -91,7 +93,7 @@ def rejected(rejections: Rejections) -> Markup:
         )
 
     groups = [group(*pair) for pair in rejections.counts.most_common()]
-    note = "These are not in the dataset." if groups else "None: every input is in the dataset."
+    note = "These are not in the dataset." if groups else "None."
     return section(
         "rejected", "Rejected inputs", note, tag("div.panel", groups) if groups else None
     )

@@ -4,11 +4,18 @@
 const stillness = matchMedia("(prefers-reduced-motion: reduce)");
 const watcher = new IntersectionObserver((entries) => {
   for (const { target: video, isIntersecting } of entries) {
-    if (isIntersecting && !video.src) Object.assign(video, video.dataset);
+    if (isIntersecting && !video.src) video.src = video.dataset.src;
     if (isIntersecting && !stillness.matches) play(video);
     else video.pause();
   }
 });
+
+// A clip that has not been on screen still shows its first frame, as in print.
+function showPosters() {
+  for (const video of document.querySelectorAll(".card:not([hidden]) video:not([poster])")) {
+    video.poster = video.dataset.poster;
+  }
+}
 
 function play(video) {
   video.play().catch((error) => {
@@ -56,6 +63,7 @@ function setUpGallery(grid) {
     }
     matches.value = count ? `${count} of ${cards.length}` : "No sample here matches";
     more.hidden = count <= limit;
+    showPosters();
   }
 
   function choose(select, value) {
@@ -89,3 +97,4 @@ function revealCut(card) {
 
 const grid = document.getElementById("cards");
 if (grid) setUpGallery(grid);
+showPosters();

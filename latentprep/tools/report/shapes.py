@@ -4,8 +4,7 @@ import statistics
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from latentprep.tools.report.markup import Content, Markup, count_of, percent, tag
-from latentprep.tools.report.overview import section
+from latentprep.tools.report.markup import Content, Markup, count_of, percent, section, tag
 from latentprep.tools.report.plots import Bins, bucket_plot, channel_plot, histogram
 from latentprep.tools.report.survey import Survey
 from latentprep.tools.report.wording import factor
@@ -54,19 +53,17 @@ def buckets(survey: Survey) -> Markup | None:
     )
 
 
-def distributions(survey: Survey) -> Markup:
+def changes(survey: Survey) -> Markup | None:
     panels = []
-    for name, title, absent, bins in _histograms(survey):
+    for name, title, bins in _histograms(survey):
         if values := survey.values[name]:
             low, middle, high = map(
                 bins.describe, (min(values), statistics.median(values), max(values))
             )
             note = f"All {low}" if low == high else f"Median {middle}, from {low} to {high}"
             panels.append(_panel(title, note, histogram(values, bins)))
-        else:
-            panels.append(_panel(title, absent))
     note = "What fitting the buckets did to the sources. Look twice at the amber bars."
-    return section("changes", "Changes", note, tag("div.histograms", panels))
+    return section("changes", "Changes", note, tag("div.histograms", panels)) if panels else None
 
 
 def channels(measured: "Channels | None") -> Markup | None:
@@ -84,25 +81,25 @@ def channels(measured: "Channels | None") -> Markup | None:
     return section("latents", "Latents", note, plot)
 
 
-def _histograms(survey: Survey) -> Iterator[tuple[str, str, str, Bins]]:
+def _histograms(survey: Survey) -> Iterator[tuple[str, str, Bins]]:
     speed = Bins(
         edges=_FACTOR_EDGES,
         ticks=_FACTOR_TICKS,
         describe=factor,
         is_harmful=lambda speed: not 0.75 <= speed <= 1.3,
     )
-    yield "speed", f"Speed at {survey.target_fps:.4g} fps", "No sample has a frame rate.", speed
+    yield "speed", f"Speed at {survey.target_fps:.4g} fps", speed
     crop = Bins(
         edges=[step * 0.04 for step in range(21)],
         ticks={0: "0", 0.2: "20%", 0.4: "40%", 0.6: "60%", 0.8: "≥80%"},
         describe="{:.0%}".format,
         is_harmful=lambda share: share > 0.32,
     )
-    yield "cropped_share", "Cropped away", "No sample has pixels.", crop
+    yield "cropped_share", "Cropped away", crop
     enlargement = Bins(
         edges=_FACTOR_EDGES, ticks=_FACTOR_TICKS, describe=factor, is_harmful=lambda x: x > 1.2
     )
-    yield "enlargement", "Enlargement", "No sample has pixels.", enlargement
+    yield "enlargement", "Enlargement", enlargement
     limit = survey.max_tokens or 0
     tokens = Bins(
         edges=[limit * step / 16 for step in range(21)],
@@ -110,8 +107,8 @@ def _histograms(survey: Survey) -> Iterator[tuple[str, str, str, Bins]]:
         describe="{:,.0f}".format,
         is_harmful=lambda count: count > limit,
     )
-    yield "tokens", "Caption tokens", "No text was encoded.", tokens
+    yield "tokens", "Caption tokens", tokens
 
 
-def _panel(title: str, note: str, content: Content = None) -> Markup:
+def _panel(title: str, note: str, content: Content) -> Markup:
     return tag("figure.panel", tag("figcaption", tag("h3", title), tag("p.note", note)), content)

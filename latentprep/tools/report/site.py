@@ -1,4 +1,4 @@
-"""The report's folder. Pictures are named by their content, and the page is replaced last."""
+"""The report's folder. Pictures are named by their content, so an old page keeps its own."""
 
 import hashlib
 import io
@@ -38,10 +38,13 @@ class Preview:
 class Site:
     def __init__(self, root: Path) -> None:
         self.page, self._media = root / "index.html", root / "media"
-        if self.page.exists() and _MARK not in self.page.read_bytes():
-            raise UsageError(
-                f"{self.page}: was not written by latentprep, and would be replaced. Move it away."
-            )
+        self._warnings = root / WARNINGS_FILE
+        if not (self.page.exists() and _MARK in self.page.read_bytes()):
+            for path in filter(Path.exists, (self.page, self._warnings)):
+                raise UsageError(
+                    f"{path}: is not part of a report of latentprep, and would be replaced. Move "
+                    "it away."
+                )
         self._names: set[str] = set()
         self._lock = threading.Lock()
 
@@ -59,8 +62,8 @@ class Site:
 
     def publish(self, page: str, warnings: Iterable[Row]) -> None:
         self.page.parent.mkdir(exist_ok=True)
-        write_atomically(self.page.with_name(WARNINGS_FILE), json_lines(warnings))
-        write_atomically(self.page, [page.encode()])
+        write_atomically(self.page, [page.encode()])  # first, since it marks the other as ours
+        write_atomically(self._warnings, json_lines(warnings))
         for path in self._media.glob("*"):
             if _MEDIA_NAME.fullmatch(path.name) and path.name not in self._names:
                 path.unlink()

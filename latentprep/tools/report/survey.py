@@ -9,14 +9,7 @@ from random import Random
 
 from latentprep.store.rows import Row
 from latentprep.tools.report.duplicates import DuplicateFinder
-from latentprep.tools.report.facts import (
-    Bucket,
-    Fault,
-    bucket_of,
-    faults_of,
-    reshaping_of,
-    statistics_of,
-)
+from latentprep.tools.report.facts import Bucket, Fault, bucket_of, faults_of, reshaping_of
 
 
 @dataclass
@@ -55,6 +48,16 @@ class Survey:
     def faults_at(self, number: int) -> list[Fault]:
         return [fault for fault, numbers in self.faults.items() if number in numbers]
 
+    def was_checked(self, fault: Fault) -> bool:
+        """Tell whether any row has what it takes to show this fault."""
+        if fault is Fault.EMPTY_CAPTION:
+            return True
+        if fault is Fault.CUT_CAPTION:
+            return bool(self.max_tokens)
+        if fault is Fault.DUPLICATE:
+            return bool(self.buckets)
+        return self.totals["unmeasured"] < self.totals["clips"] + self.totals["stills"]
+
     def choose_for_gallery(self, count: int) -> list[int]:
         """Take up to a third each from the faults and the buckets in turn, and the rest by lot."""
         faulty = _in_turn((sorted(numbers) for numbers in self.faults.values()), count // 3)
@@ -76,7 +79,7 @@ class Survey:
         self.buckets[bucket].append(number)
         self.totals["stills" if bucket.frames == 1 else "clips"] += 1
         self.totals["frames"] += bucket.frames
-        self.totals["unmeasured"] += not statistics_of(row)
+        self.totals["unmeasured"] += not row["statistics"]
         reshaping = reshaping_of(row, self.target_fps)
         self.values["cropped_share"].append(reshaping.cropped_share)
         self.values["enlargement"].append(reshaping.enlargement)
