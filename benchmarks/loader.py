@@ -1,11 +1,10 @@
-"""TrainingLoader against bare loops. Run `python -m benchmarks.loader [rate] [manifest]`.
+"""The loader against bare loops. Run `python -m benchmarks.loader [rate] [workers] [manifest]`.
 
+`rate` is in CPU time. `workers` is in wall time, so it needs two idle cores.
 The caches have the rows of a real run, and random tensors of the real models' sizes.
 """
 
 import json
-import multiprocessing
-import re
 import subprocess
 import sys
 import time
@@ -15,7 +14,7 @@ from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -23,7 +22,9 @@ from benchmarks.measure import cost_of, make_clip, print_row, run_parts
 from latentprep import TrainingLoader
 
 Row = dict[str, Any]
+Clock = Callable[[], float]
 
+MODES: tuple[Literal["mean", "sample"], ...] = ("mean", "sample")
 BATCH_SIZE = 2
 CACHE_BYTES = 200e6  # well over the processor's caches
 MANY_ROWS = 1_000_000
@@ -125,34 +126,38 @@ def batching_loop(root: Path, rows: list[Row], model: Model) -> Iterator[Any]:
         )
 
 
-def least_seconds(passes: dict[str, Callable[[], Iterable[Any]]]) -> dict[str, float]:
+def least_seconds(passes: dict[str, Callable[[], Iterable[Any]]], clock: Clock) -> dict[str, float]:
     """Take turns, so that a busy moment of the machine hits all alike."""
     least = dict.fromkeys(passes, float("inf"))
     for _ in range(7):
         for name, one_pass in passes.items():
-            start = time.process_time()
+            start = clock()
             for _ in one_pass():
                 pass
-            least[name] = min(least[name], time.process_time() - start)
+            least[name] = min(least[name], clock() - start)
     return least
 
 
-def rate(folder: Path) -> None:
+def one_epoch(loader: TrainingLoader) -> Iterator[Any]:
+    yield from islice(loader, len(loader))
+    loader.close()  # so that no pass starts with batches that were read during another
+
+
+def rate(folder: Path, num_workers: int, clock: Clock) -> None:
     torch.set_num_threads(1)
     for name, model in MODELS.items():
         rows = write_cache(root := folder / name, model)
-        mean, sampled = (TrainingLoader(root, BATCH_SIZE, latents=m) for m in ("mean", "sample"))
-        seconds = least_seconds(
-            {
-                "bare": partial(bare_loop, root, rows),
-                "batching": partial(batching_loop, root, rows, model),
-                "mean": partial(islice, mean, len(mean)),
-                "sample": partial(islice, sampled, len(sampled)),
-            }
-        )
+        passes: dict[str, Callable[[], Iterable[Any]]] = {
+            "bare": partial(bare_loop, root, rows),
+            "batching": partial(batching_loop, root, rows, model),
+        }
+        for latents in MODES:
+            loader = TrainingLoader(root, BATCH_SIZE, latents=latents, num_workers=num_workers)
+            passes[latents] = partial(one_epoch, loader)
+        seconds = least_seconds(passes, clock)
         for ours, baseline in (("mean", "bare"), ("mean", "batching"), ("sample", "bare")):
             print_row(
-                f"{name}, {ours}, against the {baseline} loop",
+                f"{name}, {ours}, {num_workers} workers, against the {baseline} loop",
                 *(f"{len(rows) / seconds[one]:.0f} samples/s" for one in (baseline, ours)),
                 f"{seconds[baseline] / seconds[ours]:.2f}x",
             )
@@ -163,26 +168,12 @@ def parse_rows(root: Path, count: int) -> list[Row]:
         return [json.loads(line) for line in islice(file, count)]
 
 
-def first_batch(root: Path) -> None:
-    next(TrainingLoader(root, BATCH_SIZE))
-
-
-def worker_megabytes(root: Path) -> float:
-    """Return the most memory that a worker holds by itself, after 500 batches."""
-    loader = TrainingLoader(root, BATCH_SIZE, num_workers=2)
-    for _ in islice(loader, 500):
-        pass
-    reports = (
-        Path(f"/proc/{w.pid}/smaps_rollup").read_text() for w in multiprocessing.active_children()
-    )
-    return (
-        max(sum(map(int, re.findall(r"Private_\w+: +(\d+)", one))) for one in reports) * 1024 / 1e6
-    )
+def first_batch(root: Path, num_workers: int = 0) -> None:
+    next(TrainingLoader(root, BATCH_SIZE, num_workers=num_workers))
 
 
 def manifest(folder: Path) -> None:
     rows = write_cache(root := folder / "cache", SMALL, count=16)
-    with_few = worker_megabytes(root)
     settings = [{"repeats": 1 + n % 4 / 2, "batch_id": f"set {n}"} for n in range(100)]
     write_rows(
         root,
@@ -196,15 +187,21 @@ def manifest(folder: Path) -> None:
         cost_of(partial(parse_rows, root, MANY_ROWS // 10), 1),
         cost_of(partial(first_batch, root), 1),
     )
-    with_many = worker_megabytes(root)
+    with_workers = cost_of(partial(first_batch, root, 4), 1)
     size = f"{MANY_ROWS:,} rows ({(root / 'data.jsonl').stat().st_size / 1e9:.1f} GB)"
     for work, theirs, mine, unit in (
         (f"Open {size}, to the first batch", 10 * parsed.cpu_seconds, ours.cpu_seconds, "s"),
         ("Its peak memory", 10 * parsed.peak_megabytes, ours.peak_megabytes, "MB"),
-        ("A worker's own memory, against that with 16 rows", with_few, with_many, "MB"),
+        ("With 4 workers, against none", ours.peak_megabytes, with_workers.peak_megabytes, "MB"),
     ):
         print_row(work, f"{theirs:.1f} {unit}", f"{mine:.1f} {unit}", f"{theirs / mine:.1f}x")
 
 
 if __name__ == "__main__":
-    run_parts({"rate": rate, "manifest": manifest})
+    run_parts(
+        {
+            "rate": partial(rate, num_workers=0, clock=time.process_time),
+            "workers": partial(rate, num_workers=2, clock=time.perf_counter),
+            "manifest": manifest,
+        }
+    )

@@ -255,6 +255,19 @@ def test_evaluation_is_fixed_and_carries_the_current_quantile(cache):
         assert torch.equal(batch["latents"], torch.stack([by_id[name] for name in ids([batch])]))
 
 
+@pytest.mark.parametrize("leftovers", ["drop", "repeat"])
+def test_evaluation_counts_each_row_once_whatever_the_leftovers(cache, leftovers):
+    loader = TrainingLoader(cache([STILL] * 3), 2, evaluation=True, leftovers=leftovers)
+
+    assert sorted(counted(one_epoch(loader))) == ["r0", "r1", "r2"]
+
+
+def test_drop_names_a_vanished_group_apart_from_its_shape(cache, caplog):
+    next(TrainingLoader(cache([STILL, STILL, (STILL, {"batch_id": "rare"})]), 2, leftovers="drop"))
+
+    assert "one batch: 1x16x16 with batch_id 'rare'." in caplog.text
+
+
 def test_the_trainers_generator_is_left_alone(cache):
     before = torch.get_rng_state()
 

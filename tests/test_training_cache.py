@@ -2,16 +2,19 @@
 
 import json
 import re
+import threading
 import zlib
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from dataset import TrainingLoader, VideoDataset
 from latentprep.data.archive import load_saved
-from latentprep.data.checksum import crc32
+from latentprep.data.checksum import crc32, folded_crc32
 from latentprep.errors import Rejected, RunError, UsageError
 from latentprep.training import manifest
 from tests.caches import (
@@ -22,6 +25,7 @@ from tests.caches import (
     ids,
     one_epoch,
     plain,
+    take,
     write_cache,
     write_rows,
 )
@@ -152,6 +156,51 @@ def test_a_bad_file_raises_by_name_and_costs_no_batch(tmp_path, damage, num_work
     assert plain(one_epoch(loader)) == expected
 
 
+def test_a_file_that_cannot_be_opened_is_not_called_damaged(tmp_path):
+    with pytest.raises(Rejected, match=r"cannot be read .*Check its permissions"):
+        load_saved(tmp_path)
+
+
+@pytest.mark.parametrize("num_workers", [0, 3])
+def test_reused_memory_never_changes_what_the_trainer_still_holds(tmp_path, num_workers):
+    root = write_cache(tmp_path / "r", [STILL] * 12, shift=0.0, scale=1.0)
+    shapes = {"video_latent": (4, 1, 2, 2), "image_latent": (4, 1, 2, 2)}
+    shapes |= {"prompt_embed": (4, 2), "image_embed": (3, 2)}
+    rows = read_rows(root / "data.jsonl")
+    for number, row in enumerate(rows):
+        for kind, (field, shape) in enumerate(shapes.items()):
+            row[field] = f"{field}{number}.pt"
+            torch.save(torch.full(shape, 100.0 * kind + number), root / row[field])
+    write_rows(root, rows)
+    loader, kept = TrainingLoader(root, 3, latents="mean", num_workers=num_workers), []
+
+    for step in range(40):
+        batch = next(loader)
+        for kind, key in enumerate(("latents", "image_latents", "prompt_embeds", "image_embeds")):
+            if (step + kind) % 3 == 0:  # the others are let go, and their memory comes round
+                values = [100 * kind + int(name[1:]) for name in ids([batch])]
+                kept += zip(batch[key].numpy(), values, strict=True)
+
+    assert all((view == value).all() for view, value in kept)
+
+
+def test_workers_leave_the_trainers_threads_alone_and_stop_with_their_loader(tmp_path):
+    before, count = set(threading.enumerate()), torch.get_num_threads()
+    torch.set_num_threads(2)
+    loader = TrainingLoader(write_cache(tmp_path / "r", [STILL]), num_workers=2)
+    take(loader, 4)
+    workers, during = set(threading.enumerate()) - before, torch.get_num_threads()
+    torch.set_num_threads(count)
+
+    del loader
+
+    assert workers
+    assert during == 2
+    for worker in workers:
+        worker.join(30)
+        assert not worker.is_alive()
+
+
 def test_no_changed_byte_gives_a_wrong_tensor(tmp_path):
     path, tensor = tmp_path / "a.pt", torch.arange(24.0).view(2, 3, 4).bfloat16()
     torch.save(tensor, path)
@@ -178,7 +227,7 @@ def test_views_are_loaded_as_they_were_saved(tmp_path):
 def test_the_checksum_is_zlibs(length):
     data = np.random.default_rng(length).integers(0, 256, length, np.uint8)
 
-    assert crc32(data) == zlib.crc32(data.tobytes())
+    assert crc32(data) == folded_crc32(data) == zlib.crc32(data.tobytes())
 
 
 def test_a_fanned_out_folder_reads_like_a_flat_one(root, prepare, tmp_path):
@@ -215,6 +264,24 @@ def test_rows_are_read_in_any_json_style_and_whatever_their_captions(tmp_path, c
     assert "serving all of 'other', 'é'" in caplog.text
 
 
+PIECES = ['"', "\\", ", ", "}\n", '"dataset": ', ', "prompt": ', ', "origin": ', '"training": {}']
+PIECES += ['"video_latent": "', '"metadata": {"num_frames": 5, "height": 5, "width": 5}']
+HOSTILE = st.lists(st.sampled_from(PIECES), min_size=1).map("".join)
+
+
+@given(st.lists(HOSTILE, min_size=4, max_size=4))
+def test_no_text_in_a_row_misleads_the_quick_scan(texts):
+    source, dataset, prompt, batch_id = texts
+    row = {"source": source, "dataset": dataset, "prompt": prompt, "video_latent": source}
+    row["metadata"] = {"num_frames": 9, "height": 16, "width": 32}
+    row["variants"] = {"tag_orders": [{"prompt": prompt}], "mirrored": {"video_latent": source}}
+    row |= {"training": {"batch_id": batch_id, "repeats": 3}, "origin": {"path": source}}
+
+    name, (bucket, numbers) = manifest._skim(json.dumps(row).encode() + b"\n")
+
+    assert (name, bucket, numbers[0]) == (dataset, ((9, 16, 32), None, batch_id), 3)
+
+
 def test_a_manifest_may_be_replaced_during_training_but_not_edited(tmp_path):
     root, other = (write_cache(tmp_path / name, [STILL]) for name in "rs")
     replaced, edited = TrainingLoader(root), TrainingLoader(other)
@@ -231,6 +298,8 @@ def test_unusable_folders_are_refused(tmp_path, root, prepare):
     first = write_cache(tmp_path / "a", [STILL])
     with pytest.raises(UsageError, match=r"b: differs from .*a in its VAE"):
         TrainingLoader([first, write_cache(tmp_path / "b", [STILL], identity="another")])
+    with pytest.raises(UsageError, match="a: is given 2 times"):
+        TrainingLoader([first, first / "ab/.."])
     with pytest.raises(UsageError, match="has no latents"):
         TrainingLoader(prepare(root, tensors=False).folder)
     with pytest.raises(UsageError, match=r"has no dataset_info\.json"):

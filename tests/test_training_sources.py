@@ -1,5 +1,6 @@
 """The loader over media."""
 
+import json
 import random
 
 import numpy as np
@@ -11,7 +12,8 @@ from transformers import AutoTokenizer
 from dataset import TrainingLoader
 from latentprep.errors import Rejected, UsageError
 from tests.caches import one_epoch, plain, take
-from tests.cards import noise, play
+from tests.cards import LOSSLESS, noise, play, write_video
+from tests.jobs import write_lists
 
 SMALL = {"height_buckets": [32, 64], "width_buckets": [48, 96], "frame_buckets": [9, 17]}
 SQUARE = {"family": "sd15", "resolutions": [32], "ar_buckets": [1]}
@@ -154,9 +156,32 @@ def test_a_resume_repeats_even_the_hooks_random_choices(ramp):
         loader().load_state_dict(unbroken.state_dict())
 
 
-def test_a_bad_file_is_left_out_at_the_start_and_raises_later(root, caplog):
+@pytest.mark.parametrize(
+    ("pipeline", "vae", "sides", "fps"),
+    [
+        ("WanPipeline", {}, 48, 16),
+        ("WanPipeline", {"scale_factor_spatial": 16}, 64, 24),
+        ("CogVideoXPipeline", {"invert_scale_latents": True}, 48, 16),
+    ],
+)
+def test_a_model_id_gives_that_models_geometry(tmp_path, pipeline, vae, sides, fps):
+    model = tmp_path / "model"
+    (model / "vae").mkdir(parents=True)
+    (model / "model_index.json").write_text(json.dumps({"_class_name": pipeline}))
+    (model / "vae/config.json").write_text(json.dumps(vae))
+    write_lists(tmp_path / "clips", {"a.mkv": "a"})
+    write_video(tmp_path / "clips/a.mkv", noise(0, 30), LOSSLESS, fps=48)
+    options = {"resolutions": [52], "ar_buckets": [1], "frame_buckets": [9], "clip_mode": "head"}
+
+    batch = next(TrainingLoader.from_sources(tmp_path / "clips", model_id=model, **options))
+
+    assert (batch["pixels"].shape[3:], batch["metadata"][0]["fps"]) == ((sides, sides), fps)
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_bad_file_is_left_out_at_the_start_and_raises_later(root, caplog, num_workers):
     (root / "1.mkv").write_bytes(b"no video")
-    loader = TrainingLoader.from_sources(root, **SMALL)
+    loader = TrainingLoader.from_sources(root, **SMALL, num_workers=num_workers)
     (root / "2.mkv").unlink()
 
     assert len(loader) == 2

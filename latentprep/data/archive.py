@@ -4,9 +4,13 @@ Such a file is a zip archive with a checksum for each entry. torch.load ignores 
 flipped bit or a block of zeros for data.
 """
 
+import os
 import struct
 import sys
+import threading
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,19 +27,45 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fiel
 _layouts: dict[bytes, tuple[torch.dtype, torch.Size]] = {}
 
 
-def load_saved(path: Path, *, lazily: bool = False) -> Any:
-    """Return a file's tensor or dict, on the CPU. `lazily` neither reads nor checks its values."""
+class ReadBuffer(threading.local):
+    """Memory that a thread reads file after file into. Fresh pages cost more than the reading."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        if size > len(self._memory):
+            self._memory = np.empty(size, np.uint8)
+        return self._memory[:size]
+
+
+def load_saved(path: Path, buffer: ReadBuffer | None = None, *, lazily: bool = False) -> Any:
+    """Return a file's tensor or dict, on the CPU. `lazily` neither reads nor checks its values.
+
+    With a `buffer`, a bare tensor lasts only until this thread's next load into that buffer.
+    """
     try:
-        if lazily:
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         with path.open("rb") as file:
-            return _load(file)
+            if lazily:
+                with _blaming_damage(path):
+                    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            size = os.fstat(file.fileno()).st_size
+            content = buffer.take(size) if buffer else np.empty(size, np.uint8)
+            content = content[: file.readinto(content.data)]
+            with _blaming_damage(path):
+                return _decode(file, content)
     except FileNotFoundError as error:
         raise FileNotFoundError(
             f"{path}: no such file. Run prepare_dataset.py again to restore it."
         ) from error
-    except PermissionError as error:
+    except OSError as error:  # the file may be whole, so nobody must be told to delete it
         raise Rejected.from_os_error(error).about(path) from error
+
+
+@contextmanager
+def _blaming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
     except MemoryError:
         raise
     except Exception as error:  # damage makes zipfile and the unpickler raise almost anything
@@ -44,8 +74,8 @@ def load_saved(path: Path, *, lazily: bool = False) -> Any:
         ) from error
 
 
-def _load(file: BinaryIO) -> Any:
-    entries = _checked_entries(file)
+def _decode(file: BinaryIO, content: NDArray[np.uint8]) -> Any:
+    entries = _checked_entries(file, content)
     pickle, values = entries["data.pkl"].tobytes(), entries.get("data/0")
     is_native = "byteorder" in entries and entries["byteorder"].tobytes().decode() == sys.byteorder
     if values is not None and is_native and pickle in _layouts:
@@ -59,11 +89,8 @@ def _load(file: BinaryIO) -> Any:
     return loaded
 
 
-def _checked_entries(file: BinaryIO) -> dict[str, NDArray[np.uint8]]:
+def _checked_entries(file: BinaryIO, content: NDArray[np.uint8]) -> dict[str, NDArray[np.uint8]]:
     """Return each entry's bytes, by its name below the archive's one folder."""
-    content = np.empty(file.seek(0, 2), np.uint8)
-    file.seek(0)
-    content = content[: file.readinto(content)]  # type: ignore[attr-defined]
     entries = {}
     for entry in zipfile.ZipFile(file).infolist():
         lengths = _LOCAL_HEADER.unpack_from(content.data, entry.header_offset)

@@ -5,6 +5,11 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
+try:
+    from zlib_ng import zlib_ng  # type: ignore[import-not-found, unused-ignore]
+except ImportError:
+    zlib_ng = None  # type: ignore[assignment, unused-ignore]
+
 # x^91639 + x^41678 + 1 is a multiple of CRC-32's polynomial, and so is its eighth power, whose
 # terms lie whole bytes apart. So a byte can be cleared, with no change to the checksum, by XORing
 # it into the two bytes that lie this far after it.
@@ -13,6 +18,11 @@ _STRIDE = 4 * _NEAR  # so that the window stays in the processor's cache
 
 
 def crc32(data: NDArray[np.uint8]) -> int:
+    """Use the processor's own instructions if the extra `fast-crc` is installed."""
+    return int(zlib_ng.crc32(data.data)) if zlib_ng else folded_crc32(data)
+
+
+def folded_crc32(data: NDArray[np.uint8]) -> int:
     """Fold all of `data` onto its last bytes, and give zlib only those."""
     if len(data) < 4 * _FAR:
         return zlib.crc32(data.data)

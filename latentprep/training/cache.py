@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -66,7 +67,11 @@ def _weighted(folders: Folders) -> list[tuple[Path, float]]:
     if not pairs:
         raise UsageError("No folder is given. Give the --output_dir of a run.")
     # Absolute, since a trainer may change its working directory.
-    return [(Path(one).absolute(), amount(f"The weight of {one}", w)) for one, w in pairs]
+    weighted = [(Path(one).absolute(), amount(f"The weight of {one}", w)) for one, w in pairs]
+    ((root, count),) = Counter(root.resolve() for root, _ in weighted).most_common(1)
+    if count > 1:
+        raise UsageError(f"{root}: is given {count} times. Give it once, with a weight if need be.")
+    return weighted
 
 
 def _read_info(root: Path) -> Fields:

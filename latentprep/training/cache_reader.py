@@ -1,20 +1,23 @@
 """Turn rows into the tensors that a denoiser takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
 import torch
 
-from latentprep.data.archive import load_saved
+from latentprep.data.archive import ReadBuffer, load_saved
 from latentprep.errors import Rejected
 from latentprep.training.corpus import Batch, Draw
+from latentprep.training.memory import empty
 
 Fields = Mapping[str, Any]
 
 _LOG_VARIANCE_RANGE = (-30, 20)  # diffusers' own
 _CONDITION_ON_THE_MEAN = ("wan", "hunyuanvideo")  # the other pipelines sample a first frame
+_BUFFER = ReadBuffer()
 
 
 class CachedRow(NamedTuple):
@@ -32,14 +35,17 @@ class _Choice(NamedTuple):
     generator: torch.Generator
 
     def load(self, field: str, shape: Sequence[int | range] | None) -> Any:
-        """Load a file, and check that each axis has the given length, or one in the given range."""
+        """Load a file, and check that each axis has the given length, or one in the given range.
+
+        Copy a tensor before the next load, which overwrites it. Without a shape, expect a dict.
+        """
         if not self.row.get(field):
             raise Rejected(
                 f"{self.root}: has no {field} for {self.row['id']} with the caption "
                 f"{self.row['prompt'][:40]!r}. Run prepare_dataset.py again."
             )
         path = self.root / self.row[field]
-        loaded = load_saved(path)
+        loaded = load_saved(path, _BUFFER)
         if shape is None:
             fits = isinstance(loaded, dict)
         else:
@@ -81,7 +87,8 @@ class CacheReader:
             batch["image_latents"] = latents.mul_(self._image_scale)
         if first.get("image_embed"):
             any_shape = (range(1, 2**31),) * 2
-            batch["image_embeds"] = torch.stack([c.load("image_embed", any_shape) for c in choices])
+            embeds = [choice.load("image_embed", any_shape).clone() for choice in choices]
+            batch["image_embeds"] = torch.stack(embeds)
         return batch
 
     def _stack(
@@ -90,7 +97,7 @@ class CacheReader:
         """Return shifted but unscaled latents, float32 [B, C, f, h, w]."""
         metadata, channels = choices[0].row["metadata"], self._latents["channels"]
         sides = [metadata[side] // self._latents["spatial_stride"] for side in ("height", "width")]
-        latents_BCFHW = torch.empty(len(choices), channels, frames, *sides, dtype=torch.float32)
+        latents_BCFHW = empty((len(choices), channels, frames, *sides), torch.float32)
         for latent_CFHW, choice in zip(latents_BCFHW, choices, strict=True):
             mean, log_variance = choice.load(field, (2 * channels, frames, *sides)).chunk(2)
             if samples:
@@ -103,13 +110,13 @@ class CacheReader:
     def _stack_text(self, choices: Sequence[_Choice]) -> Batch:
         length, width = self._text["max_tokens"], self._text["width"]
         shape = length if self._text["padding_stored"] else range(length + 1), width
-        embeddings = [choice.load("prompt_embed", shape) for choice in choices]
-        batch = {"prompt_embeds": _pad_and_stack(embeddings, length)}
+        embeddings = (choice.load("prompt_embed", shape) for choice in choices)
+        batch = {"prompt_embeds": _pad_and_stack(embeddings, len(choices), length)}
         if self._text["has_extras"]:
             extras = [choice.load("prompt_extras", None) for choice in choices]
             if "attention_mask" in extras[0]:
-                masks = [one["attention_mask"] for one in extras]
-                batch["prompt_attention_mask"] = _pad_and_stack(masks, length)
+                masks = (one["attention_mask"] for one in extras)
+                batch["prompt_attention_mask"] = _pad_and_stack(masks, len(choices), length)
             if "pooled" in extras[0]:
                 batch["pooled_prompt_embeds"] = torch.stack([one["pooled"] for one in extras])
         return batch
@@ -139,9 +146,11 @@ def _metadata(choice: _Choice) -> dict[str, Any]:
     return dict(metadata)
 
 
-def _pad_and_stack(sequences: Sequence[torch.Tensor], length: int) -> torch.Tensor:
-    stacked = sequences[0].new_empty(len(sequences), length, *sequences[0].shape[1:])
-    for slot, sequence in zip(stacked, sequences, strict=True):
+def _pad_and_stack(sequences: Iterator[torch.Tensor], count: int, length: int) -> torch.Tensor:
+    """Copy each sequence before asking for the next."""
+    first = next(sequences)
+    stacked = empty((count, length, *first.shape[1:]), first.dtype)
+    for slot, sequence in zip(stacked, chain([first], sequences), strict=True):
         slot[: len(sequence)] = sequence
         slot[len(sequence) :].zero_()
     return stacked

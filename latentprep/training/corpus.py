@@ -31,6 +31,10 @@ class Bucket(NamedTuple):
     batch_size: int | None
     batch_id: str | None
 
+    def __str__(self) -> str:
+        group = f" with batch_id {self.batch_id!r}" if self.batch_id else ""
+        return "x".join(map(str, self.shape)) + group
+
 
 class Traits(NamedTuple):
     """All that the schedule knows of a sample."""
@@ -81,11 +85,15 @@ class Draw:
     drops_caption: bool
 
 
+Reader = Callable[[Sequence[Draw]], Batch]
+
+
 class Corpus(ABC):
-    """Samples by index. It stays in the main process, and only `read` goes to the workers."""
+    """Samples by index. Only the trainer's thread calls `record`, and workers call `read`."""
 
     table: Table
-    read: Callable[[Sequence[Draw]], Batch]
+    read: Reader
+    needs_processes = False  # as workers, since `read` cannot run in threads
     identity: dict[str, Any]  # JSON scalars that change whenever the batches would
 
     @abstractmethod

@@ -1,16 +1,14 @@
-"""One rank's micro-batches, from any position on. Nothing here loads a tensor."""
+"""One rank's micro-batches, from any position on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import torch
-from torch.utils.data import Dataset
 
-from latentprep.errors import Rejected
 from latentprep.hashing import digest
-from latentprep.training.corpus import Batch, Corpus, Draw
+from latentprep.training.corpus import Batch, Corpus, Draw, Reader
 from latentprep.training.sampling import Sampling
 from latentprep.training.schedule import Schedule
 
@@ -30,22 +28,11 @@ class Job:
     seeds: list[int]  # for the trainer, and unrelated to those of the draws
     runt_size: int
 
-
-@dataclass(frozen=True)
-class JobReader(Dataset[Batch | Exception]):
-    """The workers' side."""
-
-    read: Callable[[Sequence[Draw]], Batch]
-
-    def __getitem__(self, job: Job) -> Batch | Exception:
-        try:
-            batch = self.read(job.draws)
-        except (Rejected, FileNotFoundError) as error:
-            return error  # DataLoader would bury the message in a traceback, and keep its workers
-        return batch | {
-            "loss_weights": torch.tensor(job.loss_weights, dtype=torch.float32),
-            "seeds": torch.tensor(job.seeds),
-            "runt_size": job.runt_size,
+    def batch(self, read: Reader) -> Batch:
+        return read(self.draws) | {
+            "loss_weights": torch.tensor(self.loss_weights, dtype=torch.float32),
+            "seeds": torch.tensor(self.seeds),
+            "runt_size": self.runt_size,
         }
 
 

@@ -10,15 +10,15 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
 
 from latentprep.errors import UsageError
 from latentprep.training.cache import Cache, Folder, Folders
 from latentprep.training.checks import amount, whole
 from latentprep.training.corpus import Batch, Corpus
-from latentprep.training.jobs import JobReader, Jobs, Position
+from latentprep.training.jobs import Jobs, Position
 from latentprep.training.sampling import BatchSize, Sampling
 from latentprep.training.state import identify, position_in
+from latentprep.training.workers import read_jobs
 
 logger = logging.getLogger(__name__)
 
@@ -71,12 +71,12 @@ class TrainingLoader:
         self._prepare_inputs = prepare_inputs
         self._num_workers = whole("num_workers", num_workers, 0)
         corpus = folders if isinstance(folders, Corpus) else Cache(folders, dataset, latents)
-        self._jobs, self._reader = Jobs(corpus, sampling, self._rank), JobReader(corpus.read)
+        self._corpus, self._jobs = corpus, Jobs(corpus, sampling, self._rank)
         self._identity = identify(corpus, sampling, self._jobs)
         self._position = Position()
         # Empty while no worker runs. The finalizer keeps the iterator out of reference cycles,
         # in which it would lose its queues first, and then wait seconds for each worker to stop.
-        self._running: list[Iterator[Batch | Exception]] = []
+        self._running: list[Iterator[Batch]] = []
         weakref.finalize(self, self._running.clear)
         self._jobs.epoch(1)  # settings that leave no batch fail here
 
@@ -90,7 +90,8 @@ class TrainingLoader:
         video_column: str | None = None,
         dataset_config: Folder | Sequence[Folder] | None = None,
         dataset: str | None = None,
-        family: str = "cogvideox",
+        model_id: Folder | None = None,
+        family: str | None = None,
         crop_jitter: float = 0.02,
         shuffle_tags: bool | None = None,
         tokenizer: Callable[..., Any] | None = None,
@@ -106,7 +107,7 @@ class TrainingLoader:
         """
         # Imported here, so that training from a cache loads no decoder.
         from latentprep.sources.columns import Columns
-        from latentprep.training.media import Media, list_sources, planning_flags
+        from latentprep.training.media import Media, geometry_of, list_sources, planning_flags
         from latentprep.training.media_reader import MediaReader
 
         shared = inspect.signature(TrainingLoader).parameters.keys() - {"folders", "latents"}
@@ -122,7 +123,7 @@ class TrainingLoader:
         )
         columns = Columns.of(caption_column, video_column, default_caption="caption")
         listing = list_sources(data_root, dataset_file, dataset_config, columns, dataset)
-        return cls(Media(listing, family, flags, reader), **options)
+        return cls(Media(listing, geometry_of(model_id, family), flags, reader), **options)
 
     @property
     def epoch(self) -> int:
@@ -154,11 +155,10 @@ class TrainingLoader:
         if self._rank == 0 and self._position == Position(self.epoch):
             self._warn_of_dropped()
         if not self._running:
-            self._running.append(self._start())
+            jobs = self._jobs.starting_at(self._position)
+            self._running.append(read_jobs(self._corpus, jobs, self._num_workers))
         try:
             batch = next(self._running[0])
-            if isinstance(batch, Exception):
-                raise batch
             if self._prepare_inputs:
                 batch = self._prepare_inputs(batch, self.eval_quantile)
             self._position = self._jobs.after(self._position)
@@ -196,33 +196,17 @@ class TrainingLoader:
             self.close()
             self._position = position
 
-    def _start(self) -> Iterator[Batch | Exception]:
-        loader = DataLoader(
-            self._reader,
-            batch_size=None,
-            sampler=self._jobs.starting_at(self._position),
-            collate_fn=_as_it_is,
-            num_workers=self._num_workers,
-            pin_memory=torch.cuda.is_available(),
-            generator=torch.Generator(),  # or else starting would draw from the trainer's
-        )
-        return iter(loader)
-
     def _warn_of_dropped(self) -> None:
         epoch = self._jobs.epoch(self.epoch)
         if epoch.num_dropped:
-            shapes = sorted({"x".join(map(str, bucket.shape)) for bucket in epoch.vanished})
+            names = ", ".join(sorted(set(map(str, epoch.vanished))))
             logger.warning(
                 "Epoch %d drops %d of %d samples.%s",
                 epoch.number,
                 epoch.num_dropped,
                 len(epoch.order),
-                f" Buckets too small for one batch: {', '.join(shapes)}." if shapes else "",
+                f" Buckets too small for one batch: {names}." if names else "",
             )
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -13,8 +13,10 @@ from latentprep.cli.parser import Parser
 from latentprep.cli.planning import add_planning, take_planning
 from latentprep.data.catalog import Catalog, try_probe
 from latentprep.errors import Rejected, UsageError
-from latentprep.models.family import Configs
+from latentprep.geometry import Geometry
 from latentprep.models.registry import FAMILIES
+from latentprep.models.request import ModelRequest
+from latentprep.models.resolve import Resolver
 from latentprep.plan.checks import check
 from latentprep.plan.sample import Sample
 from latentprep.sources.columns import Columns
@@ -30,8 +32,11 @@ logger = logging.getLogger(__name__)
 
 
 class Media(Corpus):
-    def __init__(self, listing: Listing, family: str, flags: Choices, read: MediaReader) -> None:
-        geometry = FAMILIES[one_of("family", family, list(FAMILIES))].describe(Configs()).geometry
+    needs_processes = True  # the caller's hooks hold the GIL, and draw from global generators
+
+    def __init__(
+        self, listing: Listing, geometry: Geometry, flags: Choices, read: MediaReader
+    ) -> None:
         self._catalog = catalog = Catalog(
             listing=listing, geometry=geometry, flags=flags, seed=None
         )
@@ -65,6 +70,14 @@ class Media(Corpus):
                 facts = sample.source.sha256, sample.caption, sample.clip, item.tags, item.training
                 self._content.update(repr(facts).encode())
                 yield Traits.of(sample.clip.shape, dict(item.training))
+
+
+def geometry_of(model_id: Folder | None, family: str | None) -> Geometry:
+    """Read a model's small config files, as the command does, and none of its weights."""
+    if family is not None:
+        one_of("family", family, list(FAMILIES))
+    request = ModelRequest(model_id=None if model_id is None else str(model_id), family=family)
+    return Resolver(request).family_for_planning().geometry
 
 
 def list_sources(

@@ -40,6 +40,8 @@ class Sampling:
                 checked[name] = amount(name, value, 1)
         for name in ("batch_size", "image_batch_size"):
             checked[name] = _checked_size(name, getattr(self, name))
+        if self.evaluation:  # each row counts once, even under the training loader's arguments
+            checked["leftovers"] = "pad"
         vars(self).update(checked)  # as plain numbers, since some go into the state
 
     def global_batch_size(self, bucket: Bucket) -> int:
