@@ -51,7 +51,8 @@ def die_once(out):
             time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    if not Path(f"{out}.died").exists():
+        Path(f"{out}.died").touch()
         before_each_source(die)
 
 

@@ -102,6 +102,18 @@ class TestKill:
         assert run.info["latents"]["dtype"] == "bfloat16"
         assert not (run.folder / "data.jsonl").exists()
 
+    def test_a_regeneration_resumes(self, root, prepare):
+        out = prepare(root, tensors=False).folder
+        rig = partial(rigs.die_at, 0, out, only=".data.jsonl")
+        job = start(root, out, "--regenerate_cache", rigs={0: rig})
+        assert job.finish().status == -signal.SIGKILL
+        rig = partial(rigs.die_at, 0, out, only="/videos/")
+        assert start(root, out, "--regenerate_cache", rigs={0: rig}).finish().status < 0
+
+        logs = [prepare(root, "--regenerate_cache", tensors=False).log for _ in range(2)]
+
+        assert ("3 reused" in logs[0], "3 encoded" in logs[1]) == (True, True)
+
     def test_probes_are_kept(self, tmp_path, prepare, work):
         root = write_dataset(tmp_path / "data", 2)
         rig = partial(rigs.die_at, 0, tmp_path / "out", only=".memo.jsonl")
@@ -198,9 +210,13 @@ class TestDecoders:
             return read_clips(source, *rest)
 
         monkeypatch.setattr(tasks, "read_clips", deleting_first)
+        shutil.copy(root / "1.mkv", root / "copy.mkv")
+        write_lists(root, dict.fromkeys(("0.mkv", "1.mkv", "copy.mkv"), "x"))
         run = prepare(root, tensors=False)
 
-        assert (run.status, len(run.rows), list(run.rejected)) == (0, 2, ["1.mkv"])
+        assert (run.status, len(run.rows), list(run.rejected)) == (0, 1, ["1.mkv", "copy.mkv"])
+        assert "copy.mkv: was to share the work of a copy" in run.log
+        assert len(prepare(root, tensors=False).rows) == 2
 
 
 class TestDisk:

@@ -10,6 +10,7 @@ from dataset import VideoDataset
 from latentprep.run import coordinator
 from tests.cards import LOSSLESS, noise, write_video
 from tests.jobs import Run, snapshot, tool, write_dataset, write_lists
+from tests.test_verify import flip_a_bit
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +129,48 @@ class TestMerge:
 
         assert tool(capsys, "merge", shards, "--output_dir", shards[0])[0] == 2
         assert "holds shard 0/2" in prepare(many, "--shard 1/2", out=shards[0], tensors=False).log
+        assert "holds shard 0/2" in prepare(many, "--shard 0/3", out=shards[0], tensors=False).log
         assert snapshot(shards[0]) == before
+
+    def test_an_edited_shard_is_refused(self, shards, tmp_path, capsys):
+        manifest = shards[1] / "data.jsonl"
+        manifest.write_text(manifest.read_text().partition("\n")[2])
+
+        status, log = tool(capsys, "merge", shards, "--output_dir", tmp_path / "m")
+
+        assert status == 2
+        assert f"{manifest}: is not as a finished job wrote it" in log
+
+    def test_damage_that_was_set_aside_is_not_linked_back(self, shards, tmp_path, capsys):
+        merging = "merge", shards, "--output_dir", tmp_path / "m"
+        tool(capsys, *merging)
+        flip_a_bit(Run(0, "", tmp_path / "m").named_files()[0])
+        assert "then merge again" in tool(capsys, "verify", tmp_path / "m", "--repair")[1]
+
+        assert "is missing or damaged" in tool(capsys, *merging)[1]
+
+    def test_a_lost_mount_keeps_the_earlier_merge(self, root, prepare, tmp_path, capsys):
+        def merge_a_run(name, *flags):
+            part = prepare(root, "--shard 0/1", out=tmp_path / name, tensors=False).folder
+            status, _ = tool(capsys, "merge", part, "--output_dir", tmp_path / "m", *flags)
+            return status, len(Run(0, "", tmp_path / "m").rows)
+
+        merge_a_run("first")
+        (root / "0.mkv").unlink()
+
+        assert (merge_a_run("second"), merge_a_run("second", "--allow_shrink")) == ((1, 3), (0, 2))
+
+    def test_an_edited_config_is_another_list(self, root, prepare, tmp_path, capsys):
+        config, parts = tmp_path / "set.toml", []
+        for number in range(2):
+            config.write_text(
+                f"resolutions = [32]\nframe_buckets = [5]\n[[directory]]\npath = '{root}'\n"
+                f"num_repeats = {number + 1}"
+            )
+            flags, out = ["--dataset_config", config, f"--shard {number}/2"], tmp_path / str(number)
+            parts.append(prepare(None, *flags, out=out, tensors=False, buckets="").folder)
+
+        assert "list of inputs" in tool(capsys, "merge", parts, "--output_dir", tmp_path / "m")[1]
 
     def test_a_lost_file_is_named(self, shards, tmp_path, capsys):
         lost = Run(0, "", shards[1]).named_files()[0]

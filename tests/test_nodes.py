@@ -16,6 +16,8 @@ from tests import rigs
 from tests.forks import free_port, staged_files, start, wait_until
 from tests.jobs import REPOSITORY, SMALL_BUCKETS, Run, command, snapshot, write_dataset
 
+HOST = "127.0.0.1"
+
 
 @pytest.fixture(scope="module")
 def eight_clips(tmp_path_factory):
@@ -35,7 +37,7 @@ def start_agent(ranks, launcher, rig, root, out):
 class TestTorchrun:
     def test_a_slow_node_holds_nobody_up(self, eight_clips, tmp_path):
         # Rank 1 takes 8 s over a clip, and the store's timeout and the pulse's are 5 s.
-        out, meeting = tmp_path / "out", f"--master-addr 127.0.0.1 --master-port {free_port()}"
+        out, meeting = tmp_path / "out", f"--master-addr {HOST} --master-port {free_port()}"
         agents = [
             start_agent(
                 1, f"--nnodes 2 --node-rank {n} {meeting}", ["1 dawdle 8"], eight_clips, out
@@ -52,11 +54,15 @@ class TestTorchrun:
 
     def test_max_restarts_recovers_by_itself(self, eight_clips, tmp_path, prepare):
         out, rig = tmp_path / "restarted", "1 die_once"
-        agent = start_agent(2, "--standalone --max-restarts 1", [rig, out], eight_clips, out)
-        log = agent.communicate(timeout=200)[0]
+        launcher = (
+            f"--nnodes 2 --max-restarts 2 --rdzv-backend c10d --rdzv-id x --local-addr {HOST}"
+        )
+        launcher += f" --rdzv-endpoint {HOST}:{free_port()}"
+        agents = [start_agent(1, launcher, [rig, out], eight_clips, out) for _ in range(2)]
+        log = "".join(agent.communicate(timeout=200)[0] for agent in agents)
 
-        assert agent.returncode == 0, log
-        assert log.count("Found 8 inputs") == 2
+        assert [agent.returncode for agent in agents] == [0, 0], log
+        assert log.count("Found 8 inputs") >= 2
         assert re.search(r"8 samples .* [1-7] reused", log), log
         assert snapshot(out) == snapshot(prepare(eight_clips, tensors=False).folder)
 

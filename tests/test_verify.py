@@ -59,7 +59,7 @@ def test_each_bad_file_is_named_and_only_those_are_redone(root, prepare, capsys,
     assert {line.partition(": ")[0] for line in log.splitlines()[:-2]} == set(map(str, bad))
 
     assert tool(capsys, "verify", run.folder, "--repair")[0] == 1
-    assert run.rows == [third]
+    assert (run.rows, tool(capsys, "verify", run.folder)[0]) == ([third], 1)
     assert (run.folder / "index/damaged" / second["prompt_embed"]).read_bytes() == b"cut"
     work.clear()
     assert snapshot(prepare(root).folder) == before
@@ -118,22 +118,22 @@ def test_reencode_finds_what_no_checksum_can(root, prepare, capsys):
     )
 
 
-@pytest.mark.parametrize(
-    ("edit", "message"),
-    [
-        (lambda rows: [rows[0] | {"prompt": "other"}, *rows[1:]], "has been edited"),
-        (lambda rows: [rows[0] | {"video": rows[1]["video"]}, *rows[1:]], "has been edited"),
-        (lambda rows: rows[:2], "has 2 rows, and 3 were written"),
-    ],
-)
-def test_an_edited_manifest(root, prepare, capsys, edit, message):
-    run = prepare(root, tensors=False)
-    write_rows(run.folder / "data.jsonl", edit(run.rows))
+@pytest.mark.parametrize("name", ["data.jsonl", "prompts.txt", "videos.txt"])
+def test_an_edited_list(root, prepare, capsys, name):
+    path = prepare(root, tensors=False).folder / name
+    path.write_text("".join(reversed(path.read_text().splitlines(keepends=True))))
 
-    status, log = tool(capsys, "verify", run.folder)
+    status, log = tool(capsys, "verify", path.parent)
 
-    assert status == 1
-    assert message in log
+    assert (status, log.splitlines()[0]) == (1, f"{path}: is not as it was written.")
+
+
+def test_without_checksums_nothing_is_set_aside(root, prepare, capsys):
+    out = prepare(root, tensors=False).folder
+    before = snapshot(out)
+    (out / "index/files.jsonl").unlink()
+
+    assert (tool(capsys, "verify", out, "--repair")[0], snapshot(out)) == (1, before)
 
 
 @pytest.mark.parametrize("command", ["verify {} --repair", "merge {} --output_dir {}-merged"])

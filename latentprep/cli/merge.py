@@ -16,7 +16,12 @@ def main(arguments: Sequence[str], prog: str) -> int:
     parser.add_argument(
         "--output_dir", type=Path, required=True, metavar="DIR", help="new, or an earlier merge"
     )
+    parser.add_argument(
+        "--allow_shrink",
+        action="store_true",
+        help="go on even if over 5%% of an earlier merge's sources are now rejected",
+    )
     flags = parser.parse(arguments)
     from latentprep.tools.merge import merge
 
-    return merge(flags.folders, flags.output_dir)
+    return merge(flags.folders, flags.output_dir, allow_shrink=flags.allow_shrink)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from latentprep.errors import Reason, Rejected, blaming_the_file
-from latentprep.hashing import hash_file, stamp_of
+from latentprep.hashing import Stamp, hash_file, stamp_of
 from latentprep.media.frame_folder import list_frames, probe_frames
 from latentprep.media.info import MediaInfo, Source
 from latentprep.media.pictures import probe_picture
@@ -38,6 +38,13 @@ def check_unchanged(source: Source) -> None:
     with blaming_the_file():
         if stamp_of(source.path) != source.stamp:
             raise Rejected.changed()
+
+
+def try_stamp(path: Path) -> Stamp | Rejected:
+    try:
+        return stamp_of(path)
+    except OSError as error:
+        return Rejected.from_os_error(error)
 
 
 def _describe(path: Path) -> MediaInfo:

@@ -5,12 +5,11 @@ import socket
 import time
 from dataclasses import fields
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from latentprep import __version__
-from latentprep.errors import UsageError
-from latentprep.hashing import Stamp, stamp_of
+from latentprep.errors import Rejected, UsageError
+from latentprep.media.probe import try_stamp
 from latentprep.run.options import Options
 from latentprep.run.ranks import Ranks
 from latentprep.sources.item import Listing
@@ -53,9 +52,8 @@ def show_files(ranks: Ranks, options: Options, listing: Listing) -> None:
         return
     step = -(-len(listing.items) // _NUM_SAMPLED_SOURCES)
     items = () if options.text_only else listing.items[::step]
-    stamps = {
-        item.path: stamp for item in items if not item.problem and (stamp := _stamp(item.path))
-    }
+    stamps = {item.path: try_stamp(item.path) for item in items if not item.problem}
+    stamps = {path: stamp for path, stamp in stamps.items() if not isinstance(stamp, Rejected)}
     sign = options.output_dir / INDEX_FOLDER / f"sign-{secrets.token_hex(8)}"
     if not options.dry_run:
         sign.touch()
@@ -78,7 +76,7 @@ def look_at_files(ranks: Ranks, options: Options) -> None:
             )
         time.sleep(0.1)
     # One file may have changed just now, but not all of them.
-    if stamps and all(_stamp(path) != stamp for path, stamp in stamps.items()):
+    if stamps and all(try_stamp(path) != stamp for path, stamp in stamps.items()):
         raise UsageError(
             f"{next(iter(stamps))}: {_who(ranks)} does not see the file that rank 0 sees there. "
             "Mount the sources under one path on all nodes, or run independent jobs with --shard."
@@ -92,13 +90,6 @@ def _settings(options: Options) -> dict[str, Any]:
     flags = {name: getattr(options, name) for name in names} | recorded
     versions = {"latentprep": __version__} | {name: metadata.version(name) for name in _LIBRARIES}
     return {f"--{name}": value for name, value in flags.items()} | versions
-
-
-def _stamp(path: Path) -> Stamp | None:
-    try:
-        return stamp_of(path)
-    except OSError:
-        return None  # probing will report it
 
 
 def _who(ranks: Ranks) -> str:

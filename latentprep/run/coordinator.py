@@ -6,7 +6,9 @@ from dataclasses import replace
 from itertools import starmap
 
 from latentprep.data.datasets import VideoDataset
-from latentprep.errors import Rejected, RunError
+from latentprep.errors import Reason, Rejected, RunError
+from latentprep.media.info import Source
+from latentprep.media.probe import try_stamp
 from latentprep.models.model import Model
 from latentprep.plan.sample import TEXT_KINDS, File, Outputs
 from latentprep.run.disk import DiskNeed
@@ -16,6 +18,7 @@ from latentprep.run.plan import Plan
 from latentprep.run.probing import Probes
 from latentprep.run.recall import Recall
 from latentprep.run.refresh import check_refresh, keeping_layout
+from latentprep.run.regeneration import Regeneration
 from latentprep.run.shard import Shard
 from latentprep.run.summary import Outcome
 from latentprep.run.tasks import ProbeTask
@@ -41,6 +44,9 @@ class Coordinator:
         self._old_info = folder.info()
         if options.text_only:
             options = keeping_layout(options, self._old_info)
+        self._regeneration = Regeneration(options)
+        if self._regeneration.is_under_way():
+            options = replace(options, regenerate_cache=False)
         self._options, self._model, self._folder = options, model, folder
         self._fps = float(
             dataset._catalog.settings_of(dataset._catalog.listing.items[0]).target_fps
@@ -60,9 +66,9 @@ class Coordinator:
 
     def probes_needed(self) -> DiskDict[str, ProbeTask]:
         tasks: DiskDict[str, ProbeTask] = DiskDict()
-        for item in () if self._options.text_only else self._catalog.listing.items:
-            if not item.problem and (task := self._recall.probe_needed(item.path)):
-                tasks[str(item.path)] = task
+        items = () if self._options.text_only else self._catalog.listing.items
+        needed = self._recall.probes_needed(item.path for item in items if not item.problem)
+        tasks.update((str(task.path), task) for task in needed)
         return tasks
 
     def take_probes(self, probes: Probes) -> None:
@@ -95,6 +101,7 @@ class Coordinator:
         self._guard.check(plan)
         if self._options.regenerate_cache:
             self._folder.index.forget(plan.work.keys)
+            self._regeneration.begin()
         if plan.work.keys:  # otherwise the new manifest follows at once
             self._folder.withdraw_broken_rows()
 
@@ -111,6 +118,7 @@ class Coordinator:
         index.place(self._wanted(plan, empty))
         outcome = Outcome(self._model.text_encoders[-1].max_tokens if self._model else None)
         folder.publish(self._rows(plan, outcome), self._rejected_rows(plan), self._info(empty))
+        self._regeneration.end()
         folder.memo.save()
         index.clear_staged()
 
@@ -146,7 +154,9 @@ class Coordinator:
             absent = [key for key in keys if key not in self._folder.index]
             if failure := next((failures[key] for key in absent if key in failures), None):
                 if not self._options.text_only:
-                    self._recall.remember_failure(self._catalog.plan(position), failure)
+                    samples = self._catalog.plan(position)
+                    failure = _own_failure(samples[0].source, failure)
+                    self._recall.remember_failure(samples, failure)
                 plan.reject(position, failure)
             elif absent:
                 raise RunError(
@@ -215,3 +225,14 @@ class Coordinator:
             info["text_options"] = info["options"]
             info |= {name: self._old_info[name] for name in ("fps", "model", "latents", "options")}
         return info
+
+
+def _own_failure(source: Source, failure: Rejected) -> Rejected:
+    """Copies are decoded once, so it may be another copy that changed or went."""
+    if (
+        failure.reason in (Reason.MISSING, Reason.CHANGED)
+        and try_stamp(source.path) == source.stamp
+    ):
+        message = "was to share the work of a copy that changed or went. Run again to take it in."
+        return Rejected(message, Reason.CHANGED)
+    return failure

@@ -11,11 +11,11 @@ from latentprep.run.options import Options
 from latentprep.run.plan import Plan
 from latentprep.run.summary import describe_rejections
 from latentprep.sources.item import Listing
+from latentprep.store.folder import MAX_LOST_SHARE
 from latentprep.store.rows import Row
 
 logger = logging.getLogger(__name__)
 
-_MAX_LOST_SHARE = 0.05
 # These come from the options or the captions, and are no sign that the source has gone.
 _CHOSEN_REASONS = {
     Reason.BAD_CAPTION,
@@ -66,7 +66,7 @@ class ShrinkGuard:
             for position, error in plan.rejected.pairs()
             if error.reason not in _CHOSEN_REASONS
         )
-        if len(lost) > _MAX_LOST_SHARE * len(self._cached):
+        if len(lost) > MAX_LOST_SHARE * len(self._cached):
             problem = (
                 f"{len(lost)} of the {len(self._cached)} sources cached here cannot be read, such "
                 f"as {min(lost)}. Is a disk not mounted?"

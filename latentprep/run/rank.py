@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from typing import Protocol, TypeVar
 
 import torch
@@ -17,6 +16,7 @@ from latentprep.run.progress import Stopwatch, show_progress
 from latentprep.run.ranks import Ranks
 from latentprep.run.tasks import ProbeTask, SourceTask
 from latentprep.run.workers import Result, WorkerPool
+from latentprep.store.files import in_lists
 
 CAPTIONS_PER_BATCH = 16
 
@@ -87,8 +87,7 @@ class Rank:
     def offer_sorted(
         self, queue: str, jobs: Iterable[HasPrompt], batch_size: int = CAPTIONS_PER_BATCH
     ) -> None:
-        remaining = iter(jobs)
-        self.ranks.offer(queue, iter(lambda: list(islice(remaining, batch_size)), []))
+        self.ranks.offer(queue, in_lists(jobs, batch_size))
 
     def encode_captions(
         self, queue: str, encoder: TextEncoder, _job_type: type[Job]

@@ -4,6 +4,7 @@ A collective has a deadline and waits for the slowest rank. Here a rank claims a
 free, and can idle for as long as the others need.
 """
 
+import logging
 import os
 import pickle
 import threading
@@ -17,9 +18,12 @@ import torch.distributed as dist
 from latentprep.errors import RunError
 from latentprep.run.rendezvous import connect
 
+logger = logging.getLogger(__name__)
+
 SILENCE_LIMIT_SECONDS = 600  # a live rank has a pulse however long its work takes
 
 _CHUNK_BYTES = 4 << 20  # the store takes 8 MiB in one value
+_SECONDS_BETWEEN_NOTICES = 900
 _FAILURE_KEY = "failure"
 
 
@@ -71,8 +75,17 @@ class Ranks:
         if not self.is_leader:
             self.announce(f"{name}/rank{self.rank}", value)
             return []
-        others = (f"{name}/rank{rank}" for rank in range(1, self.world_size))
-        return [value, *(self.receive(other, last_reader=True) for other in others)]
+        values = [value]
+        for rank in range(1, self.world_size):
+            key, since = f"{name}/rank{rank}", time.monotonic()
+            for _ in self._polls():
+                if self._store.check([key]):
+                    break
+                if time.monotonic() - since > _SECONDS_BETWEEN_NOTICES:  # as on a stuck GPU
+                    logger.warning("Still waiting for rank %d, which is alive but busy.", rank)
+                    since = time.monotonic()
+            values.append(self._read(key, last_reader=True))
+        return values
 
     def offer(self, queue: str, tasks: Iterable[object]) -> None:
         """Let the ranks `claim` these, in order. A thread reads them a little ahead of need."""

@@ -1,18 +1,19 @@
 """What earlier runs learnt about the sources, so that a rerun need not open them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from latentprep.errors import Reason, Rejected
-from latentprep.hashing import digest, stamp_of
+from latentprep.hashing import digest
 from latentprep.media.info import MediaInfo, Source
-from latentprep.media.probe import PROBE_VERSION
+from latentprep.media.probe import PROBE_VERSION, try_stamp
 from latentprep.plan.sample import Sample, pixel_key
 from latentprep.run.tasks import ProbeTask
+from latentprep.store.files import in_lists, in_threads
 from latentprep.store.memo import Memo
 from latentprep.store.scratch import DiskDict
 
@@ -33,17 +34,16 @@ class Recall:
         self._passing: DiskDict[str, Rejected] = DiskDict()  # true of this run alone
         self._working_folder = str(Path.cwd())
 
-    def probe_needed(self, path: Path) -> ProbeTask | None:
-        """Return what to do before this file's probe can be looked up."""
-        key = self._key(path)
-        try:
-            stamp = stamp_of(path)
-        except OSError as error:
-            self._passing[key] = Rejected.from_os_error(error)
-            return None
-        known = self._memo.get(key) if self._trust else None
-        is_current = known and (tuple(known["stamp"]), known["readers"]) == (stamp, _readers())
-        return None if is_current else ProbeTask(path, stamp)
+    def probes_needed(self, paths: Iterable[Path]) -> Iterator[ProbeTask]:
+        """Yield what to do before these files' probes can be looked up."""
+        for some in in_lists(paths):
+            for path, stamp in zip(some, in_threads(try_stamp, some), strict=True):
+                if isinstance(stamp, Rejected):
+                    self._passing[self._key(path)] = stamp
+                    continue
+                known = self._memo.get(self._key(path)) if self._trust else None
+                if not known or (tuple(known["stamp"]), known["readers"]) != (stamp, _readers()):
+                    yield ProbeTask(path, stamp)
 
     def remember_probe(self, task: ProbeTask, result: Source | Rejected) -> str | None:
         """Return its key in the memo, if the result lasts."""

@@ -23,7 +23,9 @@ class Shard:
         positions, hasher = [], hashlib.sha256()
         for position, item in enumerate(listing.items):
             name = digest(item.source)
-            hasher.update(ascii((name, item.dataset, item.caption)).encode())
+            hasher.update(
+                ascii((name, item.dataset, item.caption, item.config, item.training)).encode()
+            )
             if int(name, 16) % count == index:
                 positions.append(position)
         return cls(index=index, count=count, positions=positions, inputs=hasher.hexdigest()[:32])
@@ -34,7 +36,9 @@ class Shard:
     def check_fits(self, folder: OutputFolder) -> None:
         info = folder.info()
         other = info.get("shard")
-        if "num_samples" in info and (not other or other["index"] != self.index):
+        if "num_samples" in info and (
+            not other or (other["index"], other["count"]) != (self.index, self.count)
+        ):
             held = f"shard {other['index']}/{other['count']}" if other else "a whole job"
             raise UsageError(
                 f"{folder.root}: holds {held}, which shard {self.index}/{self.count} would "

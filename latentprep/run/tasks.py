@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from latentprep.plan.sample import File
 
 # A decoder is taken for hung when it is some hundred times slower than usual.
 _BASE_SECONDS = 60
+_MAX_PROBE_SECONDS = 7200
 _PROBED_BYTES_PER_SECOND = 100_000
 _DECODED_PIXELS_PER_SECOND = 2_000_000
 
@@ -33,7 +35,7 @@ class ProbeTask:
 
     @property
     def default_timeout(self) -> float:
-        return _BASE_SECONDS + self.stamp[0] / _PROBED_BYTES_PER_SECOND
+        return min(_BASE_SECONDS + self.stamp[0] / _PROBED_BYTES_PER_SECOND, _MAX_PROBE_SECONDS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +58,8 @@ class SourceTask:
 
     @property
     def default_timeout(self) -> float:
-        num_frames = max(job.clip.frames[-1] for job in self.jobs) + 1
+        ends = sorted(job.clip.frames[-1] for job in self.jobs)
+        num_frames = max(end - before for before, end in pairwise([-1, *ends]))
         sizes = {self.source.info.size_hw, *(job.clip.resized_hw for job in self.jobs)}
         return _BASE_SECONDS + num_frames * sum(map(math.prod, sizes)) / _DECODED_PIXELS_PER_SECOND
 

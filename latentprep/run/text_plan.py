@@ -67,7 +67,7 @@ def _has_a_still_name(item: Item) -> bool:
 
 
 def _probe(item: Item, recall: Recall) -> Source | None:
-    if task := recall.probe_needed(item.path):
+    for task in recall.probes_needed([item.path]):
         recall.remember_probe(task, try_probe(item.path))
     result = recall.probe_of(item.path)
     return result if isinstance(result, Source) else None

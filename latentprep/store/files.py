@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeVar
 
@@ -99,6 +100,11 @@ def sync_folder(folder: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def in_lists(values: Iterable[T], size: int = 256) -> Iterator[list[T]]:
+    remaining = iter(values)
+    return iter(lambda: list(islice(remaining, size)), [])
 
 
 def in_threads(action: Callable[[T], R], values: Sequence[T]) -> list[R]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from latentprep import __version__
 from latentprep.errors import RunError, UsageError
+from latentprep.hashing import hash_file
 from latentprep.marker import EMPTY_CAPTION_LINE, GENERATOR, INFO_FILE, is_output_folder
 from latentprep.store.files import (
     json_lines,
@@ -28,10 +29,12 @@ from latentprep.store.rows import Row, listed_path, named_files
 FORMAT_VERSION = 1
 MANIFEST_FILE = "data.jsonl"
 REJECTED_FILE = "rejected.jsonl"
+MAX_LOST_SHARE = 0.05  # of a manifest's sources, past which its successor looks like an accident
 
 _CAPTION_LIST, _PATH_LIST = "prompts.txt", "videos.txt"
 _LISTINGS = (_CAPTION_LIST, _PATH_LIST, MANIFEST_FILE)
-_TOP_FILES = (MANIFEST_FILE, REJECTED_FILE, INFO_FILE, _CAPTION_LIST, _PATH_LIST)
+_CHECKSUMMED = (MANIFEST_FILE, REJECTED_FILE, _CAPTION_LIST, _PATH_LIST)
+_TOP_FILES = (*_CHECKSUMMED, INFO_FILE)
 
 
 class OutputFolder:
@@ -91,6 +94,11 @@ class OutputFolder:
     def is_fanned_out(self) -> bool:
         return bool(self.info().get("fan_out"))
 
+    def altered_lists(self) -> list[Path]:
+        """Return the lists that were edited, or that a kill left behind dataset_info.json."""
+        checksums, paths = self.info().get("checksums", {}), (self.root / n for n in _CHECKSUMMED)
+        return [p for p in paths if not p.exists() or hash_file(p) != checksums.get(p.name)]
+
     def withdraw_broken_rows(self) -> int:
         """Unlist the rows whose files are lost or about to be replaced, and count them."""
 
@@ -108,7 +116,9 @@ class OutputFolder:
         """Replace the manifest. The files that its rows name must be on the disk."""
         num_samples = self._stage_listings(rows, info.get("fan_out", False))
         stage(self.root / REJECTED_FILE, json_lines(rejected))
-        stage(self.root / INFO_FILE, _info_bytes(info | {"num_samples": num_samples}))
+        checksums = {name: hash_file(partial_of(self.root / name)) for name in _CHECKSUMMED}
+        info = info | {"num_samples": num_samples, "checksums": checksums}
+        stage(self.root / INFO_FILE, _info_bytes(info))
         if _identities(self.info()) - _identities(info):
             # For an instant there is no manifest, rather than old rows under a new scaling.
             for name in (MANIFEST_FILE, _PATH_LIST):

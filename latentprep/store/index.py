@@ -6,12 +6,14 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
 from latentprep.errors import RunError
 from latentprep.store.files import (
     PARTIAL_SUFFIX,
+    in_lists,
     in_threads,
     link_atomically,
     read_lines_and_rows,
@@ -22,6 +24,8 @@ from latentprep.store.scratch import pages, scratch_database
 from latentprep.store.staging import JOURNAL_FILE, TMP_FOLDER, Record
 
 INDEX_FOLDER = "index"
+INDEX_FILE = f"{INDEX_FOLDER}/files.jsonl"
+DAMAGED_FOLDER = f"{INDEX_FOLDER}/damaged"  # what `verify --repair` has set aside
 
 _SPARE_FOLDER = f"{INDEX_FOLDER}/spare"  # finished files that no row names
 _OUR_PATH = re.compile(r"(\w+/)+[\w-]+\.\w+")
@@ -29,7 +33,9 @@ _SCHEMA = """
     CREATE TABLE files (path TEXT PRIMARY KEY, key TEXT, line BLOB);
     CREATE TABLE wanted (path TEXT UNIQUE, key TEXT, text BLOB, origin BLOB, line BLOB);
 """
-_IS_LOOSE = f"(path GLOB '{TMP_FOLDER}/*' OR path GLOB '{_SPARE_FOLDER}/*')"
+# The plus keeps SQLite from starting each page at the prefix, which would take quadratic time.
+_IS_STAGED = f"+path GLOB '{TMP_FOLDER}/*'"
+_IS_LOOSE = f"({_IS_STAGED} OR +path GLOB '{_SPARE_FOLDER}/*')"
 _IS_NEW = "key IS NOT (SELECT key FROM files WHERE files.path = wanted.path)"
 _IS_UNNAMED = "path NOT IN (SELECT path FROM wanted)"
 
@@ -60,7 +66,7 @@ class Index:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._file = root / INDEX_FOLDER / "files.jsonl"
+        self._file = root / INDEX_FILE
         self._database = scratch_database(self, _SCHEMA)
         self._changed = False
         for file in (self._file, *self._journals()):
@@ -124,16 +130,15 @@ class Index:
 
     def clear_staged(self) -> None:
         """Empty tmp/. A file that has no other copy is kept as a spare."""
-        is_staged = f"path GLOB '{TMP_FOLDER}/*'"
         is_placed = f"EXISTS (SELECT 1 FROM files AS f WHERE key = files.key AND NOT {_IS_LOOSE})"
-        to_keep = f"{is_staged} AND key NOTNULL AND NOT {is_placed}"
+        to_keep = f"{_IS_STAGED} AND key NOTNULL AND NOT {is_placed}"
         for record in self._records(to_keep):
             self._put(record._replace(path=_spare_path(record)))
         self._save()
         for record in self._records(to_keep):
             (self._root / _SPARE_FOLDER).mkdir(exist_ok=True)
             (self._root / record.path).replace(self._root / _spare_path(record))
-        self._delete_where(f"{is_staged} OR {_IS_LOOSE} AND (key ISNULL OR {is_placed})")
+        self._delete_where(f"{_IS_STAGED} OR {_IS_LOOSE} AND (key ISNULL OR {is_placed})")
         self._save()
         for pattern in (f"{TMP_FOLDER}/*/*/", f"{TMP_FOLDER}/*/", TMP_FOLDER):
             for folder in list(self._root.glob(pattern)):
@@ -176,18 +181,18 @@ class Index:
     def _read(self, file: Path) -> None:
         """Take in the records whose files are there, at their recorded size."""
         prefix = f"{self._root}{os.sep}"
-
-        def present() -> Iterator[tuple[str, str | None, bytes]]:
-            for line, fields in read_lines_and_rows(file, skip_damaged=True):
-                path = fields["path"]
-                if not is_our_path(path):
-                    raise RunError(f"{file}: names {path!r}, which is not ours. Delete that line.")
-                if _size_of(prefix + path) == fields["size"]:
-                    yield path, fields["key"], line
-                else:  # it will be made again
-                    self._changed = True
-
-        self._database.executemany("REPLACE INTO files VALUES (?, ?, ?)", present())
+        for some in in_lists(read_lines_and_rows(file, skip_damaged=True)):
+            paths = [fields["path"] for _, fields in some]
+            for path in filterfalse(is_our_path, paths):
+                raise RunError(f"{file}: names {path!r}, which is not ours. Delete that line.")
+            sizes = in_threads(_size_of, [prefix + path for path in paths])
+            present = [
+                (fields["path"], fields["key"], line)
+                for (line, fields), size in zip(some, sizes, strict=True)
+                if size == fields["size"]
+            ]
+            self._database.executemany("REPLACE INTO files VALUES (?, ?, ?)", present)
+            self._changed |= len(present) < len(some)  # the others will be made again
 
     def _first(self, condition: str, value: str) -> Record | None:
         query = f"SELECT line FROM files WHERE {condition} LIMIT 1"

@@ -1,5 +1,6 @@
 """`latentprep merge`: join the folders of independent jobs, without encoding."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -7,10 +8,13 @@ from typing import Any
 
 from latentprep.console import printable
 from latentprep.errors import RunError, UsageError
-from latentprep.store.folder import MANIFEST_FILE, OutputFolder
-from latentprep.store.index import Wanted
+from latentprep.hashing import hash_file
+from latentprep.store.folder import MANIFEST_FILE, MAX_LOST_SHARE, OutputFolder
+from latentprep.store.index import DAMAGED_FOLDER, Wanted
 from latentprep.store.rows import Row, WayTo, empty_caption_files, named_files, texts_of
 from latentprep.store.scratch import DiskDict
+
+logger = logging.getLogger(__name__)
 
 # Each shard may use its own local copies. What they hold is compared by its identity.
 _PLACES = {
@@ -24,17 +28,21 @@ _PLACES = {
 }
 
 
-def merge(roots: Sequence[Path], output_dir: Path) -> int:
+def merge(roots: Sequence[Path], output_dir: Path, *, allow_shrink: bool) -> int:
     """Return the exit status."""
     infos = {root: OutputFolder.existing(root).info() for root in roots}
     _check_alike(infos)
     _check_shards(infos)
+    for root, info in infos.items():
+        _check_finished(root, info)
     # An empty shard has no empty caption.
     info = max(infos.values(), key=lambda info: bool(empty_caption_files(info)))
     with _open_destination(output_dir, roots) as folder:
         joined = _Joined(folder)
         folder.index.place(file for root in infos for file in joined.take(root))
         folder.memo.save()
+        if not allow_shrink:
+            _check_not_shrunk(folder, joined)
         rows, rejected = (
             (row for _, row in part.pairs()) for part in (joined.rows, joined.rejected)
         )
@@ -62,7 +70,7 @@ class _Joined:
             if row["id"] in self._ids:  # equal ids have equal content
                 continue
             self._ids[row["id"]] = None
-            yield from _files(folder, (path for _, _, path in named_files(row)))
+            yield from self._files(folder, (path for _, _, path in named_files(row)))
             for path, text in texts_of(row, info["fan_out"]).items():
                 yield Wanted.with_text(path, text)
             if row["origin"]:
@@ -70,7 +78,7 @@ class _Joined:
             self._keep(row, self.rows)
         for row in folder.rejected_rows():
             self._keep(row, self.rejected)
-        yield from _files(folder, (path for _, path in empty_caption_files(info)))
+        yield from self._files(folder, (path for _, path in empty_caption_files(info)))
         self._destination.memo.update(folder.memo.pairs())  # so a later run there probes nothing
 
     def _keep(self, row: Row, rows: DiskDict[str, Row]) -> None:
@@ -78,14 +86,39 @@ class _Joined:
         place = f"{row.pop('position', 0):012} {self._count:012}"
         rows[place] = row
 
+    def _files(self, folder: OutputFolder, paths: Iterable[str]) -> Iterator[Wanted]:
+        damaged = self._destination.root / DAMAGED_FOLDER
+        has_been_repaired = damaged.exists()
+        for path in paths:
+            record, file = folder.index.at(path), folder.root / path
+            # What a repair has set aside was a hard link to this very file.
+            is_suspect = has_been_repaired and (damaged / path).exists()
+            if not record or (is_suspect and hash_file(file) != record.sha256):
+                raise RunError(
+                    f"{file}: is missing or damaged. Run latentprep verify --repair on that "
+                    "folder, then its job again."
+                )
+            yield Wanted.like(record, folder.root)
 
-def _files(folder: OutputFolder, paths: Iterable[str]) -> Iterator[Wanted]:
-    for path in paths:
-        if not (record := folder.index.at(path)):
-            raise RunError(
-                f"{folder.root / path}: is missing or has changed. Run that folder's job again."
-            )
-        yield Wanted.like(record, folder.root)
+
+def _check_finished(root: Path, info: Row) -> None:
+    folder = OutputFolder(root)
+    for path in folder.altered_lists():
+        raise UsageError(f"{path}: is not as a finished job wrote it. Run that job again first.")
+    if info.get("num_withdrawn"):
+        raise UsageError(f"{root}: has rows that wait to be redone. Run its job again first.")
+    if not info["num_samples"] and any(folder.rejected_rows()):
+        logger.warning("%s: all of its inputs were rejected. See its rejected.jsonl.", root)
+
+
+def _check_not_shrunk(destination: OutputFolder, joined: _Joined) -> None:
+    earlier = {row["source"] for row in destination.rows()}
+    lost = earlier.intersection(row["source"] for _, row in joined.rejected.pairs())
+    if len(lost) > MAX_LOST_SHARE * len(earlier):
+        raise RunError(
+            f"{destination.root}: {len(lost)} of its {len(earlier)} sources are now rejected, such "
+            f"as {min(lost)}. The old manifest is kept. To go on, add --allow_shrink."
+        )
 
 
 def _open_destination(root: Path, inputs: Sequence[Path]) -> AbstractContextManager[OutputFolder]:
@@ -99,10 +132,8 @@ def _open_destination(root: Path, inputs: Sequence[Path]) -> AbstractContextMana
 def _check_alike(infos: dict[Path, Row]) -> None:
     first_root, first = next(iter(infos.items()))
     for root, info in infos.items():
-        if info.get("num_withdrawn"):
-            raise UsageError(f"{root}: has rows that wait to be redone. Run its job again first.")
         traits, expected = _traits(info), _traits(first)
-        for name in sorted(traits.keys() | expected.keys()):
+        for name in traits | expected:
             if traits.get(name) != expected.get(name):
                 raise UsageError(
                     f"{root} and {first_root} differ in {name}: {traits.get(name)} against "

@@ -28,6 +28,8 @@ def problem_of(file: NamedFile, root: Path, info: Row) -> str | None:
         data = (root / file.path).read_bytes()
     except FileNotFoundError:
         return "is missing"
+    except PermissionError:
+        raise  # no sign of damage
     except OSError as error:
         return f"cannot be read ({error.strerror})"
     if file.record is None:
