@@ -151,7 +151,7 @@ def test_one_encode_serves_the_lengths_for_which_that_is_exact(name, lengths, en
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_tiles_and_slices_equal_diffusers(name):
-    vae, length = deepcopy(stock_vae(name)), min(21, max(LENGTHS[name]))
+    vae, length = deepcopy(stock_vae(name)), 17 if "ltx" in name else min(21, max(LENGTHS[name]))
     for axis in ("height", "width"):
         vars(vae).update({f"tile_sample_min_{axis}": 64, f"tile_sample_stride_{axis}": 32})
         vars(vae)[f"tile_latent_min_{axis}"] = 8

@@ -47,12 +47,12 @@ MAKERS = {
     ),
 }
 LENGTHS = {  # that end each kind of chunk
-    "cogvideox": (1, 5, 12, 16, 21, 25),
+    "cogvideox": (1, 5, 10, 12, 15, 16, 21, 25),
     "wan": (1, 5, 29),
     "wan ti2v": (1, 21),
     "hunyuanvideo": (1, 13, 17, 25, 33),
-    "ltx 0.9.0": (1, 17),
-    "ltx 0.9.5": (1, 17),
+    "ltx 0.9.0": (1, 9, 25),
+    "ltx 0.9.5": (1, 9, 25),
     "qwen-image": (1,),
     "kl": (1,),
 }

@@ -16,6 +16,7 @@ from latentprep.models.fast.layers import (
     chain,
     first_and_rest,
     joined,
+    recut,
 )
 from latentprep.models.fast.norms import group_norm
 from latentprep.models.fast.windows import Border
@@ -66,7 +67,9 @@ def _layers(encoder: Any, kernels: Kernels) -> Iterator[Layer]:
     yield conv(encoder.conv_in)
     for block in encoder.down_blocks:
         yield from map(residual, block.resnets)
-        yield from (conv(downsampler.conv) for downsampler in block.downsamplers or ())
+        for downsampler in block.downsamplers or ():
+            yield conv(downsampler.conv)
+            yield recut
     first, second = encoder.mid_block.resnets
     yield residual(first)
     yield from map(attention, filter(None, encoder.mid_block.attentions))

@@ -23,6 +23,8 @@ Pieces = list[Tensor]
 Past = dict[object, Tensor] | None  # what each layer carries to the next chunk; None if none comes
 Layer = Callable[[Pieces, Past], Pieces]  # may overwrite its input
 
+_MAX_PIECE_FRAMES = 8  # bounds the windows, which are copies
+
 
 class Kernels:
     """How one encoder's layers compute."""
@@ -160,7 +162,12 @@ def chain(layers: Iterable[Layer]) -> Layer:
 
 
 def first_and_rest(x_BTHWC: Tensor) -> Pieces:
-    return [piece for piece in (x_BTHWC[:, :1], x_BTHWC[:, 1:]) if piece.shape[1]]
+    return list(x_BTHWC.tensor_split(list(range(1, x_BTHWC.shape[1], _MAX_PIECE_FRAMES)), 1))
+
+
+def recut(pieces: Pieces, _past: Past) -> Pieces:
+    """Make the pieces of a whole clip long again, after a stride in time."""
+    return first_and_rest(joined(pieces))
 
 
 def joined(pieces: Pieces) -> Tensor:

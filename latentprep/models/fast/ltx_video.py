@@ -18,6 +18,7 @@ from latentprep.models.fast.layers import (
     chain,
     first_and_rest,
     joined,
+    recut,
 )
 from latentprep.models.fast.norms import rms_norm
 
@@ -53,6 +54,7 @@ def _layers(encoder: Any, kernels: Kernels) -> Iterator[Layer]:
                 yield partial(_fold_into_channels, module, Conv(module.conv.conv, kernels))
             else:
                 yield Conv(module.conv, kernels)
+            yield recut
         if getattr(block, "conv_out", None):
             yield _residual(block.conv_out, kernels)
     yield Conv(encoder.conv_out.conv, kernels, rms_norm(None, encoder.norm_out.eps))
