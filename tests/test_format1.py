@@ -1,0 +1,62 @@
+"""A folder of format 1 keeps opening. Change the code to pass this, and never the folder."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from dataset import TrainingLoader, VideoDataset
+from tests.jobs import Run, relative_error, tool
+
+SCALE = 1.15258426
+FLAGS = (
+    "--model_id demo --device cpu --height_buckets 16 --width_buckets 16 --frame_buckets 9 "
+    "--max_sequence_length 4 --shuffle_tags 2 --save_image_latents --save_latents_and_embeddings"
+)
+
+
+@pytest.fixture
+def old(tmp_path):
+    return Run(0, "", shutil.copytree(Path(__file__).parent / "format1", tmp_path / "copy") / "out")
+
+
+def test_the_loaders_read_it(old):
+    loader = TrainingLoader(old.folder, latents="mean", evaluation=True)
+    batches = {batch["prompts"][0]: batch for batch in (next(loader) for _ in range(len(loader)))}
+    dataset = VideoDataset(old.folder, None, "prompts.txt", "videos.txt", load_tensors=True)
+
+    assert batches.keys() == {"red, fox", "snow"}
+    for number, row in enumerate(old.rows):
+        batch = batches[row["prompt"]]
+        assert torch.allclose(batch["latents"][0], old.load(row)[:16] * SCALE)
+        assert batch["prompt_embeds"][0].equal(old.load(row, "prompt_embed"))
+        assert dataset[number]["video"].equal(old.load(row))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "verify {}",
+        "report {}",
+        "merge {} --output_dir {}-merged",
+        "export {} --format webdataset --to {}-shards",
+    ],
+)
+def test_the_tools_read_it(old, capsys, command):
+    status, log = tool(capsys, command.replace("{}", str(old.folder)))
+
+    assert status == 0, log
+
+
+def test_a_job_takes_it_over(old, capsys):
+    latents, folders = [old.load(row) for row in old.rows], ["--output_dir", old.folder]
+
+    status, log = tool(
+        capsys, "prepare", FLAGS, folders, "--data_root", old.folder.parent / "clips"
+    )
+
+    assert (status, old.rejected) == (0, {"c.mp4": "not_media"}), log
+    assert all(
+        relative_error(old.load(r), z) < 1e-4 for r, z in zip(old.rows, latents, strict=True)
+    )
