@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import Enum
+from enum import StrEnum
 
 
 class UsageError(ValueError):
@@ -13,7 +13,7 @@ class RunError(RuntimeError):
     """A failure with a known cause. The command prints the message and exits with status 1."""
 
 
-class Reason(str, Enum):
+class Reason(StrEnum):
     """Why an input was left out. The values are part of the format of `rejected.jsonl`."""
 
     MISSING = "missing"

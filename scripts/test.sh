@@ -8,4 +8,4 @@ cd "$REPOSITORY"
 ruff check .
 ruff format --check --quiet .
 mypy
-pytest "$@"
+OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist loadfile "$@"

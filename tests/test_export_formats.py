@@ -2,7 +2,7 @@
 
 import json
 import shutil
-import sys
+import tomllib
 
 import numpy as np
 import pyarrow.parquet
@@ -24,11 +24,6 @@ from tests.families import (
     stock_text,
 )
 from tests.jobs import Run, relative_error
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 pytest_plugins = ["tests.export_fixtures"]
 

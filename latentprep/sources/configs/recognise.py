@@ -1,7 +1,7 @@
 """Tell from a config's content whose it is, and list its inputs."""
 
 import logging
-import sys
+import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +12,6 @@ from latentprep.sources.configs import diffusion_pipe, everydream, keys, musubi
 from latentprep.sources.item import Item, Listing
 from latentprep.sources.json_rows import json_document, looks_like_json
 from latentprep.sources.text import read_text
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 logger = logging.getLogger(__name__)
 

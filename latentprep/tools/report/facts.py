@@ -1,7 +1,7 @@
 """What one row says about its sample: its bucket, how it was reshaped, and its faults."""
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 from typing import NamedTuple
 
 from latentprep.store.rows import Row
@@ -10,7 +10,7 @@ _MAX_BLACK_BRIGHTNESS = 0.03
 _MIN_BAR_SHARE = 0.05
 
 
-class Fault(str, Enum):
+class Fault(StrEnum):
     """The values are part of the format of `warnings.jsonl`."""
 
     BLACK = "black"
