@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,15 +46,19 @@ class TextEncoder:
         """Return each sequence's length, without loading the network."""
         if self.recipe.padding == "stored":
             return [self.max_tokens] * len(prompts)
-        tokenizer = self._load_tokenizer()
-        return [min(self._tokenize(tokenizer, prompt)[1], self.max_tokens) for prompt in prompts]
+        tokenize = self.load_tokenizer()
+        return [min(tokenize(prompt)[1], self.max_tokens) for prompt in prompts]
+
+    def load_tokenizer(self) -> Callable[[Prompt], tuple[list[int], int]]:
+        """Return what gives a prompt's ids, as the network gets them, and its `num_tokens`."""
+        return partial(self._tokenize, self._read_tokenizer())
 
     def load(
         self, device: torch.device, dtype: torch.dtype
     ) -> Callable[[Sequence[Prompt]], list[Encoded]]:
         import transformers
 
-        tokenizer = self._load_tokenizer()
+        tokenizer = self._read_tokenizer()
         network = self.weights.load(getattr(transformers, self.recipe.network), dtype)
         # A vision-language model's vision tower and vocabulary head go unused.
         network = getattr(getattr(network, "model", None), "language_model", network)
@@ -115,7 +120,7 @@ class TextEncoder:
             ids = tokenizer(text, truncation=True, max_length=limit).input_ids
         return ids, count
 
-    def _load_tokenizer(self) -> Any:
+    def _read_tokenizer(self) -> Any:
         import transformers
 
         folder = self.tokenizer.fetch()

@@ -64,8 +64,7 @@ def mark_cuts(folder: OutputFolder, exhibits: Iterable[Exhibit], max_tokens: int
     if not (cut := [exhibit for exhibit in exhibits if Fault.CUT_CAPTION in exhibit.faults]):
         return
     try:
-        encoder = recorded_text_encoder(folder)
-        tokenize = partial(encoder._tokenize, encoder._load_tokenizer())
+        tokenize = recorded_text_encoder(folder).load_tokenizer()
     except (UsageError, RunError) as error:
         logger.warning("Where captions were cut is estimated, for want of the tokenizer. %s", error)
         for exhibit in cut:
