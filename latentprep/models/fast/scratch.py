@@ -1,5 +1,7 @@
 """Working memory that an encoder's layers take turns to use."""
 
+import ctypes
+import sys
 from collections.abc import Sequence
 from math import prod
 
@@ -24,3 +26,9 @@ class Scratch:
 
     def release(self) -> None:
         self._buffers.clear()
+
+
+def trim_heap() -> None:
+    """Hand freed pages back. glibc keeps those that lie between long-lived blocks."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from latentprep.models.fast.direct import Direct, Triple
-from latentprep.models.fast.scratch import Scratch
+from latentprep.models.fast.scratch import Scratch, trim_heap
 
 # Besides infinity. These round less than the usual 0, ±1 and ±2.
 _POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
@@ -116,6 +116,7 @@ class Winograd(Direct):
         if weight is None:
             if len(self.transformed) == _KEPT_TRANSFORMS:
                 del self.transformed[next(iter(self.transformed))]
+            trim_heap()  # or what earlier layers freed would stay resident beside these weights
             outputs, inputs, *kernel = self.weight.shape
             time, height, width = (
                 _matrices(step, taps, self.weight.device, self.weight.dtype)[1]
