@@ -1,5 +1,6 @@
 """The fast encoders inside a job: the self-check, shared prefixes, batches and the flags."""
 
+import subprocess
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -22,10 +23,10 @@ from latentprep.models.tuning import Tuning
 from latentprep.run import tasks
 from latentprep.run.batching import BatchSizes, Feeder
 from latentprep.run.prefixes import Work
-from tests import stock
+from tests import forks, stock
 from tests.cards import LOSSLESS, noise, write_video
 from tests.families import SMALL, save, stock_moments
-from tests.jobs import relative_error, write_dataset
+from tests.jobs import SMALL_BUCKETS, command, relative_error, write_dataset
 from tests.vaes import CPU
 
 may_fall_back = pytest.mark.filterwarnings("default:The fast encoder failed")
@@ -91,6 +92,39 @@ def test_a_wrong_rule_for_prefixes_is_caught(root, prepare, monkeypatch):
 def test_the_suite_forbids_the_fallback(root, prepare, changed_diffusers):
     with pytest.raises(AssertionError, match="failed its self-check"):
         prepare(root)
+
+
+def break_the_fast_encoder():
+    CogVideoX._encode_chunk = fail
+
+
+def test_the_suite_forbids_the_fallback_in_a_forked_rank(root, checkpoint, tmp_path):
+    flags, rigs = (
+        ["--save_latents_and_embeddings --model_id", checkpoint],
+        {1: break_the_fast_encoder},
+    )
+
+    run = forks.start(root, tmp_path / "out", *flags, ranks=2, rigs=rigs, together=True).finish()
+
+    assert run.status != 0
+    assert "RuntimeWarning: The fast encoder failed" in run.log
+
+
+def test_the_suite_forbids_the_fallback_under_torchrun(root, checkpoint, tmp_path):
+    script = tmp_path / "broken.py"
+    script.write_text(
+        "import sys\nfrom latentprep.cli.main import main\n"
+        "from latentprep.models.fast.cogvideox import CogVideoX\n"
+        "CogVideoX._encode_chunk = None\nsys.exit(main(sys.argv[1:]))"
+    )
+    folders = ["--data_root", root, "--output_dir", tmp_path / "out", "--model_id", checkpoint]
+    flags = "--save_latents_and_embeddings --device cpu --dataloader_num_workers 0"
+    line = command(1, "prepare", *folders, SMALL_BUCKETS, flags, script=script)
+
+    done = subprocess.run(line, capture_output=True, text=True, timeout=300, check=False)
+
+    assert done.returncode != 0
+    assert "RuntimeWarning: The fast encoder failed" in done.stderr
 
 
 @may_fall_back
@@ -179,6 +213,22 @@ def test_head_clips_and_first_frames_share_an_encode(heads, monkeypatch, family,
     assert len({str(row["statistics"]) for row in run.rows}) == 3
 
 
+@pytest.mark.parametrize("family", ["wan", "wan ti2v", "cogvideox"])
+def test_a_rerun_pairs_the_missing_lengths_each_with_its_own_flip(heads, family):
+    flags, lengths = "--save_image_latents --batch_size 3 --random_flip 0.5", range(1, 26, 4)
+    heads(family, flags, lengths=([17],))
+
+    run = heads(family, flags, lengths=(list(lengths),))
+
+    assert "6 encoded, 1 reused" in run.log
+    assert {row["origin"]["flip"] for row in run.rows} == {False, True}
+    for row, length in zip(run.rows, lengths, strict=True):
+        clip = heads.pixels[:length, :, :: -1 if row["origin"]["flip"] else 1]
+        assert relative_error(run.load(row), stock_moments(family, clip)) < 1e-4
+        first = stock_moments(family, clip[:1], length - 1 if family == "wan" else 0)
+        assert relative_error(run.load(row, "image_latent"), first) < 1e-4
+
+
 def test_overlapping_clips_get_their_own_latents(heads):
     run = heads("wan", lengths=([5, 17],), extraction='"slide"\nframe_stride = 1')
 
@@ -203,12 +253,14 @@ def test_a_short_clip_outlives_damage_further_on(heads, monkeypatch):
     assert list(run.rejected.values()) == ["damaged"]
 
 
-def limit_memory(monkeypatch, room):
+def limit_memory(monkeypatch, room, error=None):
     start, sizes = LoadedVae.start, []
 
     def limited(self, clips, *lengths):
         sizes.append(len(clips))
         if len(clips) > room:
+            if error:
+                raise error
             torch.empty(2**60, dtype=torch.uint8)
         return start(self, clips, *lengths)
 
@@ -226,14 +278,33 @@ def test_a_batch_that_does_not_fit_is_halved(tmp_path, prepare, checkpoint, monk
     assert_stock_latents(run, checkpoint, count=6)
 
 
-def test_a_sample_that_does_not_fit_is_named(root, prepare, monkeypatch):
+@pytest.mark.parametrize(
+    "message",
+    [
+        "FIND was unable to find an engine to execute this computation",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_a_shortage_inside_cuda_libraries_halves_the_batch(
+    root, prepare, checkpoint, monkeypatch, message
+):
+    sizes = limit_memory(monkeypatch, room=1, error=RuntimeError(message))
+
+    assert_stock_latents(prepare(root, "--batch_size 2"), checkpoint)
+    assert sizes == [2, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "remedy"), [("fp32", "--dtype bf16"), ("bf16", "a device with more memory")]
+)
+def test_a_sample_that_does_not_fit_is_named(root, prepare, monkeypatch, dtype, remedy):
     limit_memory(monkeypatch, room=0)
 
-    run = prepare(root, "--batch_size 2")
+    run = prepare(root, "--batch_size 2 --dtype", dtype)
 
     assert run.status == 1
     assert "0.mkv: cpu has too little memory for the VAE" in run.log
-    assert "9x32x48. Add --use_tiling" in run.log
+    assert f"9x32x48. Use {remedy}. Smaller buckets also help, as does --use_tiling" in run.log
 
 
 def test_weights_that_do_not_fit_are_not_blamed_on_a_sample(root, prepare, monkeypatch):

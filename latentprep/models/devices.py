@@ -10,7 +10,7 @@ from torch import Tensor
 
 Pixels = NDArray[np.uint8]  # sRGB, [F, H, W, 3]
 
-_OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
+_OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED")
 
 
 class Copier:
@@ -72,5 +72,10 @@ def kernel_flags(device: torch.device, *, tf32: bool, autotune: bool) -> Iterato
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
         return True
-    # On the CPU and on Apple's GPUs, torch has no class for it.
+    # On the CPU, on Apple's GPUs and inside cuDNN and cuBLAS, torch has no class for it.
     return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)
+
+
+def found_no_kernel(error: BaseException) -> bool:
+    """torch says the same whether cuDNN has no kernel, or each ran out of memory in its turn."""
+    return "unable to find an engine" in str(error)

@@ -42,11 +42,10 @@ class Vae:
         vae.to(device)
         if self.tiling:
             vae.enable_tiling()
-        fast = None if self.stock else find_fast_encoder(vae)
-        if fast or device.type == "cuda":
-            use_channels_last(vae)
-        encoder = proven(fast, vae, device, dtype, self.compile) if fast else Encoder(vae)
-        return LoadedVae(self, encoder, device, dtype)
+        if self.stock or not (build := find_fast_encoder(vae)):
+            return LoadedVae(self, Encoder(vae), device, dtype)
+        _use_channels_last(vae)
+        return LoadedVae(self, proven(build, vae, device, dtype, self.compile), device, dtype)
 
 
 class LoadedVae:
@@ -70,7 +69,7 @@ class LoadedVae:
         if lacking := max(0, max(lengths) - pixels.shape[2]):
             pixels = torch.nn.functional.pad(pixels, (0, 0, 0, 0, 0, lacking))
         is_fast = isinstance(self.encoder, FastEncoder)
-        if not is_fast and self._device.type != "cuda":
+        if not is_fast:
             pixels = pixels.contiguous()
         with kernel_flags(self._device, tf32=self._vae.tf32, autotune=is_fast):
             slices = pixels.split(1) if self._vae.slicing else [pixels]
@@ -104,13 +103,15 @@ class ImageEncoder:
             """Return the `features` of each first frame, [tokens, width]."""
             images = [Image.fromarray(pixels_FHWC[0]) for pixels_FHWC in clips]
             pixels_BCHW = processor(images=images, return_tensors="pt").pixel_values
-            outputs = network(pixel_values=pixels_BCHW.to(device, dtype), output_hidden_states=True)
+            # Its keys do not name --tf32, and its one convolution has no time to gain.
+            with kernel_flags(device, tf32=False, autotune=False):
+                outputs = network(pixels_BCHW.to(device, dtype), output_hidden_states=True)
             return [{"features": one} for one in outputs.hidden_states[-2].cpu()]
 
         return encode
 
 
-def use_channels_last(network: torch.nn.Module) -> None:
+def _use_channels_last(network: torch.nn.Module) -> None:
     layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
     for module in network.modules():
         if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d):

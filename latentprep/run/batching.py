@@ -105,10 +105,10 @@ class Feeder:
         shape = _shape(batch[0])
         size = "x".join(map(str, shape))
         if len(batch) == 1:
-            fix = "Add --use_tiling, which changes the latents, or use smaller buckets or"
+            for_vae = " Smaller buckets also help, as does --use_tiling, which changes the latents."
             raise RunError(
                 f"{batch[0].source}: {error.shortage}, even for this one sample of {size}. "
-                f"{fix if batch[0].lengths else 'Use'} --dtype bf16."
+                f"{error.remedy}{for_vae if batch[0].lengths else ''}"
             ) from error
         self._sizes.lower(shape, len(batch))
         logger.warning(

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from latentprep.errors import Reason, Rejected, RunError
-from latentprep.models.devices import is_out_of_memory
+from latentprep.models.devices import found_no_kernel, is_out_of_memory
 from latentprep.models.pixels import LoadedVae
 from latentprep.models.request import DtypeName
 from latentprep.run.progress import Stopwatch
@@ -21,9 +21,9 @@ Outcomes = Callable[[], list[Result | Rejected]]
 
 
 class BatchTooLarge(RunError):
-    def __init__(self, shortage: str, advice: str) -> None:
-        super().__init__(f"{shortage}, {advice}")
-        self.shortage = shortage
+    def __init__(self, shortage: str, size: int, remedy: str) -> None:
+        super().__init__(f"{shortage}, on a batch of {size}. {remedy}")
+        self.shortage, self.remedy = shortage, remedy
 
 
 class Loadable(Protocol):
@@ -87,14 +87,21 @@ class Network:
                 results = self._encode(*inputs)
                 return lambda: results
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
+            if is_out_of_memory(error):
+                lack = "too little memory"
+            elif found_no_kernel(error):
+                lack = "too little memory, or no cuDNN kernel,"
+            else:
                 raise
-            shortage = f"{self._device} has too little memory for the {self._name} in {self._dtype}"
-            fix = "Add --fp8_llm, or use" if self._name == "text encoder" else "Use"
+            shortage = f"{self._device} has {lack} for the {self._name} in {self._dtype}"
             if self._encode is None:
-                raise RunError(f"{shortage}. {fix} --dtype bf16.") from error
-            advice = f"on a batch of {len(inputs[0])}. {fix} --dtype bf16."
-            raise BatchTooLarge(shortage, advice) from error
+                raise RunError(f"{shortage}. {self._remedy()}") from error
+            raise BatchTooLarge(shortage, len(inputs[0]), self._remedy()) from error
+
+    def _remedy(self) -> str:
+        use = "Add --fp8_llm, or use" if self._name == "text encoder" else "Use"
+        bf16_helps = self._dtype == torch.float32 and self._stored_dtype != torch.bfloat16
+        return f"{use} {'--dtype bf16' if bf16_helps else 'a device with more memory'}."
 
     def _collect(self, wait: Callable[[], list[Result]]) -> list[Result]:
         with self._stopwatch.time(self._name):

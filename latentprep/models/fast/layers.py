@@ -83,6 +83,7 @@ class Conv:
             results.append(convolve(window, add_to[number] if add_to else None))
             if self._overlap and (past is not None or number + 1 < len(pieces)):
                 history = self._end_of(window, history)
+            del window  # or two would be held at once
         if past is not None and history is not None:
             past[self] = history
         return results
