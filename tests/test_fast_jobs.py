@@ -3,6 +3,7 @@
 import subprocess
 from collections import Counter
 from dataclasses import replace
+from random import Random
 from types import SimpleNamespace
 
 import pytest
@@ -214,7 +215,9 @@ def test_head_clips_and_first_frames_share_an_encode(heads, monkeypatch, family,
 
 
 @pytest.mark.parametrize("family", ["wan", "wan ti2v", "cogvideox"])
-def test_a_rerun_pairs_the_missing_lengths_each_with_its_own_flip(heads, family):
+def test_a_rerun_pairs_the_missing_lengths_each_with_its_own_flip(heads, family, monkeypatch):
+    # A clip's seed holds its file's hash, and ffmpeg gives each file a random id.
+    monkeypatch.setattr("latentprep.plan.clip.Random", lambda seed: Random(seed.split()[3]))
     flags, lengths = "--save_image_latents --batch_size 3 --random_flip 0.5", range(1, 26, 4)
     heads(family, flags, lengths=([17],))
 
