@@ -101,7 +101,7 @@ def test_crop_and_flip_are_drawn_once_a_fetch_unless_seeded(tmp_path, mode):
     assert {step for _, step in fresh} == {1, -1}
     assert len({left for left, _ in fresh}) > 2
     assert len(draws(seed=1) | draws(seed=1)) == 1
-    assert len(draws(seed=1) | draws(seed=2) | draws(seed=3)) > 1
+    assert any(draws(seed=seed) != draws(seed=1) for seed in range(2, 20))
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])

@@ -248,7 +248,7 @@ def test_truncated_captions_are_counted_on_a_rerun_too(root, prepare):
         ("--dataset_file nowhere.csv", "nowhere.csv: cannot be read"),
         ("--data_root nowhere", "nowhere: is not a folder"),
         ("--model_id .", "has no model_index.json"),
-        ("--model_id /no/such/model", "is no folder here"),
+        ("--model_id /no/such/model", "no such model"),
     ],
 )
 def test_a_mistake_gets_one_message_before_any_model_loads(root, prepare, work, flags, message):

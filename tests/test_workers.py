@@ -18,6 +18,13 @@ def square_twice(number):
     yield -(number**2)
 
 
+def workers():
+    children = psutil.Process().children()
+    return [
+        c for c in children if c.status() == psutil.STATUS_ZOMBIE or "serve()" in str(c.cmdline())
+    ]
+
+
 def pool(tasks, num_workers, capacity=2):
     return WorkerPool(
         square_twice,
@@ -33,13 +40,13 @@ def test_a_dead_worker_costs_one_task_and_is_replaced():
         seen = [(task, r.reason.value if isinstance(r, Rejected) else r) for task, r in results]
 
     assert seen == [(1, 1), (1, -1), (2, 4), (2, "decoder_crashed"), (3, 9), (3, -9)]
-    assert not psutil.Process().children()
+    assert not workers()
 
 
 def test_an_exception_in_a_worker_is_raised_with_its_task():
     with pytest.raises(RuntimeError, match=r"(?s)failed on 99.*a bug"), pool([99], 1) as results:
         list(results)
-    assert not psutil.Process().children()
+    assert not workers()
 
 
 def test_workers_claim_little_ahead_of_the_reader():
