@@ -1,4 +1,4 @@
-"""The main job under torchrun."""
+"""The main job on several ranks: under torchrun, and forked, which spares the imports."""
 
 import shutil
 
@@ -7,6 +7,7 @@ from transformers import T5EncoderModel
 
 from tests import stock
 from tests.cards import noise
+from tests.forks import start
 from tests.jobs import launch, relative_error, write_dataset, write_lists
 
 
@@ -17,13 +18,19 @@ def flan_checkpoint(checkpoint, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("ranks", "batch_size"), [(1, 4), (3, 1), (3, 4)])
-def test_tensors_equal_stock_diffusers(tmp_path, flan_checkpoint, prepare, ranks, batch_size):
+def fork(ranks, root, out, *flags):
+    return start(root, out, "--dataloader_num_workers 1", *flags, ranks=ranks).finish()
+
+
+@pytest.mark.parametrize(
+    ("how", "ranks", "batch_size"), [(fork, 1, 4), (fork, 3, 1), (launch, 3, 4)]
+)
+def test_tensors_equal_stock_diffusers(tmp_path, flan_checkpoint, prepare, how, ranks, batch_size):
     root = write_dataset(tmp_path / "data", 18)
     (root / "5.mkv").write_bytes(b"not a video")
     model = ["--save_latents_and_embeddings --model_id", flan_checkpoint]
 
-    run = launch(ranks, root, tmp_path / "ranks", *model, f"--batch_size {batch_size}")
+    run = how(ranks, root, tmp_path / "ranks", *model, f"--batch_size {batch_size}")
 
     assert (run.status, run.rejected) == (0, {"5.mkv": "not_media"}), run.log
     assert run.log.count("17 encoded, 0 reused, 1 rejected") == run.log.count("clips: 17/17") == 1
@@ -37,7 +44,7 @@ def test_tensors_equal_stock_diffusers(tmp_path, flan_checkpoint, prepare, ranks
 def test_more_ranks_than_clips(root, tmp_path):
     write_lists(root, {"0.mkv": "alone"})
 
-    run = launch(3, root, tmp_path / "out")
+    run = fork(3, root, tmp_path / "out")
 
     assert (run.status, len(run.rows)) == (0, 1), run.log
 
@@ -47,9 +54,9 @@ def test_more_ranks_than_clips(root, tmp_path):
     [("--frame_buckets 50", "Use 49 or 52"), ("--dataset_file no.csv", "no.csv")],
 )
 def test_a_mistake_is_reported_once(root, tmp_path, flags, message):
-    run = launch(2, root, tmp_path / "out", flags)
+    run = fork(2, root, tmp_path / "out", flags)
 
-    assert run.status != 0
+    assert run.status == 2
     assert run.log.count(message) == 1
 
 
@@ -59,7 +66,7 @@ def test_a_failing_writer_stops_every_rank(tmp_path):
     for rank in "01":
         (tmp_path / "out/tmp" / rank).write_text("a file in the way of the rank's folder")
 
-    run = launch(2, root, tmp_path / "out")
+    run = fork(2, root, tmp_path / "out")
 
     assert run.status == 1
     assert run.log.count("Finished work is kept") == 1
