@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from fractions import Fraction
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +21,8 @@ DecoderChoice = Literal["auto", "pyav", "decord"]
 Resampling = Literal["bilinear", "bicubic"]
 Scaling = tuple[Size, Resampling]  # to an upright size
 Scaled = dict[Scaling, NDArray[np.uint8]]  # one frame: upright sRGB, [H, W, 3]
+
+_fraction = lru_cache(maxsize=256)(Fraction)  # parsing is slow, and rates are few
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -63,9 +66,9 @@ class MediaInfo:
     def from_json(cls, fields: dict[str, Any]) -> "MediaInfo":
         typed: dict[str, Any] = {
             "size_hw": tuple(fields["size_hw"]),
-            "fps": fields["fps"] and Fraction(fields["fps"]),
+            "fps": fields["fps"] and _fraction(fields["fps"]),
             "frame_ticks": fields["frame_ticks"] and tuple(fields["frame_ticks"]),
-            "tick": Fraction(fields["tick"]),
+            "tick": _fraction(fields["tick"]),
             "orientation": Orientation(**fields["orientation"]),
         }
         return cls(**(fields | typed))

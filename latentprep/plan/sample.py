@@ -80,9 +80,13 @@ def text_files(captions: Sequence[str], is_still: bool, outputs: Outputs) -> Ite
 
 
 def pixel_files(sample: Sample, outputs: Outputs) -> Iterator[File]:
+    own_pixels = pixel_key(sample.source, sample.clip, sample.decoder)
+
     def file(kind: Kind, maker: str, clip: Clip, variant: str = "", num_frames: int = 0) -> File:
         num_frames = num_frames or len(clip.frames)
-        key = digest(maker, pixel_key(sample.source, clip, sample.decoder), num_frames)
+        is_own = clip is sample.clip
+        pixels = own_pixels if is_own else pixel_key(sample.source, clip, sample.decoder)
+        key = digest(maker, pixels, num_frames)
         return File(kind, key, variant, clip=clip, num_frames=num_frames)
 
     mirrored = {MIRRORED: sample.clip.mirrored()} if sample.settings.flip_chance else {}

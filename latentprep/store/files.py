@@ -70,22 +70,22 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
     stage(path, chunks).replace(path)
 
 
-def link_atomically(source: Path, path: Path) -> None:
-    """Make `path` a hard link to `source`, or a copy where links fail."""
+def link_atomically(source: str | Path, target: str | Path) -> None:
+    """Make `target` a hard link to `source`, or a copy where links fail."""
     try:
-        os.link(source, path)
+        os.link(source, target)
     except FileExistsError:
-        partial = partial_of(path)
+        partial = partial_of(Path(target))
         partial.unlink(missing_ok=True)
         link_atomically(source, partial)
-        partial.replace(path)
+        partial.replace(target)
         partial.unlink(missing_ok=True)  # renaming onto another link of the same file does nothing
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENOSPC):
             raise
-        with source.open("rb") as original, staged(path) as copy:
+        with Path(source).open("rb") as original, staged(Path(target)) as copy:
             shutil.copyfileobj(original, copy)
-        partial_of(path).replace(path)
+        partial_of(Path(target)).replace(target)
 
 
 def sync_folder(folder: Path) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,15 +29,19 @@ DAMAGED_FOLDER = f"{INDEX_FOLDER}/damaged"  # what `verify --repair` has set asi
 
 _SPARE_FOLDER = f"{INDEX_FOLDER}/spare"  # finished files that no row names
 _OUR_PATH = re.compile(r"(\w+/)+[\w-]+\.\w+")
+_CACHE_MIB = 32  # its two trees are read at random
 _SCHEMA = """
     CREATE TABLE files (path TEXT PRIMARY KEY, key TEXT, line BLOB);
-    CREATE TABLE wanted (path TEXT UNIQUE, key TEXT, text BLOB, origin BLOB, line BLOB);
+    -- What `place` was asked for: the files that were there, and those that it had to make.
+    CREATE TABLE kept (file INTEGER PRIMARY KEY);
+    CREATE TABLE new (path TEXT UNIQUE, key TEXT, line BLOB, claim BLOB, text BLOB, origin BLOB);
 """
 # The plus keeps SQLite from starting each page at the prefix, which would take quadratic time.
 _IS_STAGED = f"+path GLOB '{TMP_FOLDER}/*'"
 _IS_LOOSE = f"({_IS_STAGED} OR +path GLOB '{_SPARE_FOLDER}/*')"
-_IS_NEW = "key IS NOT (SELECT key FROM files WHERE files.path = wanted.path)"
-_IS_UNNAMED = "path NOT IN (SELECT path FROM wanted)"
+_IS_UNNAMED = "rowid NOT IN kept AND path NOT IN (SELECT path FROM new)"
+# The newest, since a file can only have so many hard links.
+_NEWEST_COPY = "SELECT path FROM files WHERE key = new.key ORDER BY rowid DESC LIMIT 1"
 
 
 class Wanted(NamedTuple):
@@ -47,7 +51,7 @@ class Wanted(NamedTuple):
     key: str
     text: bytes | None = None
     origin: bytes | None = None  # a file in another folder
-    line: bytes | None = None  # that file's record
+    record: Record | None = None  # that file's
 
     @classmethod
     def with_text(cls, path: str, text: str) -> "Wanted":
@@ -58,16 +62,16 @@ class Wanted(NamedTuple):
     def like(cls, record: Record, root: Path) -> "Wanted":
         """Stand for a file of another folder, under the same path."""
         assert record.key
-        return cls(record.path, record.key, None, bytes(root / record.path), record.line())
+        return cls(record.path, record.key, None, bytes(root / record.path), record)
 
 
 class Index:
     """Only rank 0 holds one, and only while no rank is writing does it change the folder."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self._root, self._prefix = root, f"{root}{os.sep}"
         self._file = root / INDEX_FILE
-        self._database = scratch_database(self, _SCHEMA)
+        self._database = scratch_database(self, _SCHEMA, _CACHE_MIB)
         self._changed = False
         for file in (self._file, *self._journals()):
             self._read(file)
@@ -77,8 +81,7 @@ class Index:
         return bool(self._database.execute("SELECT 1 FROM files WHERE key = ?", (key,)).fetchone())
 
     def find(self, key: str) -> Record | None:
-        # The newest, since a file can only have so many hard links.
-        return self._first("key = ? ORDER BY rowid DESC", key)
+        return self._first("key = ?", key)
 
     def at(self, path: str) -> Record | None:
         """Return the record of the file at `path`, if it has its size and may be reused."""
@@ -110,20 +113,22 @@ class Index:
 
     def place(self, wanted: Iterable[Wanted]) -> None:
         """Put these files on the disk at their paths, unless they are there already."""
-        self._database.executemany("INSERT OR IGNORE INTO wanted VALUES (?, ?, ?, ?, ?)", wanted)
+        folders: set[str] = set()
+        for some in in_lists(wanted):
+            lacking = self._keep_those_in_place(some)
+            folders.update(file.path.rpartition("/")[0] for file in lacking)
+            self._database.executemany(
+                "INSERT OR IGNORE INTO new VALUES (?, ?, ?, ?, ?, ?)", map(self._as_new, lacking)
+            )
         # Claimed first, so that a merge that is cut short leaves no file unaccounted for.
-        folders = set()
-        for page in self._new_files():
-            for record, _ in page:
-                self._put(record._replace(key=None))
-                folders.add(record.path.rpartition("/")[0])
-        self._save()
+        self._changed |= bool(folders)
+        self._save(claims=self._database.execute("SELECT claim FROM new"))
         for folder in folders:
             (self._root / folder).mkdir(parents=True, exist_ok=True)
-        for page in self._new_files():
-            in_threads(self._make, page)
-            for record, _ in page:
-                self._put(record)
+        columns = f"rowid, path, key, line, text, origin, ({_NEWEST_COPY})"
+        for page in pages(self._database, columns, "new"):
+            in_threads(lambda row: self._make(row[1], *row[4:]), page)
+            self._put_rows(row[1:4] for row in page)
         above = {parent for folder in folders for parent in Path(folder, "_").parents}
         in_threads(sync_folder, [self._root / folder for folder in above])
         self._save()
@@ -154,38 +159,42 @@ class Index:
             self._delete([record.path])
         self._save()
 
-    def _new_files(self) -> Iterator[list[tuple[Record, bytes | Path]]]:
-        """Yield the wanted files that are not in place, each with its text or a file to link."""
-        for page in pages(self._database, "rowid, *", "wanted", _IS_NEW):
-            yield [self._content_of(Wanted(*row[1:])) for row in page]
+    def _keep_those_in_place(self, files: list[Wanted]) -> list[Wanted]:
+        """Return the others."""
+        query = f"SELECT path, key, rowid FROM files WHERE path IN ({','.join('?' * len(files))})"
+        found = self._database.execute(query, [file.path for file in files])
+        rowids = {(path, key): rowid for path, key, rowid in found}
+        kept = [rowids[file[:2]] for file in files if file[:2] in rowids]
+        self._database.executemany("INSERT OR IGNORE INTO kept VALUES (?)", zip(kept))
+        return [file for file in files if file[:2] not in rowids]
 
-    def _content_of(self, file: Wanted) -> tuple[Record, bytes | Path]:
+    def _as_new(self, file: Wanted) -> tuple[object, ...]:
         if file.text is not None:
-            return Record.of(file.path, file.key, file.text), file.text
-        if file.origin and file.line:
-            return _parsed(file.line), Path(os.fsdecode(file.origin))
-        record = self.find(file.key)
-        assert record
-        return record._replace(path=file.path), self._root / record.path
-
-    def _make(self, file: tuple[Record, bytes | Path]) -> None:
-        record, content = file
-        if isinstance(content, bytes):
-            write_atomically(self._root / record.path, [content])
+            record = Record.of(file.path, file.key, file.text)
         else:
-            link_atomically(content, self._root / record.path)
+            original = file.record or self.find(file.key)
+            assert original
+            record = original._replace(path=file.path)
+        claim = Record(file.path, None, record.size, record.sha256)
+        return file.path, file.key, record.line(), claim.line(), file.text, file.origin
+
+    def _make(self, path: str, text: bytes | None, origin: bytes | None, copy: str) -> None:
+        if text is not None:
+            write_atomically(self._root / path, [text])
+        else:
+            source = os.fsdecode(origin) if origin else self._prefix + copy
+            link_atomically(source, self._prefix + path)
 
     def _journals(self) -> list[Path]:
         return sorted(self._root.glob(f"{TMP_FOLDER}/*/*/{JOURNAL_FILE}"))
 
     def _read(self, file: Path) -> None:
         """Take in the records whose files are there, at their recorded size."""
-        prefix = f"{self._root}{os.sep}"
         for some in in_lists(read_lines_and_rows(file, skip_damaged=True)):
             paths = [fields["path"] for _, fields in some]
             for path in filterfalse(is_our_path, paths):
                 raise RunError(f"{file}: names {path!r}, which is not ours. Delete that line.")
-            sizes = in_threads(_size_of, [prefix + path for path in paths])
+            sizes = in_threads(_size_of, [self._prefix + path for path in paths])
             present = [
                 (fields["path"], fields["key"], line)
                 for (line, fields), size in zip(some, sizes, strict=True)
@@ -204,8 +213,10 @@ class Index:
             yield from (_parsed(line) for _, line in page)
 
     def _put(self, record: Record) -> None:
-        row = record.path, record.key, record.line()
-        self._database.execute("REPLACE INTO files VALUES (?, ?, ?)", row)
+        self._put_rows([(record.path, record.key, record.line())])
+
+    def _put_rows(self, rows: Iterable[tuple[str, str | None, bytes]]) -> None:
+        self._database.executemany("REPLACE INTO files VALUES (?, ?, ?)", rows)
         self._changed = True
 
     def _delete_where(self, condition: str) -> None:
@@ -213,14 +224,14 @@ class Index:
             self._delete([path for (path,) in page])
 
     def _delete(self, paths: list[str]) -> None:
-        in_threads(lambda path: (self._root / path).unlink(missing_ok=True), paths)
+        in_threads(_remove, [self._prefix + path for path in paths])
         self._database.executemany("DELETE FROM files WHERE path = ?", zip(paths))
         self._changed = True
 
-    def _save(self) -> None:
+    def _save(self, claims: Iterable[tuple[bytes]] = ()) -> None:
         if self._changed:
             lines = self._database.execute("SELECT line FROM files ORDER BY rowid")
-            write_atomically(self._file, (line for (line,) in lines))
+            write_atomically(self._file, (line for (line,) in chain(lines, claims)))
             sync_folder(self._file.parent)  # before what it replaces, such as a journal, goes
             self._changed = False
 
@@ -231,15 +242,21 @@ def is_our_path(path: str) -> bool:
 
 
 def _parsed(line: bytes) -> Record:
-    return Record(**json.loads(line))
+    return Record(**json.loads(line.decode()))
 
 
 def _spare_path(record: Record) -> str:
     return f"{_SPARE_FOLDER}/{record.path.rpartition('/')[2]}"
 
 
+# These two run for each of millions of files, where pathlib would double their time.
+def _remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)  # noqa: PTH108
+
+
 def _size_of(path: str) -> int | None:
     try:
-        return os.stat(path).st_size  # noqa: PTH116 - pathlib would double a rerun's time here
+        return os.stat(path).st_size  # noqa: PTH116
     except FileNotFoundError:
         return None

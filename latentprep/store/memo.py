@@ -20,8 +20,9 @@ class Memo(DiskDict[str, Any]):
             super().__setitem__(row["key"], row["value"])
 
     def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
         self._used.add(hash(key))
-        return super().__getitem__(key)
+        return value
 
     def __setitem__(self, key: str, value: Any) -> None:
         self._used.add(hash(key))

@@ -13,14 +13,16 @@ from typing import Any, TypeVar
 Key = TypeVar("Key", int, str)
 Value = TypeVar("Value")
 
-_CACHE_KIB = 2048  # for each database; the system's page cache does the rest
 _PAGE_ROWS = 256
 
 
-def scratch_database(owner: object, schema: str) -> sqlite3.Connection:
+def scratch_database(owner: object, schema: str, cache_mib: int = 2) -> sqlite3.Connection:
     """Open a nameless database in TMPDIR, which lasts as long as `owner`."""
     database = sqlite3.connect("", check_same_thread=False)
-    database.executescript(f"PRAGMA journal_mode=OFF; PRAGMA cache_size=-{_CACHE_KIB}; {schema}")
+    database.executescript(
+        f"PRAGMA journal_mode=OFF; PRAGMA secure_delete=OFF; PRAGMA cache_size=-{cache_mib << 10};"
+        f"{schema}; BEGIN"  # one transaction for good, or each query would open its own
+    )
     weakref.finalize(owner, database.close)
     return database
 

@@ -31,8 +31,13 @@ class Record(NamedTuple):
         return cls(path, key, len(data), hashlib.sha256(data).hexdigest(), **facts)
 
     def line(self) -> bytes:
-        fields = {name: value for name, value in self._asdict().items() if value is not None}
-        return json.dumps({"key": None} | fields).encode() + b"\n"
+        fields: dict[str, Any]
+        fields = {"key": self.key, "path": self.path, "size": self.size, "sha256": self.sha256}
+        if self.num_tokens is not None:
+            fields["num_tokens"] = self.num_tokens
+        if self.statistics is not None:
+            fields["statistics"] = self.statistics
+        return json.dumps(fields).encode() + b"\n"
 
 
 class Staging:
