@@ -15,7 +15,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from latentprep.plan import sample
-from latentprep.run import tasks
+from latentprep.run import receipt, tasks
+from latentprep.store.folder import OutputFolder
+from latentprep.store.index import Wanted
 from tests import stock
 from tests.cards import H264, LOSSLESS, cards, noise, write_video
 from tests.jobs import read_rows, relative_error, snapshot, write_dataset, write_lists
@@ -85,6 +87,7 @@ class TestNothingStale:
     def test_new_pixel_code(self, root, prepare, work, monkeypatch):
         prepare(root)
         monkeypatch.setattr(sample, "PIXEL_VERSION", -1)
+        monkeypatch.setattr(receipt, "CODE", "edited")
         prepare(root)
 
         assert work["latents"] == 6
@@ -158,6 +161,7 @@ class TestNothingTwice:
         assert first.rejected == {"1.mkv": "damaged", "2.mkv": "not_media"}
         assert work["captions"] == 3  # so the damage was found while decoding
         files, before = inodes(first), snapshot(first.folder)
+        (first.folder / "index/receipt").unlink()  # so that it plans
         work.clear()
         for module in ("media.probe", "models.checkpoint"):
             monkeypatch.setattr(f"latentprep.{module}.hash_file", None)
@@ -206,6 +210,22 @@ class TestNothingTwice:
         first, second = (run.folder / row["prompt_embed"] for row in run.rows)
         assert first.read_bytes() == second.read_bytes()
         assert not first.samefile(second)
+
+    def test_links_go_on_from_a_copy_once_a_file_has_too_many(self, tmp_path, monkeypatch):
+        link, paths = os.link, [f"same/{number}.txt" for number in range(2000)]
+
+        def limited_link(source, target):
+            if Path(source).stat().st_nlink >= 1000:
+                raise OSError(errno.EMLINK, "Too many links")
+            link(source, target)
+
+        monkeypatch.setattr(os, "link", limited_link)
+        with OutputFolder.open(tmp_path) as folder:
+            folder.index.place([first := Wanted.with_text("first/one.txt", "text")])
+            folder.index.place(Wanted(path, first.key) for path in paths)
+
+        assert {(tmp_path / path).read_text() for path in paths} == {"text"}
+        assert len({(tmp_path / path).stat().st_ino for path in paths}) < 300
 
     def test_a_deleted_or_cut_file_is_redone_alone(self, root, prepare, work):
         run = prepare(root)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import starmap
+from pathlib import Path
 
 from latentprep.data.datasets import VideoDataset
 from latentprep.errors import Reason, Rejected, RunError
@@ -16,7 +17,8 @@ from latentprep.run.guard import ShrinkGuard
 from latentprep.run.options import Options
 from latentprep.run.plan import Plan
 from latentprep.run.probing import Probes
-from latentprep.run.recall import Recall
+from latentprep.run.recall import Recall, identify_sources
+from latentprep.run.receipt import Receipt
 from latentprep.run.refresh import check_refresh, keeping_layout
 from latentprep.run.regeneration import Regeneration
 from latentprep.run.shard import Shard
@@ -41,7 +43,7 @@ class Coordinator:
     def __init__(
         self, options: Options, dataset: VideoDataset, model: Model | None, folder: OutputFolder
     ) -> None:
-        self._old_info = folder.info()
+        self._old_info, self._regenerates = folder.info(), options.regenerate_cache
         if options.text_only:
             options = keeping_layout(options, self._old_info)
         self._regeneration = Regeneration(options)
@@ -63,11 +65,18 @@ class Coordinator:
             check_refresh(options, model, self._old_info)
         if folder.is_fanned_out() and not options.fan_out:
             logger.warning("%s was written with --fan_out, and now becomes flat.", folder.root)
+        self._receipt = None if options.text_only or options.dry_run else self._make_receipt()
+
+    def outcome_if_up_to_date(self) -> Outcome | None:
+        """Return it if this run would change nothing. The other methods are then not needed."""
+        if not self._receipt or self._regenerates:
+            return None
+        self._folder.memo.save()  # what is new about the model's files
+        return self._receipt.outcome(lambda: identify_sources(self._paths()))
 
     def probes_needed(self) -> DiskDict[str, ProbeTask]:
         tasks: DiskDict[str, ProbeTask] = DiskDict()
-        items = () if self._options.text_only else self._catalog.listing.items
-        needed = self._recall.probes_needed(item.path for item in items if not item.problem)
+        needed = self._recall.probes_needed(() if self._options.text_only else self._paths())
         tasks.update((str(task.path), task) for task in needed)
         return tasks
 
@@ -99,6 +108,8 @@ class Coordinator:
     def make_ready(self, plan: Plan) -> None:
         self._folder.memo.save()
         self._guard.check(plan)
+        if self._receipt:
+            self._receipt.withdraw()
         if self._options.regenerate_cache:
             self._folder.index.forget(plan.work.keys)
             self._regeneration.begin()
@@ -116,7 +127,11 @@ class Coordinator:
 
         empty = [file for file in plan.empty_caption_files() if file.key in index]
         index.place(self._wanted(plan, empty))
-        outcome = Outcome(self._model.text_encoders[-1].max_tokens if self._model else None)
+        outcome = Outcome(
+            max_tokens=self._model.text_encoders[-1].max_tokens if self._model else None,
+            num_rejected=len(plan.rejected),
+            advice=list(plan.advice),
+        )
         folder.publish(self._rows(plan, outcome), self._rejected_rows(plan), self._info(empty))
         self._regeneration.end()
         folder.memo.save()
@@ -132,7 +147,17 @@ class Coordinator:
         if outcome.pruned and not options.text_only:  # which has not looked at the VAE's entries
             folder.memo.drop_unused()
             folder.memo.save()
+        if self._receipt and (sources := self._recall.sources_seen()):
+            self._receipt.issue(outcome, sources)
         return outcome
+
+    def _paths(self) -> Iterator[Path]:
+        return (item.path for item in self._catalog.listing.items if not item.problem)
+
+    def _make_receipt(self) -> Receipt:
+        catalog = self._catalog
+        settings = self._info([]), self._outputs(), catalog.geometry, self._options.prune
+        return Receipt(self._folder, settings, catalog.listing.items)
 
     def _plan_samples(self, plan: Plan) -> None:
         way_to = WayTo(self._folder.root)

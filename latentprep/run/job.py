@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ from latentprep.run.plan import Plan
 from latentprep.run.probing import PROBES, probe_files
 from latentprep.run.rank import Rank
 from latentprep.run.ranks import Ranks
-from latentprep.run.summary import summarise
+from latentprep.run.summary import Outcome, summarise
 from latentprep.run.text_pass import TextWork, encode_text, queue_of
 from latentprep.run.writers import WriterPool
 from latentprep.store.folder import OutputFolder
@@ -29,6 +29,8 @@ from latentprep.store.staging import Staging
 logger = logging.getLogger(__name__)
 
 Failures = dict[str, Rejected]  # by the key that was not made
+
+_IS_UP_TO_DATE = "is up to date"
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,10 @@ class Job:
             self._ranks.announce("status", status)
             return status
         look_at_files(self._ranks, self._options)
-        probe_files(self._rank)
-        if not self._options.dry_run:
-            self._encode(self._ranks.receive("model"))
+        if not self._ranks.receive(_IS_UP_TO_DATE):
+            probe_files(self._rank)
+            if not self._options.dry_run:
+                self._encode(self._ranks.receive("model"))
         return int(self._ranks.receive("status"))
 
     def _lead(self) -> int:
@@ -82,21 +85,32 @@ class Job:
                     model = resolver.model(folder.memo, pixels=pixels, first_frames=first_frames)
                     model = options.tuning.apply(model, self._rank.device.type)
                 coordinator = Coordinator(options, dataset, model, folder)
-            plan = self._plan(coordinator)
-            if options.dry_run:
+                outcome = coordinator.outcome_if_up_to_date()
+            self._ranks.announce(_IS_UP_TO_DATE, outcome is not None)
+            if outcome:
+                lines = self._summary(outcome, folder, reports=[])
+            elif options.dry_run:
+                plan = self._plan(coordinator)
                 lines = list(forecast(plan, has_pixels=not options.text_only))
+                outcome = Outcome(
+                    num_rows=plan.num_rows, num_rejected=len(plan.rejected), advice=[*plan.advice]
+                )
             else:
-                lines = list(self._carry_out(plan, coordinator, model, folder))
-        lines += (f"warning: {text}" for text in plan.advice)
+                plan = self._plan(coordinator)
+                outcome, reports = self._carry_out(plan, coordinator, model, folder)
+                lines = self._summary(outcome, folder, reports)
+        lines += (f"warning: {text}" for text in outcome.advice)
         if model and model.caveat:
             lines.append(model.caveat)
         print(printable("\n".join(lines)), flush=True)
+        return self._status(outcome)
 
-        if plan.rejected and not plan.accepted:  # a shard may have no input at all
+    def _status(self, outcome: Outcome) -> int:
+        if outcome.num_rejected and not outcome.num_rows:  # a shard may have no input at all
             logger.error("There is no sample. The reasons are above.")
             return 1
-        if options.strict and plan.rejected:
-            logger.error("--strict is set, and %d inputs were rejected.", len(plan.rejected))
+        if self._options.strict and outcome.num_rejected:
+            logger.error("--strict is set, and %d inputs were rejected.", outcome.num_rejected)
             return 1
         return 0
 
@@ -112,8 +126,8 @@ class Job:
 
     def _carry_out(
         self, plan: Plan, coordinator: Coordinator, model: Model | None, folder: OutputFolder
-    ) -> Iterator[str]:
-        """Encode and merge, and yield the summary's lines."""
+    ) -> tuple[Outcome, list[RankReport]]:
+        """Encode and merge."""
         work = plan.work
         text = TextWork(model, work.captions, folder.index) if model else None
         sources = {FIRST_FRAMES: work.first_frames, CLIPS: work.clips}
@@ -140,10 +154,14 @@ class Job:
             reports = self._encode(model, offer_captions)
         with self._stopwatch.time("merging"):
             failures = {key: why for report in reports for key, why in report.failures.items()}
-            outcome = coordinator.merge(plan, failures, text.part_keys() if text else ())
-        yield from summarise(
+            return coordinator.merge(plan, failures, text.part_keys() if text else ()), reports
+
+    def _summary(
+        self, outcome: Outcome, folder: OutputFolder, reports: list[RankReport]
+    ) -> list[str]:
+        return summarise(
             outcome,
-            plan,
+            folder.rejected_rows(),
             self._options,
             bytes_written=sum(report.bytes_written for report in reports),
             seconds_by_rank=[self._stopwatch.seconds, *(report.seconds for report in reports[1:])],

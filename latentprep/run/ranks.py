@@ -63,11 +63,15 @@ class Ranks:
             self._store.set(f"{name}/{number}", chunk)  # type: ignore[arg-type]
         self._store.set(name, b"%d %b" % (len(chunks), chunks[0]))  # type: ignore[arg-type]
 
-    def receive(self, name: str, *, last_reader: bool = False) -> Any:
-        """Wait for a value, unless a rank fails first."""
+    def receive(self, name: str, *, last_reader: bool = False, notice: str = "") -> Any:
+        """Wait for a value, unless a rank fails first. A long wait logs `notice` now and then."""
+        since = time.monotonic()
         for _ in self._polls():
             if self._store.check([name]):
                 break
+            if notice and time.monotonic() - since > _SECONDS_BETWEEN_NOTICES:
+                logger.warning("%s", notice)
+                since = time.monotonic()
         return self._read(name, last_reader)
 
     def gather(self, name: str, value: Any) -> list[Any]:
@@ -77,14 +81,8 @@ class Ranks:
             return []
         values = [value]
         for rank in range(1, self.world_size):
-            key, since = f"{name}/rank{rank}", time.monotonic()
-            for _ in self._polls():
-                if self._store.check([key]):
-                    break
-                if time.monotonic() - since > _SECONDS_BETWEEN_NOTICES:  # as on a stuck GPU
-                    logger.warning("Still waiting for rank %d, which is alive but busy.", rank)
-                    since = time.monotonic()
-            values.append(self._read(key, last_reader=True))
+            notice = f"Still waiting for rank {rank}, which is alive but busy."  # as on a stuck GPU
+            values.append(self.receive(f"{name}/rank{rank}", last_reader=True, notice=notice))
         return values
 
     def offer(self, queue: str, tasks: Iterable[object]) -> None:

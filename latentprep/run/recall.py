@@ -1,5 +1,6 @@
 """What earlier runs learnt about the sources, so that a rerun need not open them."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.errors import Reason, Rejected
-from latentprep.hashing import digest
+from latentprep.hashing import Stamp, digest
 from latentprep.media.info import MediaInfo, Source
 from latentprep.media.probe import PROBE_VERSION, try_stamp
 from latentprep.plan.sample import Sample, pixel_key
@@ -33,17 +34,23 @@ class Recall:
         self._memo, self._trust = memo, trust
         self._passing: DiskDict[str, Rejected] = DiskDict()  # true of this run alone
         self._working_folder = str(Path.cwd())
+        self._stamps = hashlib.sha256()  # of the files as the plan takes them
+        self._has_retries = False
 
     def probes_needed(self, paths: Iterable[Path]) -> Iterator[ProbeTask]:
         """Yield what to do before these files' probes can be looked up."""
-        for some in in_lists(paths):
-            for path, stamp in zip(some, in_threads(try_stamp, some), strict=True):
-                if isinstance(stamp, Rejected):
-                    self._passing[self._key(path)] = stamp
-                    continue
-                known = self._memo.get(self._key(path)) if self._trust else None
-                if not known or (tuple(known["stamp"]), known["readers"]) != (stamp, _readers()):
-                    yield ProbeTask(path, stamp)
+        for path, stamp in _with_stamps(paths):
+            self._stamps.update(ascii(stamp).encode())
+            if isinstance(stamp, Rejected):
+                self._passing[self._key(path)] = stamp
+                continue
+            known = self._memo.get(self._key(path)) if self._trust else None
+            if not known or (tuple(known["stamp"]), known["readers"]) != (stamp, _readers()):
+                yield ProbeTask(path, stamp)
+
+    def sources_seen(self) -> str | None:
+        """Return `identify_sources` as of `probes_needed`, unless a file deserves another try."""
+        return None if self._has_retries else digest(_readers(), self._stamps.hexdigest())
 
     def remember_probe(self, task: ProbeTask, result: Source | Rejected) -> str | None:
         """Return its key in the memo, if the result lasts."""
@@ -53,7 +60,7 @@ class Recall:
         elif result.reason in _LASTING_REASONS:
             known = {"stamp": task.stamp, **_fields_of(result)}
         else:
-            self._passing[key] = result
+            self._passing[key], self._has_retries = result, True
             return None
         self._memo[key] = known | {"readers": _readers()}
         return key
@@ -79,9 +86,24 @@ class Recall:
     def remember_failure(self, samples: Sequence[Sample], error: Rejected) -> None:
         if error.reason in _LASTING_REASONS:
             self._memo[_failure_key(samples)] = {"clips": _identify(samples), **_fields_of(error)}
+        else:
+            self._has_retries = True
 
     def _key(self, path: Path) -> str:
         return f"probe {os.path.join(self._working_folder, path)}"  # noqa: PTH118 - for speed
+
+
+def identify_sources(paths: Iterable[Path]) -> str:
+    """Identify what probing and decoding these files would give, without opening them."""
+    stamps = hashlib.sha256()
+    for _, stamp in _with_stamps(paths):
+        stamps.update(ascii(stamp).encode())
+    return digest(_readers(), stamps.hexdigest())
+
+
+def _with_stamps(paths: Iterable[Path]) -> Iterator[tuple[Path, Stamp | Rejected]]:
+    for some in in_lists(paths):
+        yield from zip(some, in_threads(try_stamp, some), strict=True)
 
 
 def _fields_of(error: Rejected) -> dict[str, Any]:

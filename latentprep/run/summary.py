@@ -3,12 +3,11 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tqdm import tqdm
 
 from latentprep.run.options import Options
-from latentprep.run.plan import Plan
 from latentprep.store.folder import MANIFEST_FILE, REJECTED_FILE
 from latentprep.store.rows import Row
 
@@ -19,14 +18,16 @@ logger = logging.getLogger(__name__)
 class Outcome:
     """What the summary needs to know of the manifest."""
 
-    max_tokens: int | None
+    max_tokens: int | None = None
     num_rows: int = 0
+    num_rejected: int = 0  # inputs
     num_reused: int = 0
     num_empty: int = 0  # captions
     num_truncated: int = 0
     first_truncated: str | None = None
     num_unnamed_files: int = 0  # ours, but not in the manifest
     pruned: bool = False
+    advice: list[str] = field(default_factory=list)
 
     def add(self, row: Row, is_reused: bool) -> None:
         self.num_rows += 1
@@ -36,10 +37,15 @@ class Outcome:
             self.num_truncated += 1
             self.first_truncated = self.first_truncated or row["source"]
 
+    def repeated(self) -> "Outcome":
+        """Return the outcome of the same run once more."""
+        num_left = 0 if self.pruned else self.num_unnamed_files
+        return replace(self, num_reused=self.num_rows, num_unnamed_files=num_left)
+
 
 def summarise(
     outcome: Outcome,
-    plan: Plan,
+    rejected: Iterable[Row],
     options: Options,
     *,
     bytes_written: int,
@@ -49,14 +55,14 @@ def summarise(
     lines = [
         f"{outcome.num_rows} samples in {options.output_dir / MANIFEST_FILE}: "
         f"{outcome.num_rows - outcome.num_reused} encoded, {outcome.num_reused} reused, "
-        f"{len(plan.rejected)} rejected.",
+        f"{outcome.num_rejected} rejected.",
         f"Wrote {tqdm.format_sizeof(bytes_written, 'B') if bytes_written else '0 bytes'} "
         f"in {wall_seconds:.1f} s. {_describe_time(seconds_by_rank)}",
         *_notes(outcome, options),
     ]
-    if plan.rejected:
+    if outcome.num_rejected:
         lines.append(f"Rejected, all listed in {options.output_dir / REJECTED_FILE}:")
-        lines.append(describe_rejections(plan.rejected_rows()))
+        lines.append(describe_rejections(rejected))
     return lines
 
 

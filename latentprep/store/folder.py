@@ -10,7 +10,7 @@ from typing import Any
 
 from latentprep import __version__
 from latentprep.errors import RunError, UsageError
-from latentprep.hashing import hash_file
+from latentprep.hashing import digest, hash_file
 from latentprep.marker import EMPTY_CAPTION_LINE, GENERATOR, INFO_FILE, is_output_folder
 from latentprep.store.files import (
     json_lines,
@@ -21,7 +21,7 @@ from latentprep.store.files import (
     sync_folder,
     write_atomically,
 )
-from latentprep.store.index import INDEX_FOLDER, Index
+from latentprep.store.index import INDEX_FILE, INDEX_FOLDER, Index
 from latentprep.store.lock import locked
 from latentprep.store.memo import Memo
 from latentprep.store.rows import Row, listed_path, named_files
@@ -31,6 +31,7 @@ MANIFEST_FILE = "data.jsonl"
 REJECTED_FILE = "rejected.jsonl"
 MAX_LOST_SHARE = 0.05  # of a manifest's sources, past which its successor looks like an accident
 
+_MEMO_FILE = f"{INDEX_FOLDER}/memo.jsonl"
 _CAPTION_LIST, _PATH_LIST = "prompts.txt", "videos.txt"
 _LISTINGS = (_CAPTION_LIST, _PATH_LIST, MANIFEST_FILE)
 _CHECKSUMMED = (MANIFEST_FILE, REJECTED_FILE, _CAPTION_LIST, _PATH_LIST)
@@ -62,7 +63,7 @@ class OutputFolder:
 
     @cached_property
     def memo(self) -> Memo:
-        return Memo(self.root / INDEX_FOLDER / "memo.jsonl")
+        return Memo(self.root / _MEMO_FILE)
 
     @classmethod
     @contextmanager
@@ -98,6 +99,11 @@ class OutputFolder:
         """Return the lists that were edited, or that a kill left behind dataset_info.json."""
         checksums, paths = self.info().get("checksums", {}), (self.root / n for n in _CHECKSUMMED)
         return [p for p in paths if not p.exists() or hash_file(p) != checksums.get(p.name)]
+
+    def identify(self) -> str:
+        """Identify all that it holds. `open` has taken lost and cut files out of the index."""
+        paths = (self.root / name for name in (*_TOP_FILES, INDEX_FILE, _MEMO_FILE))
+        return digest([path.exists() and hash_file(path) for path in paths])
 
     def withdraw_broken_rows(self) -> int:
         """Unlist the rows whose files are lost or about to be replaced, and count them."""
