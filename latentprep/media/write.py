@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 from PIL import Image
 
 _MATRIX_BT601 = 6
+# Without the last, x264's result on some processors depends on what was in its memory before.
+_X264_OPTIONS = {"crf": "16", "preset": "veryfast", "x264-params": "cpu-independent=1"}
 
 
 def mp4_bytes(pixels_FHWC: NDArray[np.uint8], fps: Fraction) -> bytes:
     """Encode RGB frames with even sides as H.264."""
     buffer = io.BytesIO()
     with av.open(buffer, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", fps, options={"crf": "16", "preset": "veryfast"})
+        stream = container.add_stream("libx264", fps, options=dict(_X264_OPTIONS))
         assert isinstance(stream, av.VideoStream)
         stream.height, stream.width = pixels_FHWC.shape[1:3]
         stream.pix_fmt = "yuv420p"
