@@ -90,6 +90,10 @@ def measure_rerun(folder: Path) -> None:
     root = write_inputs(folder / "clips", 100_000, pictures=False)
     (first,), (again,) = run_ranks("hollow", root, _HOLLOW_FLAGS), run_ranks("real", root)
     _compare("100,000 hollow samples, then their rerun", first.seconds, again.seconds, "s")
+    table = root / "metadata.jsonl"
+    table.write_text(table.read_text().replace("violet", "green", 1))
+    (edited,) = run_ranks("real", root)
+    _compare("The same, with one caption edited", first.seconds, edited.seconds, "s")
 
 
 def measure_million(folder: Path) -> None:
