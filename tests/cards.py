@@ -63,3 +63,10 @@ def play(path, height, width, options=""):
     flags = "-sws_flags accurate_rnd+full_chroma_int -fps_mode passthrough"
     data = ffmpeg("-i", path, options, flags, "-f rawvideo -pix_fmt rgb24 -")
     return np.frombuffer(data, np.uint8).reshape(-1, height, width, 3)
+
+
+def write_holed_video(path):
+    """It probes well, and fails to decode."""
+    data = bytearray(write_video(path, noise(1, 17), f"{H264} -bf 0").read_bytes())
+    data[-1500:-1100] = b"\xff" * 400
+    path.write_bytes(data)

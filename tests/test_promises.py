@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import shutil
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from latentprep.run import receipt, tasks
 from latentprep.store.folder import OutputFolder
 from latentprep.store.index import Wanted
 from tests import stock
-from tests.cards import H264, LOSSLESS, cards, noise, write_video
+from tests.cards import LOSSLESS, cards, noise, write_holed_video, write_video
 from tests.jobs import read_rows, relative_error, snapshot, write_dataset, write_lists
 
 
@@ -153,10 +154,7 @@ class TestNothingStale:
 class TestNothingTwice:
     def test_a_rerun_loads_no_model_and_reads_no_source(self, root, prepare, work, monkeypatch):
         (root / "2.mkv").write_bytes(b"not a video")
-        holed = write_video(root / "1.mkv", noise(1, 17), f"{H264} -bf 0")
-        data = bytearray(holed.read_bytes())
-        data[-1500:-1100] = b"\xff" * 400
-        holed.write_bytes(data)
+        write_holed_video(root / "1.mkv")
         first = prepare(root)
         assert first.rejected == {"1.mkv": "damaged", "2.mkv": "not_media"}
         assert work["captions"] == 3  # so the damage was found while decoding
@@ -226,6 +224,21 @@ class TestNothingTwice:
 
         assert {(tmp_path / path).read_text() for path in paths} == {"text"}
         assert len({(tmp_path / path).stat().st_ino for path in paths}) < 300
+
+    def test_a_link_has_the_record_of_the_copy_that_it_links(self, tmp_path):
+        """Shards that both encode a key may round it differently."""
+        paths = [f"linked/{number}.txt" for number in range(600)]
+        with OutputFolder.open(tmp_path) as folder:
+            folder.index.place([Wanted("a/a.txt", "key", b"a"), Wanted("b/b.txt", "key", b"bb")])
+            folder.index.place(
+                [Wanted("c/c.txt", "key", b"ccc"), *(Wanted(path, "key") for path in paths)]
+            )
+
+            for path in paths:
+                assert (
+                    folder.index.at(path).sha256
+                    == sha256((tmp_path / path).read_bytes()).hexdigest()
+                )
 
     def test_a_deleted_or_cut_file_is_redone_alone(self, root, prepare, work):
         run = prepare(root)

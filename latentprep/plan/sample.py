@@ -50,7 +50,7 @@ class Outputs:
 
 @dataclass(frozen=True, slots=True)
 class File:
-    """One of a sample's files. Files with equal keys have equal content."""
+    """One of a sample's files. Files with equal keys have equal content, up to rounding."""
 
     kind: Kind
     key: str

@@ -33,15 +33,18 @@ _CACHE_MIB = 32  # its two trees are read at random
 _SCHEMA = """
     CREATE TABLE files (path TEXT PRIMARY KEY, key TEXT, line BLOB);
     -- What `place` was asked for: the files that were there, and those that it had to make.
+    -- REPLACE changes a rowid, so a kept file must not be put again.
     CREATE TABLE kept (file INTEGER PRIMARY KEY);
-    CREATE TABLE new (path TEXT UNIQUE, key TEXT, line BLOB, claim BLOB, text BLOB, origin BLOB);
+    CREATE TABLE new (path TEXT UNIQUE, key TEXT, line, sha256, claim, text, origin);
 """
 # The plus keeps SQLite from starting each page at the prefix, which would take quadratic time.
 _IS_STAGED = f"+path GLOB '{TMP_FOLDER}/*'"
 _IS_LOOSE = f"({_IS_STAGED} OR +path GLOB '{_SPARE_FOLDER}/*')"
 _IS_UNNAMED = "rowid NOT IN kept AND path NOT IN (SELECT path FROM new)"
-# The newest, since a file can only have so many hard links.
-_NEWEST_COPY = "SELECT path FROM files WHERE key = new.key ORDER BY rowid DESC LIMIT 1"
+# Shards may round one key's tensor differently, so the checksum must match too. Of those copies it
+# is the newest, since a file can only have so many hard links.
+_COPY_TO_LINK = """SELECT path FROM files WHERE key = new.key AND instr(files.line, new.sha256)
+    ORDER BY rowid DESC LIMIT 1"""
 
 
 class Wanted(NamedTuple):
@@ -65,6 +68,15 @@ class Wanted(NamedTuple):
         return cls(record.path, record.key, None, bytes(root / record.path), record)
 
 
+class _NewFile(NamedTuple):
+    path: str
+    key: str
+    line: bytes  # its record
+    text: bytes | None
+    origin: bytes | None
+    copy: str | None  # in this folder
+
+
 class Index:
     """Only rank 0 holds one, and only while no rank is writing does it change the folder."""
 
@@ -81,7 +93,7 @@ class Index:
         return bool(self._database.execute("SELECT 1 FROM files WHERE key = ?", (key,)).fetchone())
 
     def find(self, key: str) -> Record | None:
-        return self._first("key = ?", key)
+        return self._first("key = ? ORDER BY rowid DESC", key)
 
     def at(self, path: str) -> Record | None:
         """Return the record of the file at `path`, if it has its size and may be reused."""
@@ -118,17 +130,18 @@ class Index:
             lacking = self._keep_those_in_place(some)
             folders.update(file.path.rpartition("/")[0] for file in lacking)
             self._database.executemany(
-                "INSERT OR IGNORE INTO new VALUES (?, ?, ?, ?, ?, ?)", map(self._as_new, lacking)
+                "INSERT OR IGNORE INTO new VALUES (?, ?, ?, ?, ?, ?, ?)", map(self._as_new, lacking)
             )
         # Claimed first, so that a merge that is cut short leaves no file unaccounted for.
         self._changed |= bool(folders)
         self._save(claims=self._database.execute("SELECT claim FROM new"))
         for folder in folders:
             (self._root / folder).mkdir(parents=True, exist_ok=True)
-        columns = f"rowid, path, key, line, text, origin, ({_NEWEST_COPY})"
+        columns = f"rowid, path, key, line, text, origin, ({_COPY_TO_LINK})"
         for page in pages(self._database, columns, "new"):
-            in_threads(lambda row: self._make(row[1], *row[4:]), page)
-            self._put_rows(row[1:4] for row in page)
+            files = [_NewFile(*fields) for _, *fields in page]
+            in_threads(self._make, files)
+            self._put_rows((file.path, file.key, file.line) for file in files)
         above = {parent for folder in folders for parent in Path(folder, "_").parents}
         in_threads(sync_folder, [self._root / folder for folder in above])
         self._save()
@@ -164,9 +177,9 @@ class Index:
         query = f"SELECT path, key, rowid FROM files WHERE path IN ({','.join('?' * len(files))})"
         found = self._database.execute(query, [file.path for file in files])
         rowids = {(path, key): rowid for path, key, rowid in found}
-        kept = [rowids[file[:2]] for file in files if file[:2] in rowids]
+        kept = filter(None, (rowids.get((file.path, file.key)) for file in files))
         self._database.executemany("INSERT OR IGNORE INTO kept VALUES (?)", zip(kept))
-        return [file for file in files if file[:2] not in rowids]
+        return [file for file in files if (file.path, file.key) not in rowids]
 
     def _as_new(self, file: Wanted) -> tuple[object, ...]:
         if file.text is not None:
@@ -175,15 +188,17 @@ class Index:
             original = file.record or self.find(file.key)
             assert original
             record = original._replace(path=file.path)
-        claim = Record(file.path, None, record.size, record.sha256)
-        return file.path, file.key, record.line(), claim.line(), file.text, file.origin
+        sha256, claim = record.sha256, Record(file.path, None, record.size, record.sha256).line()
+        return file.path, file.key, record.line(), sha256.encode(), claim, file.text, file.origin
 
-    def _make(self, path: str, text: bytes | None, origin: bytes | None, copy: str) -> None:
-        if text is not None:
-            write_atomically(self._root / path, [text])
+    def _make(self, file: _NewFile) -> None:
+        if file.text is not None:
+            write_atomically(self._root / file.path, [file.text])
+        elif file.origin:
+            link_atomically(os.fsdecode(file.origin), self._prefix + file.path)
         else:
-            source = os.fsdecode(origin) if origin else self._prefix + copy
-            link_atomically(source, self._prefix + path)
+            assert file.copy
+            link_atomically(self._prefix + file.copy, self._prefix + file.path)
 
     def _journals(self) -> list[Path]:
         return sorted(self._root.glob(f"{TMP_FOLDER}/*/*/{JOURNAL_FILE}"))
