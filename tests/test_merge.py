@@ -211,4 +211,5 @@ class TestFanOut:
 
         assert "Consider --fan_out" in run.log
         assert run.rows[0]["video"].count("/") == 1
+        assert "Consider --fan_out" in prepare(root, tensors=False).log  # with nothing to change
         assert "Consider" not in prepare(root, "--fan_out", tensors=False).log

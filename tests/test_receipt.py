@@ -8,8 +8,9 @@ import pytest
 from latentprep.errors import Reason, Rejected
 from latentprep.run import recall, receipt, tasks
 from latentprep.run.coordinator import Coordinator
+from latentprep.store.files import partial_of
 from tests import forks
-from tests.cards import LOSSLESS, noise, write_video
+from tests.cards import LOSSLESS, noise, write_holed_video, write_video
 from tests.jobs import snapshot, tool, write_lists
 
 
@@ -41,6 +42,24 @@ def test_it_says_what_a_planned_rerun_says(root, prepare, plans, flags):
     (quick.folder / "index/receipt").unlink()
     assert result_of(prepare(root, flags)) == expected
     assert plans
+
+
+def test_a_clip_that_failed_to_decode_is_not_in_the_warnings(root, prepare):
+    write_holed_video(root / "1.mkv")
+
+    for _ in range(2):
+        run = prepare(root, "--target_fps 100", tensors=False)
+        assert run.rejected == {"1.mkv": "damaged"}
+        assert "the speed of motion in 2 clips" in run.log
+
+
+def test_a_killed_job_s_partial_list_is_removed(root, prepare, plans):
+    litter = partial_of(prepare(root, tensors=False).folder / "data.jsonl")
+    litter.write_text("{}")
+
+    prepare(root, tensors=False)
+
+    assert (len(plans), litter.exists()) == (1, False)
 
 
 def first_file(out, kind):
@@ -101,6 +120,32 @@ def test_flags_for_speed_do_not_plan(root, prepare, plans):
 
     assert prepare(root, "--batch_size 2 --num_artifact_workers 1").status == 0
     assert len(plans) == 1
+
+
+def test_text_that_was_refreshed_is_put_back(root, prepare):
+    before = snapshot(prepare(root).folder)
+    refreshed = prepare(root, "--max_sequence_length 3", name="encode-text")
+    assert snapshot(refreshed.folder)["data.jsonl"] != before["data.jsonl"]
+
+    assert snapshot(prepare(root).folder)["data.jsonl"] == before["data.jsonl"]
+
+
+def test_a_link_that_was_turned_away_during_the_probe(root, prepare, monkeypatch, tmp_path):
+    link, probe = root / "link.mkv", tasks.try_probe
+    write_lists(root, {link.name: "x"})
+
+    def point_to(name):
+        link.unlink(missing_ok=True)
+        link.symlink_to(name)
+
+    point_to("0.mkv")
+    with monkeypatch.context() as patch:
+        patch.setattr(tasks, "try_probe", lambda path: point_to("1.mkv") or probe(path))
+        prepare(root, tensors=False)
+    point_to("0.mkv")
+
+    fresh = prepare(root, tensors=False, out=tmp_path / "fresh")
+    assert prepare(root, tensors=False).rows == fresh.rows
 
 
 def test_an_edited_config(root, prepare, tmp_path):

@@ -3,7 +3,6 @@
 import secrets
 import socket
 import time
-from dataclasses import fields
 from importlib import metadata
 from typing import Any
 
@@ -15,17 +14,6 @@ from latentprep.run.ranks import Ranks
 from latentprep.sources.item import Listing
 from latentprep.store.index import INDEX_FOLDER
 
-# A node may have its own values for these. The output folder may be mounted under another name.
-_OWN_OPTIONS = {
-    "output_dir",
-    "device",
-    "tuning",
-    "pin_memory",
-    "dataloader_num_workers",
-    "num_decode_threads",
-    "num_artifact_workers",
-    "decode_timeout",
-}
 _LIBRARIES = ("av", "pillow", "diffusers", "transformers")  # whose versions can change a tensor
 _NUM_SAMPLED_SOURCES = 8
 _PROPAGATION_SECONDS = 3
@@ -85,11 +73,8 @@ def look_at_files(ranks: Ranks, options: Options) -> None:
 
 
 def _settings(options: Options) -> dict[str, Any]:
-    recorded = options.recorded()
-    names = {field.name for field in fields(options)} - _OWN_OPTIONS - {"planning", "model"}
-    flags = {name: getattr(options, name) for name in names} | recorded
     versions = {"latentprep": __version__} | {name: metadata.version(name) for name in _LIBRARIES}
-    return {f"--{name}": value for name, value in flags.items()} | versions
+    return {f"--{name}": value for name, value in options.shared().items()} | versions
 
 
 def _who(ranks: Ranks) -> str:

@@ -12,6 +12,7 @@ from latentprep.media.info import Source
 from latentprep.media.probe import try_stamp
 from latentprep.models.model import Model
 from latentprep.plan.sample import TEXT_KINDS, File, Outputs
+from latentprep.run.advice import Advice
 from latentprep.run.disk import DiskNeed
 from latentprep.run.guard import ShrinkGuard
 from latentprep.run.options import Options
@@ -36,6 +37,8 @@ logger = logging.getLogger(__name__)
 
 FLAT_LIMIT = 100_000  # rows, past which --fan_out is recommended
 
+_NOT_IN_RECEIPT = {"strict", "allow_shrink", "regenerate_cache"}  # they leave no mark on a folder
+
 
 class Coordinator:
     """Call the public methods in the order in which they stand."""
@@ -43,7 +46,8 @@ class Coordinator:
     def __init__(
         self, options: Options, dataset: VideoDataset, model: Model | None, folder: OutputFolder
     ) -> None:
-        self._old_info, self._regenerates = folder.info(), options.regenerate_cache
+        self._old_info = folder.info()
+        self._must_plan = options.regenerate_cache  # even when it is resumed, and reset below
         if options.text_only:
             options = keeping_layout(options, self._old_info)
         self._regeneration = Regeneration(options)
@@ -67,12 +71,14 @@ class Coordinator:
             logger.warning("%s was written with --fan_out, and now becomes flat.", folder.root)
         self._receipt = None if options.text_only or options.dry_run else self._make_receipt()
 
-    def outcome_if_up_to_date(self) -> Outcome | None:
-        """Return it if this run would change nothing. The other methods are then not needed."""
-        if not self._receipt or self._regenerates:
+    def finish_if_up_to_date(self) -> Outcome | None:
+        """Return the outcome if there is nothing to change. No other method is then needed."""
+        if not self._receipt or self._must_plan:
             return None
         self._folder.memo.save()  # what is new about the model's files
-        return self._receipt.outcome(lambda: identify_sources(self._paths()))
+        if outcome := self._receipt.outcome(lambda: identify_sources(self._paths())):
+            self._recommend_fan_out(outcome.num_rows)
+        return outcome
 
     def probes_needed(self) -> DiskDict[str, ProbeTask]:
         tasks: DiskDict[str, ProbeTask] = DiskDict()
@@ -97,12 +103,7 @@ class Coordinator:
             self._plan_samples(plan)
         work.add_text(work.lacking(plan.empty_caption_files()))
         work.disk.warn_if_short(self._folder.root, plan.num_new_rows)
-        if plan.num_rows > FLAT_LIMIT and not options.fan_out:
-            logger.warning(
-                "%d files in one folder are slow on many file systems. Consider --fan_out, unless "
-                "your trainer needs the flat layout.",
-                plan.num_rows,
-            )
+        self._recommend_fan_out(plan.num_rows)
         return plan
 
     def make_ready(self, plan: Plan) -> None:
@@ -130,7 +131,7 @@ class Coordinator:
         outcome = Outcome(
             max_tokens=self._model.text_encoders[-1].max_tokens if self._model else None,
             num_rejected=len(plan.rejected),
-            advice=list(plan.advice),
+            advice=self._advice(plan, has_lost_rows=bool(failures)),
         )
         folder.publish(self._rows(plan, outcome), self._rejected_rows(plan), self._info(empty))
         self._regeneration.end()
@@ -156,8 +157,27 @@ class Coordinator:
 
     def _make_receipt(self) -> Receipt:
         catalog = self._catalog
-        settings = self._info([]), self._outputs(), catalog.geometry, self._options.prune
+        flags = {k: v for k, v in self._options.shared().items() if k not in _NOT_IN_RECEIPT}
+        settings = flags, self._info([]), self._outputs(), catalog.geometry
         return Receipt(self._folder, settings, catalog.listing.items)
+
+    def _recommend_fan_out(self, num_rows: int) -> None:
+        if num_rows > FLAT_LIMIT and not self._options.fan_out:
+            logger.warning(
+                "%d files in one folder are slow on many file systems. Consider --fan_out, unless "
+                "your trainer needs the flat layout.",
+                num_rows,
+            )
+
+    def _advice(self, plan: Plan, *, has_lost_rows: bool) -> list[str]:
+        """A clip that failed to decode must not count, since the next plan will not see it."""
+        if not has_lost_rows or self._options.text_only:
+            return list(plan.advice)
+        advice = Advice()
+        for position in plan.accepted:
+            for sample in self._catalog.plan(position):
+                advice.add(sample)
+        return list(advice)
 
     def _plan_samples(self, plan: Plan) -> None:
         way_to = WayTo(self._folder.root)

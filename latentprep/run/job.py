@@ -85,7 +85,7 @@ class Job:
                     model = resolver.model(folder.memo, pixels=pixels, first_frames=first_frames)
                     model = options.tuning.apply(model, self._rank.device.type)
                 coordinator = Coordinator(options, dataset, model, folder)
-                outcome = coordinator.outcome_if_up_to_date()
+                outcome = coordinator.finish_if_up_to_date()
             self._ranks.announce(_IS_UP_TO_DATE, outcome is not None)
             if outcome:
                 lines = self._summary(outcome, folder, reports=[])

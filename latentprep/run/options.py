@@ -9,6 +9,18 @@ from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
 from latentprep.sources.item import Choices
 
+# A node may have its own values for these. The output folder may be mounted under another name.
+_OWN_OPTIONS = {
+    "output_dir",
+    "device",
+    "tuning",
+    "pin_memory",
+    "dataloader_num_workers",
+    "num_decode_threads",
+    "num_artifact_workers",
+    "decode_timeout",
+}
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Options:
@@ -26,7 +38,7 @@ class Options:
     save_latents_and_embeddings: bool
     save_image_latents: bool
     no_save_videos: bool
-    # How it is made. These leave the result as it is.
+    # Where and how it is made. These change no tensor beyond rounding.
     output_dir: Path
     text_only: bool  # set by encode_text.py
     shard: tuple[int, int] | None
@@ -54,3 +66,9 @@ class Options:
         values |= dict(values.pop("planning")) | asdict(values.pop("model"))
         del values["use_slicing"]  # like the batch size, it changes nothing but rounding
         return dict(json.loads(json.dumps(values, default=str)))  # paths and rates become text
+
+    def shared(self) -> dict[str, Any]:
+        """Return the flags that say what the job is, which all its nodes must have alike."""
+        left_out = {*_OWN_OPTIONS, "planning", "model"}  # `recorded` spells out the last two
+        names = (name for name in self.__dataclass_fields__ if name not in left_out)
+        return {name: getattr(self, name) for name in names} | self.recorded()

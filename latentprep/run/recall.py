@@ -29,18 +29,31 @@ _LASTING_REASONS = {
 }
 
 
+class _SourceStates:
+    def __init__(self) -> None:
+        self._stamps = hashlib.sha256()
+
+    def look_at(self, paths: Iterable[Path]) -> Iterator[tuple[Path, Stamp | Rejected]]:
+        for some in in_lists(paths):
+            for path, stamp in zip(some, in_threads(try_stamp, some), strict=True):
+                self._stamps.update(ascii(stamp).encode())
+                yield path, stamp
+
+    def identify(self) -> str:
+        return digest(_readers(), self._stamps.hexdigest())
+
+
 class Recall:
     def __init__(self, memo: Memo, *, trust: bool) -> None:
         self._memo, self._trust = memo, trust
         self._passing: DiskDict[str, Rejected] = DiskDict()  # true of this run alone
         self._working_folder = str(Path.cwd())
-        self._stamps = hashlib.sha256()  # of the files as the plan takes them
+        self._seen = _SourceStates()  # as the plan takes them
         self._has_retries = False
 
     def probes_needed(self, paths: Iterable[Path]) -> Iterator[ProbeTask]:
         """Yield what to do before these files' probes can be looked up."""
-        for path, stamp in _with_stamps(paths):
-            self._stamps.update(ascii(stamp).encode())
+        for path, stamp in self._seen.look_at(paths):
             if isinstance(stamp, Rejected):
                 self._passing[self._key(path)] = stamp
                 continue
@@ -50,13 +63,14 @@ class Recall:
 
     def sources_seen(self) -> str | None:
         """Return `identify_sources` as of `probes_needed`, unless a file deserves another try."""
-        return None if self._has_retries else digest(_readers(), self._stamps.hexdigest())
+        return None if self._has_retries else self._seen.identify()
 
     def remember_probe(self, task: ProbeTask, result: Source | Rejected) -> str | None:
         """Return its key in the memo, if the result lasts."""
         key = self._key(task.path)
         if isinstance(result, Source):
             known = {"stamp": result.stamp, "sha256": result.sha256, "info": result.info.to_json()}
+            self._has_retries |= result.stamp != task.stamp  # a link may be turned back later
         elif result.reason in _LASTING_REASONS:
             known = {"stamp": task.stamp, **_fields_of(result)}
         else:
@@ -95,15 +109,10 @@ class Recall:
 
 def identify_sources(paths: Iterable[Path]) -> str:
     """Identify what probing and decoding these files would give, without opening them."""
-    stamps = hashlib.sha256()
-    for _, stamp in _with_stamps(paths):
-        stamps.update(ascii(stamp).encode())
-    return digest(_readers(), stamps.hexdigest())
-
-
-def _with_stamps(paths: Iterable[Path]) -> Iterator[tuple[Path, Stamp | Rejected]]:
-    for some in in_lists(paths):
-        yield from zip(some, in_threads(try_stamp, some), strict=True)
+    states = _SourceStates()
+    for _ in states.look_at(paths):
+        pass
+    return states.identify()
 
 
 def _fields_of(error: Rejected) -> dict[str, Any]:

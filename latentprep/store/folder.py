@@ -73,6 +73,8 @@ class OutputFolder:
             folder = cls(root)
             if not (root / INFO_FILE).exists():  # marks an unfinished folder as ours
                 write_atomically(root / INFO_FILE, _info_bytes({}))
+            for name in _TOP_FILES:
+                partial_of(root / name).unlink(missing_ok=True)  # of a job that was killed
             folder.index.collect_staged()
             yield folder
 
