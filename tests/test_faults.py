@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -12,6 +13,7 @@ from random import Random
 import psutil
 import pytest
 
+from latentprep.cli.signals import Terminated, stopping_on_signals
 from latentprep.run import tasks
 from tests import rigs
 from tests.forks import is_gone, staged_files, start, wait_until
@@ -140,6 +142,21 @@ def start_hanging(root, out):
 
 
 class TestSignals:
+    def test_a_second_signal_does_not_break_into_the_first(self, monkeypatch):
+        starts = []
+
+        def start(_):
+            starts.append(1)
+            if len(starts) == 1:
+                signal.raise_signal(signal.SIGINT)
+
+        monkeypatch.setattr(threading.Timer, "start", start)
+
+        with pytest.raises(KeyboardInterrupt) as stop, stopping_on_signals():
+            signal.raise_signal(signal.SIGTERM)
+
+        assert (stop.type, starts) == (Terminated, [1])
+
     @pytest.mark.parametrize(
         ("number", "message"), [(signal.SIGINT, "Interrupted"), (signal.SIGTERM, "SIGTERM")]
     )

@@ -18,9 +18,10 @@ def stopping_on_signals() -> Iterator[None]:
     """Raise on the first signal. Later ones wait, since a launcher passes on what we also got."""
     deadline = threading.Timer(_GRACE_SECONDS, os._exit, args=(1,))  # as safe for data as a kill
     deadline.daemon = True
+    first = threading.Lock()  # a second signal can arrive between any two steps of `stop`
 
     def stop(number: int, _frame: object) -> None:
-        if not deadline.ident:
+        if first.acquire(blocking=False):
             deadline.start()
             raise KeyboardInterrupt if number == signal.SIGINT else Terminated
 
