@@ -155,6 +155,8 @@ class Ranks:
             while left < self.world_size and time.monotonic() < deadline:
                 time.sleep(0.02)
                 left = self.add("left", 0)
+            if self.is_leader and self.world_size > 1:
+                time.sleep(0.1)  # it may hold the store, and torch logs a trace for a poll cut off
         except dist.DistError:
             return  # the store went away with the rank that held it, which was the last to wait
 
