@@ -18,7 +18,7 @@ from latentprep.run.guard import ShrinkGuard
 from latentprep.run.options import Options
 from latentprep.run.plan import Plan
 from latentprep.run.probing import Probes
-from latentprep.run.recall import Recall, identify_sources
+from latentprep.run.recall import Recall
 from latentprep.run.receipt import Receipt
 from latentprep.run.refresh import check_refresh, keeping_layout
 from latentprep.run.regeneration import Regeneration
@@ -76,7 +76,7 @@ class Coordinator:
         if not self._receipt or self._must_plan:
             return None
         self._folder.memo.save()  # what is new about the model's files
-        if outcome := self._receipt.outcome(lambda: identify_sources(self._paths())):
+        if outcome := self._receipt.outcome(self._paths()):
             self._recommend_fan_out(outcome.num_rows)
         return outcome
 

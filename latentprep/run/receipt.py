@@ -3,12 +3,13 @@
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
 import latentprep
 from latentprep.hashing import digest, hash_file
+from latentprep.run.recall import identify_sources
 from latentprep.run.summary import Outcome
 from latentprep.sources.item import Item
 from latentprep.store.files import write_atomically
@@ -41,13 +42,13 @@ class Receipt:
             hasher.update(ascii((item, item.problem or way_to(item.path))).encode())
         self._job = hasher.hexdigest()
 
-    def outcome(self, identify_sources: Callable[[], str]) -> Outcome | None:
+    def outcome(self, paths: Iterable[Path]) -> Outcome | None:
         """Return what a run would come to, if it would change nothing."""
         lines = self._file.read_text("latin-1").splitlines() if self._file.exists() else []
         if len(lines) != 3:
             return None
         outcome, seal, sources = lines
-        if seal != self._seal(outcome) or sources != identify_sources():  # the cheaper first
+        if seal != self._seal(outcome) or sources != identify_sources(paths):  # the cheaper first
             return None
         return Outcome(**json.loads(outcome))
 

@@ -188,8 +188,9 @@ class Index:
             original = file.record or self.find(file.key)
             assert original
             record = original._replace(path=file.path)
-        sha256, claim = record.sha256, Record(file.path, None, record.size, record.sha256).line()
-        return file.path, file.key, record.line(), sha256.encode(), claim, file.text, file.origin
+        claim = Record(file.path, None, record.size, record.sha256).line()
+        sha256 = record.sha256.encode()
+        return file.path, file.key, record.line(), sha256, claim, file.text, file.origin
 
     def _make(self, file: _NewFile) -> None:
         if file.text is not None:

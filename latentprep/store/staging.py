@@ -31,7 +31,7 @@ class Record(NamedTuple):
         return cls(path, key, len(data), hashlib.sha256(data).hexdigest(), **facts)
 
     def line(self) -> bytes:
-        fields: dict[str, Any]
+        fields: dict[str, Any]  # spelt out, which is faster than `_asdict` for millions of files
         fields = {"key": self.key, "path": self.path, "size": self.size, "sha256": self.sha256}
         if self.num_tokens is not None:
             fields["num_tokens"] = self.num_tokens
