@@ -66,6 +66,27 @@ def be_impatient(seconds):
     ranks.SILENCE_LIMIT_SECONDS = seconds
 
 
+def give_notice_after(seconds):
+    from latentprep.run import ranks
+
+    ranks._SECONDS_BETWEEN_NOTICES = seconds
+
+
+def note_probes(folder):
+    """Leave a file for each probe, named for its rank. Each rank waits for the other's first."""
+    from latentprep.run import tasks
+
+    try_probe = tasks.try_probe
+
+    def probe(path):
+        (folder / f"{os.environ['RANK']} {path.name}").touch()
+        while len({note.name[0] for note in folder.iterdir()}) < 2:
+            time.sleep(0.01)
+        return try_probe(path)
+
+    tasks.try_probe = probe
+
+
 def shorten_deadlines(seconds):
     """Once the ranks have met, give the store and the pulse only this long."""
     from latentprep.run import ranks

@@ -124,6 +124,18 @@ class TestLostRanks:
         assert job.processes[0].exitcode == 1
         assert "Rank 1 has given no sign of life" in run.log
 
+    def test_a_stuck_rank_is_named(self, root, tmp_path):
+        rigged = {0: partial(rigs.give_notice_after, 0.5), 1: partial(rigs.dawdle, 600)}
+        job = start(root, tmp_path / "out", ranks=2, rigs=rigged, together=True)
+        wait_until(lambda: len(staged_files(job.out)) >= 2)
+        notice = "Still waiting for rank 1"
+        so_far = job.log_file.read_text().count(notice)
+
+        wait_until(lambda: job.log_file.read_text().count(notice) >= so_far + 2)
+
+        assert all(process.is_alive() for process in job.processes)
+        job.kill()
+
     def test_a_lost_store_is_one_message(self, eight_clips, tmp_path):
         out = tmp_path / "out"
         job = start(eight_clips, out, ranks=2, rigs={0: partial(rigs.dawdle, 600)}, together=True)
@@ -135,6 +147,17 @@ class TestLostRanks:
         assert job.processes[1].exitcode == 1
         assert "error: The other ranks are out of reach" in run.log
         assert "Traceback" not in run.log
+
+
+def test_ranks_share_the_probing(eight_clips, tmp_path):
+    (notes := tmp_path / "probes").mkdir()
+    rigged = dict.fromkeys((0, 1), partial(rigs.note_probes, notes))
+
+    run = start(eight_clips, tmp_path / "out", ranks=2, rigs=rigged).finish()
+
+    ranks, names = zip(*(note.name.split() for note in notes.iterdir()), strict=True)
+    assert (run.status, set(ranks)) == (0, {"0", "1"})
+    assert sorted(names) == [f"{number}.mkv" for number in range(8)]
 
 
 def test_tasks_are_offered_only_a_little_ahead_and_in_order():
