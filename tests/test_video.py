@@ -428,3 +428,10 @@ def test_an_oversized_frame_is_refused_from_its_header(tmp_path):
     (tmp_path / "a.y4m").write_bytes(b"YUV4MPEG2 W15000 H15000 F24:1 C420\nFRAME\n" + bytes(999))
 
     assert reason_for(tmp_path / "a.y4m") == "too_large"
+
+
+def test_a_title_that_is_not_utf8(tmp_path):
+    path = write_video(tmp_path / "a.mkv", cards(3), f"{H264} -metadata title=cafX -write_crc32 0")
+    path.write_bytes(path.read_bytes().replace(b"cafX", b"caf\xe9"))
+
+    assert_shows_cards(read(path), range(3))

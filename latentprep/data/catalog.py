@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from latentprep.errors import Rejected
 from latentprep.geometry import Geometry
-from latentprep.media.info import Decoder, FrameRequest, Scaling, Source
+from latentprep.media.info import Decoder, FrameRequest, Scaled, Scaling, Source
+from latentprep.media.installation import check_blame
 from latentprep.media.probe import check_unchanged, probe
 from latentprep.media.read import choose_decoder, read_frames
 from latentprep.plan.captions import final_caption, shuffled_captions
@@ -78,6 +79,7 @@ def try_probe(path: Path) -> Source | Rejected:
     try:
         return probe(path)
     except Rejected as error:
+        check_blame(error)
         return Rejected(str(error), error.reason)  # without the frames that its traceback holds
 
 
@@ -100,7 +102,7 @@ def read_clips(
     )
 
     held: dict[tuple[int, Scaling], NDArray[np.uint8]] = {}
-    for frame, scaled in zip(request.scalings, read_frames(source, request, decoder), strict=True):
+    for frame, scaled in zip(request.scalings, _frames(source, request, decoder), strict=True):
         held.update(((frame, scaling), pixels_HWC) for scaling, pixels_HWC in scaled.items())
         if frame not in ending_at:
             continue
@@ -109,6 +111,14 @@ def read_clips(
             clip = clips[index]
             yield index, _assemble(clip, [held[number, clip.scaling] for number in clip.frames])
         held = {key: pixels for key, pixels in held.items() if needed_until[key[0]][key[1]] > frame}
+
+
+def _frames(source: Source, request: FrameRequest, decoder: Decoder) -> Iterator[Scaled]:
+    try:
+        yield from read_frames(source, request, decoder)
+    except Rejected as error:
+        check_blame(error, decoder)
+        raise
 
 
 def _assemble(clip: Clip, frames_HWC: list[NDArray[np.uint8]]) -> NDArray[np.uint8]:

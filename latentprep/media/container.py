@@ -1,8 +1,10 @@
 """Open a video with FFmpeg and decode it strictly, so that damage is an error and not a smear."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any, cast
@@ -17,6 +19,9 @@ from latentprep.media.info import MAX_PIXELS, check_frame_size
 _COVER_ART = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
 # FFmpeg's own VP8 and VP9 decoders drop WebM's alpha plane.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_VIDEO_START = re.compile(rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI ", re.DOTALL)
+# Before 19, PyAV raises on a title that is not UTF-8, unless it gets this argument.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,17 +82,16 @@ def open_video(path: Path, threads: int = 1) -> Iterator[Video]:
     with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
         try:
             container = av.open(
-                file,
-                "r",
-                container_options={"protocol_whitelist": "none"},
-                metadata_errors="replace",
+                file, "r", container_options={"protocol_whitelist": "none"}, **_ANY_TAGS
             )
         except av.FFmpegError as error:
-            raise Rejected(
-                f"is not a video or picture, or its header is lost ({error.strerror}). "
-                "Download it again, or take it off the list.",
-                Reason.NOT_MEDIA,
-            ) from error
+            file.seek(0)
+            problem = (
+                f"has a broken or lost header ({error.strerror}). Download it again."
+                if _VIDEO_START.match(file.read(12))
+                else f"is not a video or picture ({error.strerror}). Take it off the list."
+            )
+            raise Rejected(problem, Reason.NOT_MEDIA) from error
         with container:
             stream = _main_stream(container)
             try:
@@ -106,14 +110,20 @@ def _main_stream(container: InputContainer) -> av.VideoStream:
     if not streams:
         raise Rejected("uses a codec that FFmpeg lacks. Export it as H.264.", Reason.UNSUPPORTED)
     main = max(streams, key=_precedence)
-    check_frame_size(main.height, main.width)
+    check_frame_size(main.codec_context.height, main.codec_context.width)
     return main
 
 
 def _precedence(stream: av.VideoStream) -> tuple[bool, bool, int]:
+    codec = stream.codec_context
     # Beside a real video, a stream in a picture codec is a cover that lost its flag.
-    is_footage = stream.codec_context.name not in ("mjpeg", "png") or stream.frames > 1
-    return is_footage, bool(stream.disposition & Disposition.default), stream.width * stream.height
+    is_footage = codec.name not in ("mjpeg", "png") or stream.frames > 1
+    return is_footage, bool(stream.disposition & Disposition.default), codec.width * codec.height
+
+
+def fraction(ratio: Any) -> Fraction | None:
+    """Return a ratio of PyAV's, which from 19 on has a type of its own, or None if unknown."""
+    return Fraction(ratio.numerator, ratio.denominator) if ratio else None
 
 
 def check_jpeg(data: bytes) -> None:

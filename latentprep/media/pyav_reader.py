@@ -11,7 +11,7 @@ import av.filter
 
 from latentprep.errors import Reason, Rejected
 from latentprep.media.color import RgbScaler
-from latentprep.media.container import PacketEntry, Video, open_video
+from latentprep.media.container import PacketEntry, Video, fraction, open_video
 from latentprep.media.info import FrameRequest, MediaInfo, Scaled
 
 _BOTTOM_FIELD_FIRST = (3, 5)  # FFmpeg's field orders "bb" and "bt"
@@ -124,7 +124,7 @@ def _deinterlaced(video: Video) -> Iterator[av.VideoFrame]:
         "buffer",
         video_size=f"{first.width}x{first.height}",
         pix_fmt=first.format.name,
-        time_base=str(video.stream.time_base),
+        time_base=str(fraction(video.stream.time_base)),
         colorspace=str(first.colorspace),
         range=str(first.color_range),
     )

@@ -10,7 +10,7 @@ import av
 
 from latentprep.errors import Reason, Rejected
 from latentprep.media import color, matroska
-from latentprep.media.container import PacketEntry, Video, open_video
+from latentprep.media.container import PacketEntry, Video, fraction, open_video
 from latentprep.media.info import MediaInfo, Orientation, check_frame_size
 from latentprep.media.timing import uneven_ticks
 
@@ -46,7 +46,7 @@ def probe_video(path: Path) -> MediaInfo:
             raise Rejected.damaged("its edit list hides every frame")
         ticks = [] if None in times else sorted(cast(list[int], times))
         orientation = _orientation_of(first)
-        width = max(1, round(first.width * (video.stream.sample_aspect_ratio or 1)))
+        width = max(1, round(first.width * (fraction(video.stream.sample_aspect_ratio) or 1)))
         check_frame_size(first.height, width)
         obstacles = {
             "its container or codec": not indexed or _codec(video) not in _DECORD_CODECS,
@@ -62,7 +62,7 @@ def probe_video(path: Path) -> MediaInfo:
             num_frames=len(times),
             fps=_mean_rate(video.stream, ticks),
             frame_ticks=uneven_ticks(ticks) if ticks else None,
-            tick=video.stream.time_base or Fraction(1),
+            tick=fraction(video.stream.time_base) or Fraction(1),
             orientation=orientation,
             interlaced=interlaced,
             indexed=indexed,
@@ -104,13 +104,13 @@ def _is_indexed(video: Video, packets: Sequence[PacketEntry]) -> bool:
 
 
 def _mean_rate(stream: av.VideoStream, ticks: Sequence[int]) -> Fraction | None:
-    nominal = stream.guessed_rate or None
-    if not ticks or ticks[0] == ticks[-1] or not stream.time_base:
+    nominal, tick = fraction(stream.guessed_rate), fraction(stream.time_base)
+    if not ticks or ticks[0] == ticks[-1] or not tick:
         return nominal
-    seconds = (ticks[-1] - ticks[0]) * stream.time_base
+    seconds = (ticks[-1] - ticks[0]) * tick
     steps = len(ticks) - 1
     # Matroska rounds times to milliseconds, which must not turn 30 fps into 30.01.
-    if nominal and abs(steps / nominal - seconds) <= min(stream.time_base, Fraction(1, 1000)):
+    if nominal and abs(steps / nominal - seconds) <= min(tick, Fraction(1, 1000)):
         return nominal
     return steps / seconds
 

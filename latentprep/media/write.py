@@ -20,12 +20,13 @@ def mp4_bytes(pixels_FHWC: NDArray[np.uint8], fps: Fraction) -> bytes:
     with av.open(buffer, "w", format="mp4") as container:
         stream = container.add_stream("libx264", fps, options=dict(_X264_OPTIONS))
         assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width = pixels_FHWC.shape[1:3]
-        stream.pix_fmt = "yuv420p"
+        encoder = stream.codec_context
+        encoder.height, encoder.width = pixels_FHWC.shape[1:3]
+        encoder.pix_fmt = "yuv420p"
         # Tagged BT.601 comes out right in readers that follow tags and in those that ignore them.
-        stream.codec_context.colorspace = _MATRIX_BT601
-        stream.codec_context.color_range = ColorRange.MPEG
-        stream.codec_context.thread_count = 1  # the writer pool supplies the parallelism
+        encoder.colorspace = _MATRIX_BT601
+        encoder.color_range = ColorRange.MPEG
+        encoder.thread_count = 1  # the writer pool supplies the parallelism
         reformatter = VideoReformatter()
         for pixels_HWC in pixels_FHWC:
             frame = reformatter.reformat(

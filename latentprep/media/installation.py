@@ -1,0 +1,101 @@
+"""Tell a bad file from a bad installation, by decoding samples that are known to be good."""
+
+import io
+import tempfile
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import metadata
+from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image
+
+from latentprep.errors import Reason, Rejected, RunError
+from latentprep.media.info import Decoder, FrameRequest, Scaling
+from latentprep.media.probe import probe
+from latentprep.media.read import read_frames
+
+_DECODER_FAILURES = {
+    Reason.DAMAGED,
+    Reason.DECODER_CRASHED,
+    Reason.NOT_MEDIA,
+    Reason.UNSUPPORTED,
+    Reason.WRONG_DECODER,
+}
+_PACKAGES = {"pyav": "av", "pillow": "pillow", "decord": "decord"}
+_SIDE, _GREY, _NUM_FRAMES = 64, 128, 3
+
+
+def check_blame(failure: Rejected, decoder: Decoder = "pyav") -> None:
+    """Raise `RunError` if a good file would have failed too."""
+    if failure.reason in _DECODER_FAILURES:
+        check_decoders(decoder)
+
+
+@cache
+def check_decoders(decoder: Decoder = "pyav") -> None:
+    """Every file may pass through PyAV and Pillow, whichever decoder reads its frames."""
+    _check("pyav", _video)
+    for picture_format in ("PNG", "JPEG"):
+        _check("pillow", partial(_picture, picture_format))
+    if decoder == "decord":
+        _check("decord", _video)
+
+
+def describe_decoders(decoder: Decoder = "pyav") -> str:
+    return " or ".join(map(_describe, dict.fromkeys(("pyav", "pillow", decoder))))
+
+
+def broken_installation(libraries: str, cause: str) -> RunError:
+    return RunError(
+        f"{libraries} cannot decode a sample that is known to be good ({cause}). The "
+        "installation is at fault, and not your files. To get the tested versions, run this in "
+        "latentprep's folder: pip install -r requirements.txt -c constraints.txt"
+    )
+
+
+def _check(decoder: Decoder, make_sample: Callable[[], bytes]) -> None:
+    scaling: Scaling = (_SIDE // 2, _SIDE // 2), "bilinear"
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "sample")
+        try:
+            path.write_bytes(make_sample())
+            source = probe(path)
+            request = FrameRequest({source.info.num_frames - 1: (scaling,)})
+            (frame,) = read_frames(source, request, decoder)
+            if np.abs(frame[scaling].astype(int) - _GREY).max() > 8:
+                raise ValueError("its grey comes out in another colour")
+        except Exception as error:
+            cause = error.__cause__ or error
+            if isinstance(cause, MemoryError):
+                raise RunError("There is too little memory to decode. Free some.") from error
+            if isinstance(cause, OSError) and cause.filename:  # the temporary disk
+                raise cause from None
+            detail = f"{type(cause).__name__}: {cause}"
+            raise broken_installation(_describe(decoder), detail) from error
+
+
+def _describe(decoder: str) -> str:
+    package = _PACKAGES[decoder]
+    versions = [found.version for found in metadata.distributions(name=package)]
+    return " ".join([package, *versions[:1]])
+
+
+def _video() -> bytes:
+    """FFV1 is FFmpeg's own, so every build has it."""
+    buffer, grey_HWC = io.BytesIO(), np.full((_SIDE, _SIDE, 3), _GREY, np.uint8)
+    with av.open(buffer, "w", format="matroska") as container:
+        stream = container.add_stream("ffv1", 8)
+        assert isinstance(stream, av.VideoStream)
+        stream.codec_context.height = stream.codec_context.width = _SIDE
+        for _ in range(_NUM_FRAMES):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(grey_HWC, format="rgb24")))
+        container.mux(stream.encode(None))
+    return buffer.getvalue()
+
+
+def _picture(picture_format: str) -> bytes:
+    buffer = io.BytesIO()
+    Image.new("RGB", (_SIDE, _SIDE), (_GREY,) * 3).save(buffer, picture_format)
+    return buffer.getvalue()
