@@ -3,7 +3,9 @@
 import hashlib
 import json
 import stat
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 Stamp = tuple[int, int, int]
 
@@ -13,6 +15,18 @@ _to_json = json.JSONEncoder(sort_keys=True).encode
 def digest(*parts: object) -> str:
     """Return 128 bits, in hex, that identify some JSON values."""
     return hashlib.sha256(_to_json(parts).encode()).hexdigest()[:32]
+
+
+def fields_for_key(instance: Any, released: str) -> dict[str, Any]:
+    """Return a dataclass's `released` fields, and each later one that differs from its default.
+
+    So a new field changes no key of those who do not use it. Never add to a list of `released`.
+    """
+    values = {name: getattr(instance, name) for name in released.split()}
+    for field in fields(instance):
+        if field.name not in values and getattr(instance, field.name) != field.default:
+            values[field.name] = getattr(instance, field.name)
+    return values
 
 
 def hash_file(path: Path, algorithm: str = "sha256", prefix: bytes = b"") -> str:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dataset import TrainingLoader, VideoDataset
-from tests.jobs import Run, relative_error, tool
+from tests.jobs import Run, snapshot, tool
 
 SCALE = 1.15258426
 FLAGS = (
@@ -49,14 +49,15 @@ def test_the_tools_read_it(old, capsys, command):
     assert status == 0, log
 
 
-def test_a_job_takes_it_over(old, capsys):
-    latents, folders = [old.load(row) for row in old.rows], ["--output_dir", old.folder]
+def test_a_rerun_encodes_nothing_and_changes_no_row(old, capsys, work):
+    before, folders = snapshot(old.folder), ["--output_dir", old.folder]
 
     status, log = tool(
         capsys, "prepare", FLAGS, folders, "--data_root", old.folder.parent / "clips"
     )
 
     assert (status, old.rejected) == (0, {"c.mp4": "not_media"}), log
-    assert all(
-        relative_error(old.load(r), z) < 1e-4 for r, z in zip(old.rows, latents, strict=True)
-    )
+    assert "0 encoded, 2 reused" in log
+    assert work["models"] == work["latents"] == 0
+    changed = {name for name, data in snapshot(old.folder).items() if data != before.get(name)}
+    assert changed <= {"dataset_info.json", "rejected.jsonl"}  # whose wording may improve

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from latentprep.geometry import Geometry
+from latentprep.hashing import fields_for_key
 
 Config = Mapping[str, Any]
 
@@ -40,6 +41,16 @@ class TextRecipe:
     template: Template | None = None
     image_template: Template | None = None
     tokenizer: str = "AutoTokenizer"
+
+    def for_key(self) -> dict[str, Any]:
+        values = fields_for_key(
+            self,
+            "network number max_tokens masked padding layer pooled cleaning template "
+            "image_template tokenizer",
+        )
+        for name in ("template", "image_template"):
+            values[name] = values[name] and fields_for_key(values[name], "text dropped_tokens")
+        return values
 
     @property
     def suffix(self) -> str:

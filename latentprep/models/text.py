@@ -1,7 +1,7 @@
 """One text encoder, used as its recipe says."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -35,7 +35,7 @@ class TextEncoder:
     @property
     def identity(self) -> str:
         """Changes whenever the same caption would give another result."""
-        settings = asdict(self.recipe), self.max_tokens, self.dtype, self.fp8
+        settings = self.recipe.for_key(), self.max_tokens, self.dtype, self.fp8
         return digest(self.tokenizer.identity, self.weights.identity, *settings)
 
     @property

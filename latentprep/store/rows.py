@@ -41,6 +41,7 @@ _PLACES: dict[Kind, tuple[str, str]] = {
 _MIRRORED_KINDS: tuple[Kind, ...] = ("video_latent", "image_latent", "image_embed")
 # Apart from the plain folders, in which a trainer may take every file for a sample.
 _VARIANTS_FOLDER = "variants"
+_ORIGIN_IN_STEM = "sha256 kind decoder size_hw start frames resized_hw resampling crop_yx flip"
 
 
 class WayTo:
@@ -166,7 +167,10 @@ class Namer:
     def __call__(self, draft: Draft) -> Entry:
         item = draft.item
         keys = sorted((file.variant, file.kind, file.key) for file in draft.files)
-        origin = draft.origin and draft.origin | {"path": None}  # so that the folder can move
+        origin = draft.origin and {
+            "path": None,  # so that the folder can move
+            **{name: draft.origin[name] for name in _ORIGIN_IN_STEM.split()},
+        }
         content = digest(item.source, item.dataset, origin, draft.captions, keys)[:16]
         self._seen[number := int(content, 16)] += 1
         if self._seen[number] > 1:  # listed twice

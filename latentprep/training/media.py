@@ -27,6 +27,7 @@ from latentprep.training.cache import Folder
 from latentprep.training.checks import one_of
 from latentprep.training.corpus import Corpus, Table, Traits, check_dataset
 from latentprep.training.media_reader import MediaReader
+from latentprep.training.state import spell_out
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Media(Corpus):
         self._content = hashlib.sha256()
         for item in {item.config: item for item in listing.items}.values():
             check(catalog.settings_of(item), f"The dataset {item.dataset}" if item.dataset else "")
-            self._content.update(repr(catalog.settings_of(item)).encode())
+            self._content.update(spell_out(catalog.settings_of(item)).encode())
         paths = catalog.unprobed_paths()
         with ThreadPoolExecutor(max_workers=8) as pool:
             catalog.probes.update(zip(paths, pool.map(try_probe, paths), strict=True))
@@ -68,7 +69,7 @@ class Media(Corpus):
                 self._items.append(index)
                 self._clips.append(number)
                 facts = sample.source.sha256, sample.caption, sample.clip, item.tags, item.training
-                self._content.update(repr(facts).encode())
+                self._content.update(spell_out(facts).encode())
                 yield Traits.of(sample.clip.shape, dict(item.training))
 
 
