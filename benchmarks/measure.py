@@ -10,8 +10,6 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import imageio_ffmpeg
-
 
 @dataclass(frozen=True)
 class Cost:
@@ -21,6 +19,8 @@ class Cost:
 
 def make_clip(path: Path, size: str, frames: int = 200) -> Path:
     """Write busy H.264, with x264's default pattern of B-frames and keyframes."""
+    import imageio_ffmpeg  # here, since it is too large to carry to a GPU host
+
     source = f"testsrc2=size={size}:rate=30"
     encoding = (
         f"-frames:v {frames} -c:v libx264 -preset veryfast -pix_fmt yuv420p -colorspace bt709"

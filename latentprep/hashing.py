@@ -7,6 +7,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from latentprep.systems import change_time_ns
+
 Stamp = tuple[int, int, int]
 
 _to_json = json.JSONEncoder(sort_keys=True).encode
@@ -41,7 +43,7 @@ def stamp_of(path: Path) -> Stamp:
     """Return what changes whenever a file does, or a folder's files, without reading them."""
     status = path.stat()
     # `cp -p` and rsync restore the modification time; nothing can restore the change time.
-    size, modified, changed = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    size, modified, changed = status.st_size, status.st_mtime_ns, change_time_ns(path, status)
     if stat.S_ISDIR(status.st_mode):
         stamps = [stamp_of(member) for member in path.iterdir() if member.is_file()]
         size, modified, changed = map(sum, zip((0, modified, changed), *stamps, strict=True))

@@ -2,7 +2,6 @@
 
 import subprocess
 
-import imageio_ffmpeg
 import numpy as np
 
 CORNERS = np.array([(210, 50, 30), (30, 170, 70), (50, 70, 210), (230, 190, 50)])
@@ -43,6 +42,8 @@ def corners_of(frame):
 
 def ffmpeg(*arguments, stdin=b""):
     """Strings are split into words, and paths are kept whole."""
+    import imageio_ffmpeg  # here, since it is too large to carry to a GPU host
+
     words = [w for a in arguments for w in (a.split() if isinstance(a, str) else [str(a)])]
     command = [imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", "-y", *words]
     done = subprocess.run(command, input=stdin, capture_output=True, check=False)

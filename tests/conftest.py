@@ -92,9 +92,9 @@ def work(monkeypatch):
     counts = Counter()
     load = StoredWeights.load
 
-    def counting_load(self, network_class, dtype):
+    def counting_load(*arguments):
         counts["models"] += 1
-        return load(self, network_class, dtype)
+        return load(*arguments)
 
     def count(owner, method, name, amount):
         original = getattr(owner, method)

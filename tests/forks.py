@@ -5,18 +5,15 @@ import os
 import signal
 import socket
 import sys
-import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import psutil
-
 from latentprep.cli.main import main
-from tests.jobs import SMALL_BUCKETS, Run, words
+from tests.jobs import SMALL_BUCKETS, Run, need_linux, wait_until, words
 from tests.rigs import start_together
 
-_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 _CONTEXT.set_forkserver_preload(
     [
         __name__,
@@ -32,21 +29,6 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def staged_files(out):
@@ -82,6 +64,7 @@ class Job:
 
 def start(root, out, *flags, ranks=1, rigs=None, own_flags=None, together=False):
     """`rigs` and `own_flags` are by rank. A rig runs in the rank's process, before the job."""
+    need_linux()
     common = ["prepare --data_root", root, "--output_dir", out, SMALL_BUCKETS, "--device cpu"]
     common += ["--dataloader_num_workers 0", *flags]
     log_file, port = out.with_name(f"{out.name}.log"), free_port()

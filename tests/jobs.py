@@ -3,9 +3,12 @@
 import json
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+import pytest
 import torch
 
 from latentprep.cli.main import main
@@ -43,6 +46,26 @@ class Run:
         ]
 
 
+def need_linux():
+    if sys.platform != "linux":
+        pytest.skip("several ranks, and the signals that test them, are for Linux")
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def read_rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
@@ -56,6 +79,8 @@ def words(arguments):
 
 
 def command(ranks, *arguments, script="prepare_dataset.py", launcher="--standalone"):
+    if ranks:
+        need_linux()
     torchrun = ["-m torch.distributed.run", launcher, f"--nproc_per_node {ranks}"] if ranks else []
     return words([[sys.executable], *torchrun, REPOSITORY / script, *arguments])
 

@@ -190,9 +190,9 @@ def test_each_family_has_its_own_defaults(tmp_path, prepare, family, shape, fps)
 def test_one_network_is_held_at_a_time(run_family, monkeypatch):
     load, alive, order = StoredWeights.load, [], []
 
-    def watching(self, network_class, dtype):
+    def watching(self, network_class, *placement):
         assert not any(reference() for reference in alive)
-        network = load(self, network_class, dtype)
+        network = load(self, network_class, *placement)
         alive.append(weakref.ref(network))
         order.append(network_class.__name__)
         return network

@@ -1,16 +1,31 @@
-"""What only a GPU can show. Nothing here is downloaded."""
+"""What only a GPU can show. Nothing here is downloaded, and nothing needs an ffmpeg program."""
 
+import os
+
+import av
 import pytest
 import torch
 
 from latentprep.cli.main import main
-from tests.cards import LOSSLESS, noise, write_video
-from tests.families import save, stock_moments
+from tests.cards import noise
+from tests.families import save, stock_moments, stock_text
 from tests.jobs import Run, relative_error, words
 from tests.vaes import LENGTHS, MAKERS, expected_moments, load, stock_vae
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICE = "cuda"
+# scripts/gpu_check.sh sets it, so that nothing is skipped there.
+DEVICE = os.environ.get("CHECKED_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
+pytestmark = pytest.mark.skipif(not DEVICE, reason="needs a GPU")
+
+
+def write_lossless(path, pixels_FHWC):
+    path.parent.mkdir(exist_ok=True)
+    with av.open(path, "w") as container:
+        stream = container.add_stream("ffv1", 24)
+        stream.codec_context.height, stream.codec_context.width = pixels_FHWC.shape[1:3]
+        stream.codec_context.pix_fmt = "bgr0"
+        for pixels_HWC in pixels_FHWC:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels_HWC, format="rgb24")))
+        container.mux(stream.encode(None))
 
 
 def worst_error(name, **options):
@@ -40,7 +55,7 @@ def test_compiled(name):
 
 def test_a_job(tmp_path):
     for number in range(5):
-        write_video(tmp_path / f"data/{number}.mkv", noise(number), LOSSLESS)
+        write_lossless(tmp_path / f"data/{number}.mkv", noise(number))
         (tmp_path / f"data/{number}.txt").write_text("a caption")
     folders = ["--data_root", tmp_path / "data", "--output_dir", tmp_path / "out"]
     model = ["--save_latents_and_embeddings --model_id", save("hunyuanvideo", tmp_path / "model")]
@@ -52,3 +67,6 @@ def test_a_job(tmp_path):
     assert (run.status, len(run.rows)) == (0, 5)
     for number, row in enumerate(run.rows):
         assert relative_error(run.load(row), stock_moments("hunyuanvideo", noise(number))) < 1e-4
+    expected = stock_text("hunyuanvideo", "a caption")
+    embedding = run.load(run.rows[0], "prompt_embed")
+    assert relative_error(embedding, expected["embeds"][expected["mask"]]) < 1e-4

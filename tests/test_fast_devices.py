@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from latentprep.models import pixels
 from latentprep.models.devices import Copier
-from latentprep.models.fast.check import find_fast_encoder
+from latentprep.models.fast import direct
+from latentprep.models.fast.check import FAST_ENCODERS
 from latentprep.models.fast.encoder import Encoder
 from latentprep.models.fast.layers import Kernels
 from latentprep.models.request import ModelRequest
@@ -111,7 +112,7 @@ def test_720p_needs_no_more_memory_than_diffusers_and_no_64_bit_indices(name, dt
     with torch.device("meta"):
         vae = torch.nn.Module.to(getattr(diffusers, f"AutoencoderKL{name}")(), dtype)
         clip = torch.empty(1, 3, 17, 704, 1280, dtype=dtype)
-    fast = find_fast_encoder(vae)(vae, Kernels(winograd=False, compiled=False))
+    fast = FAST_ENCODERS[type(vae).__name__](vae, Kernels(winograd=False, compiled=False))
 
     with torch.no_grad(), Allocations() as ours:
         fast.encode(clip)
@@ -120,3 +121,44 @@ def test_720p_needs_no_more_memory_than_diffusers_and_no_64_bit_indices(name, dt
 
     assert ours.peak_bytes <= theirs.peak_bytes
     assert ours.most_values < 2**31
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("CogVideoX", (1, 3, 9, 1088, 1920)),
+        ("HunyuanVideo", (1, 3, 17, 1088, 1920)),
+        ("Wan", (2, 3, 5, 2160, 3840)),
+    ],
+)
+def test_no_convolution_needs_64_bit_indices(name, shape, gpu_kernels, monkeypatch):
+    def recording(convolve):
+        def record(x, *args):
+            result = convolve(x, *args)
+            sizes.extend((x.numel(), result.numel()))
+            return result
+
+        return record
+
+    sizes = []
+    for function in ("conv2d", "conv3d"):
+        monkeypatch.setattr(functional, function, recording(getattr(functional, function)))
+    with torch.device("meta"), torch.no_grad():
+        vae = getattr(diffusers, f"AutoencoderKL{name}")()
+        fast = FAST_ENCODERS[type(vae).__name__](vae, Kernels(winograd=False, compiled=False))
+        fast.encode(torch.empty(shape))
+
+    assert 2**30 < max(sizes) < 2**31
+
+
+@pytest.mark.parametrize("limit", [4000, 1500, 300, 120])
+@pytest.mark.parametrize(("taps", "stride"), [(3, (1, 1, 1)), (3, (2, 2, 2)), (1, (1, 2, 2))])
+def test_a_convolution_in_parts_equals_the_whole(monkeypatch, limit, taps, stride):
+    monkeypatch.setattr(direct, "MAX_VALUES", limit)
+    torch.manual_seed(0)
+    window, weight, bias = torch.randn(3, 7, 10, 9, 4), torch.randn(5, 4, taps, 3, 3), torch.ones(5)
+    whole = functional.conv3d(window.movedim(4, 1), weight, bias, stride).movedim(1, 4)
+    convolve = direct.Direct(weight, bias, stride)
+
+    torch.testing.assert_close(convolve(window), whole, atol=1e-4, rtol=0)
+    torch.testing.assert_close(convolve(window, whole.clone()), 2 * whole, atol=1e-4, rtol=0)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from latentprep.models.fast import winograd
-from latentprep.models.fast.check import find_fast_encoder
+from latentprep.models.fast.check import FAST_ENCODERS
 from latentprep.models.fast.encoder import Encoder, FastEncoder
 from latentprep.models.fast.layers import Kernels
 from latentprep.models.fast.norms import group_norm
@@ -90,7 +90,7 @@ def test_a_real_size_vae_takes_a_quarter_of_the_multiplications():
             diffusers.AutoencoderKLWan().requires_grad_(False),
             torch.empty(1, 3, 5, 64, 96),
         )
-    fast = find_fast_encoder(vae)(vae, Kernels(winograd=True, compiled=False))
+    fast = FAST_ENCODERS[type(vae).__name__](vae, Kernels(winograd=True, compiled=False))
     fast.encode(pixels)  # transforms the weights
 
     with FlopCounterMode(display=False) as ours:
@@ -186,7 +186,7 @@ def test_diffusers_own_objects_stay_as_they_were():
     vae, clip = deepcopy(stock_vae("hunyuanvideo")), noise(0, 21, 16, 16)
     before = expected_moments(vae, clip)
 
-    find_fast_encoder(vae)(vae, Kernels(winograd=True, compiled=False))
+    FAST_ENCODERS[type(vae).__name__](vae, Kernels(winograd=True, compiled=False))
 
     assert torch.equal(expected_moments(vae, clip), before)
     assert type(load(vae, stock=True).encoder) is Encoder
@@ -218,7 +218,7 @@ def test_every_tensor_stays_on_the_device_and_in_its_dtype(name):
             for key, old in list(module.named_parameters(recurse=False)):
                 fake = torch.empty(old.shape, device="cuda", dtype=torch.bfloat16)
                 module._parameters[key] = fake
-        fast = find_fast_encoder(vae)(vae, Kernels(winograd=False, compiled=False))
+        fast = FAST_ENCODERS[type(vae).__name__](vae, Kernels(winograd=False, compiled=False))
 
         out = fast.encode(torch.empty(2, 3, length, 32, 64, device="cuda", dtype=torch.bfloat16))
 

@@ -16,14 +16,16 @@ import pytest
 from latentprep.cli.signals import Terminated, stopping_on_signals
 from latentprep.run import tasks
 from tests import rigs
-from tests.forks import is_gone, staged_files, start, wait_until
+from tests.forks import staged_files, start
 from tests.jobs import (
     SMALL_BUCKETS,
     Run,
     command,
+    is_gone,
     read_rows,
     relative_error,
     snapshot,
+    wait_until,
     write_dataset,
     write_lists,
 )

@@ -13,8 +13,8 @@ import pytest
 
 from latentprep.run.ranks import Ranks
 from tests import rigs
-from tests.forks import free_port, staged_files, start, wait_until
-from tests.jobs import REPOSITORY, SMALL_BUCKETS, Run, command, snapshot, write_dataset
+from tests.forks import free_port, staged_files, start
+from tests.jobs import REPOSITORY, SMALL_BUCKETS, Run, command, snapshot, wait_until, write_dataset
 
 HOST = "127.0.0.1"
 

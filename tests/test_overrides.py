@@ -1,10 +1,14 @@
 """Checkpoints and overrides that would load without a word, and give wrong tensors."""
 
+import json
+import os
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.families import kl, pipeline_of, save, t5
+from tests import stock
+from tests.families import kl, pipeline_of, save, stock_text, t5
 from tests.jobs import relative_error
 
 
@@ -67,3 +71,47 @@ def test_a_flag_left_out_of_a_refresh_is_named(root, prepare):
 
     assert "--id_token was 'TOK' for this folder's text" in prepare(root, name="encode-text").log
     assert "warning" not in prepare(root, name="encode-text").log
+
+
+def test_an_unscaled_fp8_file(root, prepare, checkpoint, own_checkpoint, tmp_path):
+    path = own_checkpoint / "text_encoder/model.safetensors"
+    narrow = {name: tensor.to(torch.float8_e4m3fn) for name, tensor in load_file(path).items()}
+    save_file(narrow, tmp_path / "t5_fp8.safetensors")
+    save_file({name: tensor.float() for name, tensor in narrow.items()}, path, {"format": "pt"})
+
+    run = prepare(root, "--text_encoder1", tmp_path / "t5_fp8.safetensors", name="encode-text")
+
+    expected = stock.embedding(own_checkpoint, "clip number 0")
+    assert relative_error(run.load(run.rows[0], "prompt_embed"), expected) < 1e-4, run.log
+
+
+@pytest.mark.parametrize("as_file", [True, False])
+def test_wan_as_released_stores_its_embedding_once(root, prepare, tmp_path, as_file):
+    folder = save("wan", tmp_path / "wan") / "text_encoder"
+    weights = dict(pipeline_of("wan").text_encoder.state_dict())
+    weights["shared.weight"] = weights.pop("encoder.embed_tokens.weight")
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
+    override = ["--text_encoder1", folder / "model.safetensors"] if as_file else []
+
+    run = prepare(root, "--model_id", folder.parent, override, name="encode-text")
+
+    assert run.status == 0, run.log
+    expected = stock_text("wan", "clip number 0")["embeds"]
+    embedding = run.load(run.rows[0], "prompt_embed")
+    assert relative_error(embedding, expected[expected.any(dim=1)]) < 1e-4
+
+
+@pytest.mark.parametrize("is_damaged", [True, False])
+def test_only_damaged_weights_are_to_be_downloaded_again(root, prepare, own_checkpoint, is_damaged):
+    folder = own_checkpoint / "text_encoder"
+    if is_damaged:
+        os.truncate(folder / "model.safetensors", 5000)
+    else:
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"d_ff": 64}))
+
+    run = prepare(root, "--model_id", own_checkpoint)
+
+    assert (run.status, "download it again" in run.log.lower()) == (1, is_damaged), run.log

@@ -45,7 +45,7 @@ def _parser(prog: str, description: str, epilog: str | None = None) -> Parser:
         type=values.device,
         default="auto",
         metavar="NAME",
-        help="cpu, mps, cuda or cuda:N (default: cuda if there is one)",
+        help="cpu, mps, xpu, cuda or cuda:N (default: cuda if there is one)",
     )
     parser.add_argument(
         "--strict", action="store_true", help="exit with status 1 if any input is left out"

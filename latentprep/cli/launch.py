@@ -2,6 +2,7 @@
 
 import logging
 import sqlite3
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -71,6 +72,8 @@ def _report(error: BaseException, who: str) -> None:
         logger.error("The temporary folder failed (%s). %s %s", error, advice, _HOW_TO_GO_ON)
     elif isinstance(error, OSError) and error.filename:
         advice = "Check the disk's free space and permissions."
+        if sys.platform == "win32" and isinstance(error, PermissionError):
+            advice = "Close the programs that read this folder, and check its permissions."
         logger.error("%s: %s. %s %s", error.filename, error.strerror, advice, _HOW_TO_GO_ON)
     else:
         logger.error("%s failed. %s", who, _HOW_TO_GO_ON, exc_info=error)

@@ -166,7 +166,8 @@ def _add_speed(parser: Parser) -> None:
         type=values.device,
         default="auto",
         metavar="NAME",
-        help="cpu, mps, cuda (the GPU of LOCAL_RANK) or cuda:N (default: cuda if there is one)",
+        help="cpu, mps, xpu, cuda (the GPU of LOCAL_RANK) or cuda:N "
+        "(default: cuda if there is one)",
     )
     add(
         "--dataloader_num_workers",

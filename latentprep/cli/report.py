@@ -34,7 +34,7 @@ def main(arguments: Sequence[str], prog: str) -> int:
         type=values.device,
         default="auto",
         metavar="NAME",
-        help="for --decode: cpu, mps, cuda or cuda:N (default: cuda if there is one)",
+        help="for --decode: cpu, mps, xpu, cuda or cuda:N (default: cuda if there is one)",
     )
     flags = parser.parse(arguments)
     from latentprep.tools.report.build import Decoding, write_report  # --help needs no decoder

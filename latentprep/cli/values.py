@@ -65,8 +65,8 @@ def dtype(text: str) -> str:
 
 
 def device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9]\d?))?", text):
-        raise ArgumentTypeError(f"{text!r} is none of auto, cpu, mps, cuda and cuda:N")
+    if not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:(0|[1-9]\d?))?", text):
+        raise ArgumentTypeError(f"{text!r} is none of auto, cpu, mps, cuda, cuda:N, xpu and xpu:N")
     return text
 
 

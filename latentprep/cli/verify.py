@@ -33,7 +33,7 @@ def main(arguments: Sequence[str], prog: str) -> int:
         type=values.device,
         default="auto",
         metavar="NAME",
-        help="for --reencode: cpu, mps, cuda or cuda:N (default: cuda if there is one)",
+        help="for --reencode: cpu, mps, xpu, cuda or cuda:N (default: cuda if there is one)",
     )
     flags = parser.parse(arguments)
     from latentprep.tools.verify.check import verify  # imports torch

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from latentprep.hashing import digest
+from latentprep.models.devices import CPU
 
 TEXT_MODEL_ID = "google/flan-t5-small"
 VAE_CONFIG = {"block_out_channels": (8,) * 4, "layers_per_block": 1, "norm_num_groups": 2}
@@ -22,7 +23,7 @@ class SeededWeights:
     def identity(self) -> str:
         return digest("seeded", self.config)
 
-    def load(self, network_class: Any, dtype: torch.dtype) -> Any:
+    def load(self, network_class: Any, dtype: torch.dtype, device: torch.device = CPU) -> Any:
         network = network_class(**self.config).eval().requires_grad_(False)
         for name, parameter in network.named_parameters():
             # RandomState gives the same numbers in every release, which torch does not promise.
@@ -32,4 +33,4 @@ class SeededWeights:
             else:  # a norm's gain, or a bias
                 values = 0.1 * noise + name.endswith("weight")
             parameter.copy_(torch.from_numpy(values))
-        return torch.nn.Module.to(network, dtype)  # diffusers' own `to` warns about any cast
+        return torch.nn.Module.to(network, device, dtype)  # diffusers' own warns about any cast

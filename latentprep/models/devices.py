@@ -1,14 +1,22 @@
 """What differs between devices: copies, kernel settings, and running out of memory."""
 
+import gc
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
+import filelock
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from latentprep.hashing import digest
+
 Pixels = NDArray[np.uint8]  # sRGB, [F, H, W, 3]
+
+CPU = torch.device("cpu")
 
 _OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED")
 
@@ -67,6 +75,20 @@ def kernel_flags(device: torch.device, *, tf32: bool, autotune: bool) -> Iterato
         yield
     finally:
         cudnn.allow_tf32, cudnn.benchmark, matmul.allow_tf32 = before
+
+
+def release_memory() -> None:
+    """Hand back what is no longer in use, such as the tensors in a failed call's traceback."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.xpu.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+
+
+def turn_on_this_node() -> filelock.BaseFileLock:
+    """Return a lock for a user's ranks and jobs on this machine. A dead one's blocks nobody."""
+    return filelock.FileLock(Path(tempfile.gettempdir(), f"latentprep-{digest(str(Path.home()))}"))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -33,6 +33,9 @@ class Model:
         encoders = [encoder.identity for encoder in self.text_encoders]
         return digest(encoders, self.family.denoiser_takes_mask)
 
+    def text_corrections(self, caption: str) -> list[str]:
+        return [name for encoder in self.text_encoders for name in encoder.corrections(caption)]
+
     @property
     def has_text_extras(self) -> bool:
         return self.family.denoiser_takes_mask or any(recipe.pooled for recipe in self.family.text)

@@ -42,7 +42,7 @@ class Vae:
         vae.to(device)
         if self.tiling:
             vae.enable_tiling()
-        if self.stock or not (build := find_fast_encoder(vae)):
+        if self.stock or not (build := find_fast_encoder(self.class_name, vae.config)):
             return LoadedVae(self, Encoder(vae), device, dtype)
         _use_channels_last(vae)
         return LoadedVae(self, proven(build, vae, device, dtype, self.compile), device, dtype)

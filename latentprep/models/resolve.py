@@ -10,11 +10,13 @@ from latentprep.errors import UsageError
 from latentprep.models import demo
 from latentprep.models.checkpoint import Checkpoint, Memo, Part, model_files, only, tokenizer_files
 from latentprep.models.family import Config, Configs, Family, TextRecipe
+from latentprep.models.fast.check import find_fast_encoder
 from latentprep.models.model import Model
 from latentprep.models.pixels import ImageEncoder, Vae
 from latentprep.models.registry import FAMILIES, recognise
 from latentprep.models.request import DEFAULT_MODEL_ID, ModelRequest
 from latentprep.models.text import TextEncoder
+from latentprep.models.tokenizer import Tokenizer
 from latentprep.models.weights import SingleFileWeights, StoredWeights, Weights
 
 logger = logging.getLogger(__name__)
@@ -29,7 +31,7 @@ class Resolver:
 
     def __init__(self, request: ModelRequest) -> None:
         self._request = request
-        self._model_id = request.model_id or DEFAULT_MODEL_ID
+        self.model_id = request.model_id or DEFAULT_MODEL_ID
         self._is_demo = request.model_id == "demo"
 
     def family_for_planning(self) -> Family:
@@ -45,11 +47,15 @@ class Resolver:
             return recognise("demo", Configs(vae=self._vae_config), self._request.family)
         read: Callable[[str], Config] = self._base.read_json_if_present
         configs = Configs(pipeline=read("model_index.json"), vae=self._vae_config, read=read)
-        family = recognise(self._model_id, configs, self._request.family)
+        family = recognise(self.model_id, configs, self._request.family)
         self._check_flags(family)
         if family.token_doubt and not self._request.max_sequence_length:
-            logger.warning("%s: %s", self._model_id, family.token_doubt)
+            logger.warning("%s: %s", self.model_id, family.token_doubt)
         return family
+
+    @property
+    def has_fast_encoder(self) -> bool:
+        return bool(find_fast_encoder(self.family.vae_class, self._vae_config))
 
     def model(self, memo: Memo, *, pixels: bool, first_frames: bool) -> Model:
         family = self.family
@@ -57,7 +63,7 @@ class Resolver:
         encoders = tuple(self.text_encoder(recipe, memo) for recipe in family.text)
         self._warn_of_misfits(encoders)
         return Model(
-            model_id=self._model_id,
+            model_id=self.model_id,
             revision=self._base.commit,
             family=family,
             text_encoders=encoders,
@@ -74,7 +80,7 @@ class Resolver:
         override = request.text_encoder2 if recipe.number == 2 else request.text_encoder1
         weights, config = self._weights(override, f"text_encoder{recipe.suffix}", memo)
         config = config.get("text_config") or config
-        _check_architecture(override or self._model_id, config, recipe)
+        _check_architecture(override or self.model_id, config, recipe)
         tokenizer = self._tokenizer(override, f"tokenizer{recipe.suffix}", memo)
         if recipe.max_tokens:
             max_tokens = request.max_sequence_length or recipe.max_tokens
@@ -88,7 +94,7 @@ class Resolver:
             recipe=recipe,
             max_tokens=max_tokens,
             width=_width_of(config),
-            tokenizer=tokenizer,
+            tokenizer=Tokenizer.open(tokenizer, recipe, memo),
             weights=weights,
             dtype=request.text_encoder_dtype,
             fp8=request.fp8_llm and not recipe.is_clip,  # CLIP is small
@@ -99,7 +105,7 @@ class Resolver:
         if self._is_demo:
             return Checkpoint.open(demo.TEXT_MODEL_ID, "config.json")
         landmarks = "model_index.json", "vae/config.json"
-        return Checkpoint.open(self._model_id, *landmarks, revision=self._request.revision)
+        return Checkpoint.open(self.model_id, *landmarks, revision=self._request.revision)
 
     @cached_property
     def _vae_config(self) -> Config:
@@ -152,7 +158,7 @@ class Resolver:
                 logger.warning(
                     "The %s in use gives %s channels, and that of %s gives %s. Its denoiser "
                     "cannot take these tensors.",
-                    *(name, size, self._model_id, size_of(config)),
+                    *(name, size, self.model_id, size_of(config)),
                 )
 
     def _vae(self, family: Family, memo: Memo) -> Vae:

@@ -3,18 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from latentprep.errors import RunError
 from latentprep.hashing import digest
-from latentprep.models.checkpoint import Part
 from latentprep.models.cleaning import clean
+from latentprep.models.devices import CPU, is_out_of_memory, release_memory, turn_on_this_node
 from latentprep.models.family import Template, TextRecipe
 from latentprep.models.fp8 import hold_in_fp8
 from latentprep.models.request import DtypeName
-from latentprep.models.weights import Weights, quiet
+from latentprep.models.tokenizer import Tokenizer
+from latentprep.models.weights import Weights
 
 # For one caption: `sequence` [S, D] and `pooled` [D] where the recipe takes them, and `num_tokens`,
 # the count before truncation.
@@ -27,7 +28,7 @@ class TextEncoder:
     recipe: TextRecipe
     max_tokens: int
     width: int
-    tokenizer: Part
+    tokenizer: Tokenizer
     weights: Weights
     dtype: DtypeName
     fp8: bool
@@ -36,7 +37,11 @@ class TextEncoder:
     def identity(self) -> str:
         """Changes whenever the same caption would give another result."""
         settings = self.recipe.for_key(), self.max_tokens, self.dtype, self.fp8
-        return digest(self.tokenizer.identity, self.weights.identity, *settings)
+        return digest(self.tokenizer.part.identity, self.weights.identity, *settings)
+
+    def corrections(self, caption: str) -> list[str]:
+        """Name what an earlier release got wrong for this caption. Its key must hold these."""
+        return ["own token ids"] if self.tokenizer.was_misread(caption) else []
 
     @property
     def _stops_early(self) -> bool:
@@ -51,15 +56,31 @@ class TextEncoder:
 
     def load_tokenizer(self) -> Callable[[Prompt], tuple[list[int], int]]:
         """Return what gives a prompt's ids, as the network gets them, and its `num_tokens`."""
-        return partial(self._tokenize, self._read_tokenizer())
+        return partial(self._tokenize, self.tokenizer.load())
 
     def load(
         self, device: torch.device, dtype: torch.dtype
     ) -> Callable[[Sequence[Prompt]], list[Encoded]]:
+        return partial(self._encode, self.tokenizer.load(), self._network(device, dtype), device)
+
+    def _network(self, device: torch.device, dtype: torch.dtype) -> Any:
+        """All of a node's ranks load at once, and its memory may not hold a copy for each."""
+        if device.type == "cpu":
+            return self._trimmed(dtype, device)
+        if not self.fp8 and find_spec("accelerate"):  # which transformers needs for this
+            try:
+                return self._trimmed(dtype, device)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            release_memory()  # it may fit without its unused parts
+        with turn_on_this_node():
+            return self._trimmed(dtype, CPU).to(device)
+
+    def _trimmed(self, dtype: torch.dtype, device: torch.device) -> Any:
         import transformers
 
-        tokenizer = self._read_tokenizer()
-        network = self.weights.load(getattr(transformers, self.recipe.network), dtype)
+        network = self.weights.load(getattr(transformers, self.recipe.network), dtype, device)
         # A vision-language model's vision tower and vocabulary head go unused.
         network = getattr(getattr(network, "model", None), "language_model", network)
         network.config.use_cache = False
@@ -67,8 +88,7 @@ class TextEncoder:
             _cut_after(network, self.recipe.layer)
         if self.fp8:
             hold_in_fp8(network)
-        network.to(device)
-        return lambda prompts: self._encode(tokenizer, network, device, prompts)
+        return network
 
     @torch.inference_mode()
     def _encode(
@@ -119,17 +139,6 @@ class TextEncoder:
             limit = self.max_tokens + template.dropped_tokens
             ids = tokenizer(text, truncation=True, max_length=limit).input_ids
         return ids, count
-
-    def _read_tokenizer(self) -> Any:
-        import transformers
-
-        folder = self.tokenizer.fetch()
-        try:
-            with quiet():
-                tokenizer_class = getattr(transformers, self.recipe.tokenizer)
-                return tokenizer_class.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # each file format has its own
-            raise RunError(f"{folder}: its tokenizer cannot be loaded ({error}).") from error
 
 
 def _cut_after(network: Any, layer: int) -> None:

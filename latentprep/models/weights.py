@@ -5,17 +5,19 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from latentprep.errors import RunError
 from latentprep.hashing import digest
 from latentprep.models.checkpoint import Part
+from latentprep.models.devices import CPU, is_out_of_memory
 
 _QUANTISATION_SCALE = re.compile(r"\.(scale_weight|weight_scale\w*|absmax|SCB)$")
 
@@ -25,8 +27,8 @@ class Weights(Protocol):
     def identity(self) -> str:
         """Covers the weights and the config."""
 
-    def load(self, network_class: Any, dtype: torch.dtype) -> Any:
-        """Return the network on the CPU, in evaluation mode."""
+    def load(self, network_class: Any, dtype: torch.dtype, device: torch.device = CPU) -> Any:
+        """Return the network in evaluation mode. Only those of transformers take a `device`."""
 
 
 @dataclass(frozen=True)
@@ -39,16 +41,16 @@ class StoredWeights:
     def identity(self) -> str:
         return self.part.identity
 
-    def load(self, network_class: Any, dtype: torch.dtype) -> Any:
+    def load(self, network_class: Any, dtype: torch.dtype, device: torch.device = CPU) -> Any:
         folder = self.part.fetch()
-        options: dict[str, Any] = {"dtype": dtype}
+        options = _placement(dtype, device)
         if _is_from_diffusers(network_class):
             options = {"torch_dtype": dtype, "low_cpu_mem_usage": bool(find_spec("accelerate"))}
         with _loading(folder):
             network, report = network_class.from_pretrained(
                 folder, output_loading_info=True, **options
             )
-        _check_complete(folder, network_class, report["missing_keys"])
+        _complete(folder, network, report["missing_keys"], dtype)
         _check_unscaled(folder, report["unexpected_keys"])
         return network
 
@@ -64,7 +66,7 @@ class SingleFileWeights:
     def identity(self) -> str:
         return digest(*self.file.hashes.values(), self.config.identity)
 
-    def load(self, network_class: Any, dtype: torch.dtype) -> Any:
+    def load(self, network_class: Any, dtype: torch.dtype, device: torch.device = CPU) -> Any:
         path, config = self.file.fetch() / next(iter(self.file.hashes)), self.config.fetch()
         if path.suffix == ".safetensors":
             with _loading(path), safe_open(path, "pt") as file:
@@ -78,12 +80,16 @@ class SingleFileWeights:
                     None,
                     config=network_class.config_class.from_pretrained(config),
                     state_dict=load_file(path),
-                    dtype=dtype,
                     output_loading_info=True,
+                    **_placement(dtype, device),
                 )
                 missing = report["missing_keys"]
-        _check_complete(path, network_class, missing)
+        _complete(path, network, missing, dtype)
         return network
+
+
+def _placement(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    return {"dtype": dtype, "device_map": None if device.type == "cpu" else {"": device}}
 
 
 def _convert(
@@ -105,12 +111,19 @@ def _is_from_diffusers(network_class: Any) -> bool:
     return bool(network_class.__module__.startswith("diffusers"))
 
 
-def _check_complete(path: Path, network_class: Any, missing: Collection[str]) -> None:
-    if missing:  # the libraries fill these with random numbers
+def _complete(path: Path, network: Any, missing: Collection[str], dtype: torch.dtype) -> None:
+    """Finish what some versions of transformers leave undone, and refuse what the file lacks."""
+    if set(missing) == {"encoder.embed_tokens.weight"}:  # T5's table is stored once, as `shared`
+        network.encoder.embed_tokens.weight = network.shared.weight
+    elif missing:  # the libraries fill these with random numbers
         raise RunError(
-            f"{path}: lacks {len(missing)} weights of {network_class.__name__}, such as "
-            f"{min(missing)}. Check that it is the right model, or download it again."
+            f"{path}: lacks {len(missing)} weights of {type(network).__name__}, such as "
+            f"{min(missing)}. Check that it is the right model."
         )
+    for name, weight in network.named_parameters():
+        if weight.dtype == torch.float8_e4m3fn:
+            overflows = dtype == torch.float16 and ".wo." in name  # T5 keeps these in fp32
+            weight.data = weight.data.to(torch.float32 if overflows else dtype)
 
 
 def _check_unscaled(path: Path, names: Iterable[str]) -> None:
@@ -126,12 +139,14 @@ def _loading(path: Path) -> Iterator[None]:
     try:
         with quiet():
             yield
-    except MemoryError:
-        raise
     except Exception as error:  # each file format has its own
+        if is_out_of_memory(error):
+            raise
+        if isinstance(error, SafetensorError):
+            raise RunError(f"{path}: is damaged ({error}). Download it again.") from error
+        versions = " and ".join(f"{n} {metadata.version(n)}" for n in ("diffusers", "transformers"))
         raise RunError(
-            f"{path}: cannot be loaded ({error}). Check that it is the right model, or download it "
-            "again."
+            f"{path}: cannot be loaded with {versions} ({error}). Check that it is the right model."
         ) from error
 
 

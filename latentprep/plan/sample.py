@@ -1,7 +1,7 @@
 """A planned sample, and the cache keys of the files that it needs."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from latentprep.hashing import digest
@@ -41,6 +41,8 @@ class Outputs:
     vae: str | None = None
     text_encoder: str | None = None
     image_encoder: str | None = None
+    # For a caption, what an earlier release got wrong. It follows from `text_encoder`.
+    text_corrections: Callable[[str], Sequence[str]] = field(default=lambda _: (), repr=False)
     text_extras: bool = False
     image_template: bool = False
     grey_clip: bool = False  # a first frame is encoded with grey frames after it
@@ -74,8 +76,9 @@ def text_files(captions: Sequence[str], is_still: bool, outputs: Outputs) -> Ite
     """`captions` are a row's own, then its tag orders."""
     for number, caption in enumerate(captions if outputs.text_encoder else ()):
         prompt = caption, is_still and outputs.image_template
+        corrections = outputs.text_corrections(caption)
         for kind in TEXT_KINDS[: 2 if outputs.text_extras else 1]:
-            key = digest(kind, outputs.text_encoder, prompt)
+            key = digest(kind, outputs.text_encoder, prompt, *corrections)
             yield File(kind, key, tag_order(number) if number else "", prompt=prompt)
 
 

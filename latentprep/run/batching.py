@@ -1,6 +1,5 @@
 """Put work of one shape into batches that fit the device, and keep the device busy with them."""
 
-import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from math import prod
@@ -9,6 +8,7 @@ from typing import Literal
 import torch
 
 from latentprep.errors import Rejected, RunError
+from latentprep.models.devices import release_memory
 from latentprep.plan.clip import Shape
 from latentprep.run.networks import BatchTooLarge, Network, Outcomes, Result
 from latentprep.run.prefixes import Work
@@ -92,8 +92,7 @@ class Feeder:
             self._make_room(batch, error)
             results = None
         if results is None:
-            gc.collect()  # the failed call's tensors, which its traceback held until here
-            torch.cuda.empty_cache()
+            release_memory()
             size = self._sizes.of(_shape(batch[0]))
             self.run((batch[n : n + size] for n in range(0, len(batch), size)), overlap=False)
             return

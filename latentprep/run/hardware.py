@@ -25,16 +25,25 @@ def choose_device(name: str, local_rank: int) -> torch.device:
     device = torch.device(name)
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise UsageError("--device mps: torch finds no Apple GPU here. Use --device cpu.")
-    if device.type != "cuda":
+    if device.type not in ("cuda", "xpu"):
         return device
-    index = local_rank if ":" not in name else device.index
-    if index >= torch.cuda.device_count():
+    backend = getattr(torch, device.type)
+    count = backend.device_count()
+    # A scheduler may show each task its own GPU and no other.
+    index = device.index if ":" in name else 0 if count == 1 else local_rank
+    if index >= count:
         raise UsageError(
             f"--device {name}: local rank {local_rank} needs GPU {index}, but torch finds "
-            f"{torch.cuda.device_count()} here. Start fewer ranks, or use --device cpu."
+            f"{count} here. {'Start fewer ranks, or use' if count else 'Use'} --device cpu."
         )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    backend.set_device(index)
+    return torch.device(device.type, index)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type not in ("cuda", "xpu"):
+        return str(device)
+    return f"{device} ({getattr(torch, device.type).get_device_name(device)})"
 
 
 def share_cores(num_cores: int, local_ranks: int, workers: int | None, threads: int) -> Cores:

@@ -13,6 +13,7 @@ from latentprep.models.resolve import Resolver
 from latentprep.run.agreement import agree_on_options, look_at_files, show_files
 from latentprep.run.coordinator import Coordinator
 from latentprep.run.forecast import forecast
+from latentprep.run.hardware_warnings import warn_of_conv3d
 from latentprep.run.inputs import list_inputs, open_dataset
 from latentprep.run.options import Options
 from latentprep.run.pixel_pass import CLIPS, FIRST_FRAMES, WORKLOAD, PixelPass
@@ -70,6 +71,8 @@ class Job:
         options, root = self._options, self._options.output_dir
         with self._stopwatch.time("planning"):
             listing, resolver = list_inputs(options), Resolver(options.model)
+            if options.uses_model:
+                self._introduce(resolver)
             family = resolver.family if options.uses_model else resolver.family_for_planning()
             dataset = open_dataset(options, listing, family.geometry)
         with (
@@ -104,6 +107,18 @@ class Job:
             lines.append(model.caveat)
         print(printable("\n".join(lines)), flush=True)
         return self._status(outcome)
+
+    def _introduce(self, resolver: Resolver) -> None:
+        options, family = self._options, resolver.family
+        parts = f"Text: {options.model.text_encoder_dtype}."
+        if not options.text_only:
+            is_fast = resolver.has_fast_encoder and not options.tuning.stock_encoder
+            encoder = "the fast encoder" if is_fast else "diffusers' encoder"
+            parts = f"VAE: {options.model.vae_dtype}, with {encoder}. {parts}"
+        self._rank.introduce(f"{resolver.model_id} ({family.name})", parts, options.device)
+        has_conv3d = not options.text_only and family.vae_class != "AutoencoderKL"
+        if has_conv3d and self._rank.device.type == "cuda" and options.model.vae_dtype != "float32":
+            warn_of_conv3d()
 
     def _status(self, outcome: Outcome) -> int:
         if outcome.num_rejected and not outcome.num_rows:  # a shard may have no input at all

@@ -22,6 +22,7 @@ from latentprep.run.writers import WriterPool
 from latentprep.sources.llamagen import read_lines
 from latentprep.store.foreign import Receipts
 from latentprep.store.memo import Memo
+from latentprep.systems import command_line
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ def extract(options: LlamaGenOptions, ranks: Ranks) -> int:
         _encode(rank, ranks.receive("encoder"), options, receipts)
         return int(ranks.receive("status"))
 
+    rank.introduce(options.t5_model_type, f"Text: {options.precision}.", options.device)
     chosen = options.data_start, options.data_end, options.caption_key, options.trunc_caption
     lines = list(read_lines(options.data_path, *chosen))
     if lines and all(line.problem for line in lines):  # before their old files are deleted
@@ -68,7 +70,7 @@ def extract(options: LlamaGenOptions, ranks: Ranks) -> int:
     encoder, done = _open_encoder(options), receipts.read()
     identity, jobs, problems = encoder.identity, dict[str, _Job](), []
     for line in lines:
-        key = digest(identity, line.caption)
+        key = digest(identity, line.caption, *encoder.corrections(line.caption))
         if line.problem:
             problems.append(f"{line.place}: {line.problem}")
             # What is there belongs to an older line, and LlamaGen's reader skips a missing file.
@@ -95,7 +97,9 @@ def _open_encoder(options: LlamaGenOptions) -> TextEncoder:
     if not folder.is_dir():
         raise UsageError(
             f"{folder}: is not a folder. Check --t5-model-path and --t5-model-type, or run: "
-            f"hf download google/{options.t5_model_type} --local-dir {folder}"
+            + command_line(
+                ["hf", "download", f"google/{options.t5_model_type}", "--local-dir", str(folder)]
+            )
         )
     request = ModelRequest(
         model_id=str(folder), text_encoder1=str(folder), text_encoder_dtype=options.precision

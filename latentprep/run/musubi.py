@@ -57,10 +57,12 @@ def cache_text(options: MusubiOptions, ranks: Ranks) -> int:
         _run_llm(rank, clip, llm, options.num_workers)
         return int(ranks.receive("status"))
 
+    model = options.model
+    rank.introduce(str(model.model_id), f"Text: {model.text_encoder_dtype}.", options.device)
     captions, problems = _captions_by_path(
         list_configs(options.dataset_config, options.encoding).items
     )
-    clip, llm = _open_encoders(options.model, captions)
+    clip, llm = _open_encoders(model, captions)
     key, jobs = digest(clip.identity, llm.identity), dict[str, _Job]()
     for path, caption in captions.items():
         if not (options.skip_existing and _is_current(path, caption, key)):

@@ -1,6 +1,5 @@
 """A network on a rank's device: loaded on first use, in fp32 if need be, and freed afterwards."""
 
-import gc
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from latentprep.errors import Reason, Rejected, RunError
-from latentprep.models.devices import found_no_kernel, is_out_of_memory
+from latentprep.models.devices import found_no_kernel, is_out_of_memory, release_memory
 from latentprep.models.pixels import LoadedVae
 from latentprep.models.request import DtypeName
 from latentprep.run.progress import Stopwatch
@@ -117,8 +116,7 @@ class Network:
     def _free(self) -> None:
         if self._encode:
             self._encode = None
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory()
 
 
 def _is_finite(result: Result) -> bool:

@@ -1,24 +1,41 @@
 """What one rank works with, whichever command it runs."""
 
+import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Protocol, TypeVar
 
 import torch
 
 from latentprep.errors import Rejected
+from latentprep.media.info import Decoder
+from latentprep.media.installation import broken_installation, describe_decoders
+from latentprep.models.devices import release_memory
 from latentprep.models.text import Encoded, Prompt, TextEncoder
-from latentprep.run.hardware import Cores, choose_device, count_cores, share_cores, use_threads
-from latentprep.run.networks import Network
+from latentprep.run.hardware import (
+    Cores,
+    choose_device,
+    count_cores,
+    describe_device,
+    share_cores,
+    use_threads,
+)
+from latentprep.run.hardware_warnings import explain_cpu
+from latentprep.run.networks import BatchTooLarge, Network
 from latentprep.run.progress import Stopwatch, show_progress
 from latentprep.run.ranks import Ranks
-from latentprep.run.tasks import ProbeTask, SourceTask
+from latentprep.run.tasks import ProbeTask, SourceTask, decode_good_samples
 from latentprep.run.workers import Result, WorkerPool
 from latentprep.store.files import in_lists
 
+logger = logging.getLogger(__name__)
+
 CAPTIONS_PER_BATCH = 16
+
+_SECONDS_FOR_GOOD_SAMPLES = 60
 
 
 class HasPrompt(Protocol):
@@ -49,7 +66,23 @@ class Rank:
     ) -> "Rank":
         cores = share_cores(count_cores(), ranks.local_world_size, decode_workers, decode_threads)
         use_threads(cores.torch_threads)
-        return cls(ranks, choose_device(device, ranks.local_rank), cores, decode_timeout)
+        rank = cls(ranks, choose_device(device, ranks.local_rank), cores, decode_timeout)
+        if rank.device.type == "cuda" and ":" not in device:
+            uuid = torch.cuda.get_device_properties(rank.device).uuid
+            if ranks.add(f"ranks on GPU {uuid}", 1) == 2:
+                logger.warning(
+                    "Several ranks share one GPU, which is slower and needs more memory. Start a "
+                    "rank for each GPU."
+                )
+        return rank
+
+    def introduce(self, model: str, parts: str, requested_device: str) -> None:
+        """Say what is about to run, and where. Only the leader should."""
+        count = self.ranks.world_size
+        where = describe_device(self.device) + (f", as the first of {count} ranks" * (count > 1))
+        logger.info("Model: %s. Device: %s. %s", model, where, parts)
+        if self.device.type == "cpu" and requested_device == "auto":
+            explain_cpu()
 
     def progress(self, totals: dict[str, int]) -> AbstractContextManager[None]:
         """Show all ranks' progress through these queues. Only the leader should."""
@@ -76,6 +109,7 @@ class Rank:
             capacity=capacity,
             check=check_all,
             timeout=lambda task: self.decode_timeout or task.default_timeout,
+            check_blame=lambda task: _check_decoders_in_a_worker(task.decoder),
         )
 
     def offer_captions(
@@ -93,7 +127,46 @@ class Rank:
         self, queue: str, encoder: TextEncoder, _job_type: type[Job]
     ) -> Iterator[tuple[Job, Encoded | Rejected]]:
         """Claim batches until none is left. The encoder is loaded for the first, then freed."""
+        most = sys.maxsize
         with Network("text encoder", encoder, self.device, self.stopwatch) as network:
-            while batch := self.ranks.claim(queue):
-                yield from zip(batch, network([job.prompt for job in batch]), strict=True)
-                self.ranks.add(queue, len(batch))
+            while waiting := self.ranks.claim(queue):
+                while batch := waiting[:most]:
+                    results = _try_captions(network, [job.prompt for job in batch])
+                    if results is None:
+                        most = len(batch) // 2
+                        release_memory()
+                        continue
+                    yield from zip(batch, results, strict=True)
+                    self.ranks.add(queue, len(batch))
+                    del waiting[: len(batch)]
+
+
+def _try_captions(network: Network, prompts: list[Prompt]) -> list[Encoded | Rejected] | None:
+    """Return None if fewer captions may fit."""
+    try:
+        return network(prompts)
+    except BatchTooLarge as error:
+        if len(prompts) == 1:
+            raise
+        logger.warning(
+            "%s, on %d captions. This rank goes on with %d at a time.",
+            *(error.shortage, len(prompts), len(prompts) // 2),
+        )
+        return None
+
+
+@cache
+def _check_decoders_in_a_worker(decoder: Decoder) -> None:
+    """A library that ends or hangs every worker would take the rank along."""
+    pool: WorkerPool[Decoder, Rejected] = WorkerPool(
+        decode_good_samples,
+        partial(next, iter([decoder]), None),
+        num_workers=1,
+        capacity=1,
+        check=lambda: None,
+        timeout=lambda _: _SECONDS_FOR_GOOD_SAMPLES,
+    )
+    with pool as failures:
+        for _, failure in failures:
+            cause = str(failure).partition(". ")[0]
+            raise broken_installation(describe_decoders(decoder), cause)

@@ -8,14 +8,15 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from latentprep.errors import RunError
+from latentprep.run.local_store import LocalStore
 
 STORE_TIMEOUT = timedelta(minutes=30)  # for the ranks to start, and for one request
 
 
-def connect() -> tuple[dist.Store, int, int]:
+def connect() -> tuple[dist.Store | LocalStore, int, int]:
     """Return the store, this rank and the number of ranks."""
     if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2:
-        return dist.HashStore(), 0, 1
+        return LocalStore(), 0, 1
     store, rank, world_size = next(dist.rendezvous("env://", timeout=STORE_TIMEOUT))
     # torchrun's store outlives a restart, with the last attempt's keys in it. Its count of
     # restarts cannot tell attempts apart, since each node keeps its own.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from latentprep.data.catalog import read_clips, try_probe
 from latentprep.errors import Rejected
 from latentprep.hashing import Stamp
 from latentprep.media.info import Decoder, Source
+from latentprep.media.installation import check_decoders
 from latentprep.media.statistics import Statistics, measure
 from latentprep.plan.clip import Clip
 from latentprep.plan.sample import File
@@ -29,6 +31,7 @@ _DECODED_PIXELS_PER_SECOND = 2_000_000
 class ProbeTask:
     path: Path
     stamp: Stamp  # as the leader saw it
+    decoder: ClassVar[Decoder] = "pyav"
 
     def __str__(self) -> str:
         return str(self.path)
@@ -70,6 +73,11 @@ class DecodedClip:
     job: ClipJob
     pixels_FHWC: NDArray[np.uint8]  # sRGB
     statistics: Statistics
+
+
+def decode_good_samples(decoder: Decoder) -> tuple[()]:
+    check_decoders(decoder)
+    return ()
 
 
 def probe_file(task: ProbeTask) -> Iterator[Source | Rejected]:

@@ -4,7 +4,6 @@ A DataLoader cannot replace a worker, and needs shared memory that containers of
 module imports no torch, so a worker starts in a fraction of a second.
 """
 
-import ctypes
 import math
 import os
 import pickle
@@ -20,12 +19,12 @@ from typing import Any, Generic, TypeVar
 
 from latentprep.console import show_messages
 from latentprep.errors import Reason, Rejected, RunError
+from latentprep.systems import end_with_parent
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
-_SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
 _HANG_UPS = (EOFError, OSError, pickle.UnpicklingError)
 _WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
 
@@ -42,7 +41,8 @@ class WorkerPool(Generic[Task, Result]):
 
     A task ends with a `Rejected` for its result if its worker dies, or takes over `timeout(task)`
     seconds for one result. With no workers, `work` runs on a thread, which nothing can stop. At
-    most `capacity` results wait, and one more for each worker.
+    most `capacity` results wait, and one more for each worker. Before a task is blamed for its
+    worker's end, `check_blame(task)` may raise.
     """
 
     def __init__(
@@ -54,11 +54,12 @@ class WorkerPool(Generic[Task, Result]):
         capacity: int,
         check: Callable[[], None],
         timeout: Callable[[Task], float] = lambda _: math.inf,
+        check_blame: Callable[[Task], None] = lambda _: None,
     ) -> None:
         self._work, self._claim, self._check = work, claim, check
         self._results: queue.Queue[tuple[Task, Result | Rejected] | _End] = queue.Queue(capacity)
         self._closed = threading.Event()
-        self._processes = [_Process(work, timeout) for _ in range(num_workers)]
+        self._processes = [_Process(work, timeout, check_blame) for _ in range(num_workers)]
         runners: list[Any] = [process.run for process in self._processes] or [work]
         self._threads = [
             threading.Thread(target=self._feed, args=(run,), daemon=True) for run in runners
@@ -121,9 +122,12 @@ class _Process:
     """One worker, started when it first has a task."""
 
     def __init__(
-        self, work: Callable[[Any], Iterable[Any]], timeout: Callable[[Any], float]
+        self,
+        work: Callable[[Any], Iterable[Any]],
+        timeout: Callable[[Any], float],
+        check_blame: Callable[[Any], None],
     ) -> None:
-        self._work, self._timeout = work, timeout
+        self._work, self._timeout, self._check_blame = work, timeout, check_blame
         self._seconds_left = math.inf  # finite only while a result is awaited
         self._lock = threading.Lock()
         self._closed = False
@@ -138,13 +142,13 @@ class _Process:
                 yield message
         except TimeoutError:
             _reap(child)
-            yield Rejected(
+            failure = Rejected(
                 f"its decoder gave nothing for {timeout:.0f} s. If the file or the disk is just "
                 "slow, raise --decode_timeout and run again. Otherwise export the file again.",
                 Reason.TIMED_OUT,
             )
         except _HANG_UPS:
-            yield Rejected(
+            failure = Rejected(
                 f"its decoder died ({_reap(child)}). If memory was short, lower "
                 "--dataloader_num_workers and run again. Otherwise export the file again.",
                 Reason.DECODER_CRASHED,
@@ -152,6 +156,10 @@ class _Process:
         else:
             if message.error:
                 raise message.error
+            return
+        if not self._closed:
+            self._check_blame(task)
+        yield failure
 
     def let_time_pass(self, seconds: float) -> None:
         with self._lock:
@@ -183,7 +191,7 @@ class _Process:
             # A fresh interpreter: a fork would inherit CUDA's state and other threads' locks, and
             # multiprocessing's spawn would import the caller's script again.
             child = self._child = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import serve; serve()"],
+                [sys.executable, "-c", f"from {__name__} import serve; serve()", str(os.getpid())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **_WORKER_ENVIRONMENT},
@@ -210,8 +218,7 @@ def serve() -> None:
     """A worker's whole life."""
     for number in (signal.SIGINT, signal.SIGTERM):  # the rank decides what these do
         signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":  # a hung worker would never notice that its rank was killed
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    end_with_parent(int(sys.argv[1]))
     show_messages()
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a library that prints must not write into the replies
@@ -228,6 +235,8 @@ def serve() -> None:
 def _results_of(work: Callable[[Any], Iterable[Any]], task: object) -> Iterator[Any]:
     try:
         yield from work(task)
+    except RunError as error:
+        yield _End(error)
     except Exception:  # noqa: BLE001 - raised again in the rank
         yield _End(RuntimeError(f"A decode worker failed on {task}:\n{traceback.format_exc()}"))
     else:

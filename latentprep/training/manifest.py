@@ -11,20 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.errors import RunError
+from latentprep.systems import open_snapshot
 from latentprep.training.corpus import Traits
 
 _SHAPE = re.compile(rb'"metadata": \{"num_frames": (\d+), "height": (\d+), "width": (\d+)[,}]')
 
 
 class Manifest:
-    """The file stays open, so a run that replaces it does not disturb training."""
+    """It keeps the rows that it opened, so a run that replaces them does not disturb training."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.datasets: set[str | None] = set()
         self.checksums = array("I")
         self._offsets, self._lengths, self._line_numbers = array("q"), array("I"), array("I")
-        self._file = path.open("rb", buffering=0)
+        self._file = open_snapshot(path)
         weakref.finalize(self, self._file.close)
 
     def __len__(self) -> int:

@@ -1,5 +1,6 @@
 """Read jobs ahead of the trainer, and hand out their batches in order."""
 
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -72,11 +73,21 @@ def _in_processes(read: Reader, jobs: Iterator[Job], count: int) -> Iterator[Bat
 class _Process(Dataset[Batch | Rejected]):
     read: Reader
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Workers that are not forked get a pickle, and the caller's hooks may be lambdas."""
+        import cloudpickle
+
+        return _unpickled_process, (cloudpickle.dumps(self.read),)
+
     def __getitem__(self, job: Job) -> Batch | Rejected:
         try:
             return job.batch(self.read)
         except Rejected as error:
             return error  # DataLoader would bury the message in a traceback, and keep its workers
+
+
+def _unpickled_process(read: bytes) -> _Process:
+    return _Process(pickle.loads(read))
 
 
 def _as_it_is(batch: Any) -> Any:

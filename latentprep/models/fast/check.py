@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -41,11 +41,11 @@ class NoReference(Exception):
     """The stock encoder's result is not finite, so there is nothing to compare with."""
 
 
-def find_fast_encoder(vae: Any) -> Build | None:
+def find_fast_encoder(class_name: str, config: Mapping[str, Any]) -> Build | None:
     # A narrow VAE of stills has no time axis to save on, and gains nothing from Winograd.
-    if (name := type(vae).__name__) == "AutoencoderKL" and max(vae.config.block_out_channels) < 64:
+    if class_name == "AutoencoderKL" and max(config.get("block_out_channels", [64])) < 64:
         return None
-    return FAST_ENCODERS.get(name)
+    return FAST_ENCODERS.get(class_name)
 
 
 def proven(

@@ -1,7 +1,5 @@
 """Hold a cache's text to a trainer's recipe, and spell out the command that would meet it."""
 
-import os
-import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +8,7 @@ from typing import Any
 
 import latentprep
 from latentprep.errors import UsageError
+from latentprep.systems import command_line
 from latentprep.tools.export.cache import Cache
 from latentprep.tools.recorded import text_options
 
@@ -83,7 +82,7 @@ def _command(options: dict[str, Any]) -> str:
         if name not in _PIXEL_OPTIONS and (name, value) != ("layout", "auto")
         for word in _words(f"--{name}", value)
     )
-    return " ".join(map(_quoted, [sys.executable, *program, *flags]))
+    return command_line([sys.executable, *program, *flags])
 
 
 def _words(flag: str, value: Any) -> Iterator[str]:
@@ -100,10 +99,3 @@ def _words(flag: str, value: Any) -> Iterator[str]:
 
 def _flag_and_value(flag: str, text: str) -> tuple[str, ...]:
     return (f"{flag}={text}",) if text.startswith("-") else (flag, text)
-
-
-def _quoted(word: str) -> str:
-    if word.isprintable():
-        return shlex.quote(word)
-    # A tab or a line break would not survive the terminal, so it goes as bash and zsh escape it.
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"

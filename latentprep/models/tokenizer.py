@@ -1,0 +1,95 @@
+"""Load a tokenizer so that it gives the ids of its own file, under any version of transformers.
+
+transformers 5 rebuilds a T5 tokenizer with the unknown token at 2 and no byte fallback. In UMT5's
+vocabulary, 2 is `<s>`.
+"""
+
+import json
+import logging
+import string
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from latentprep.errors import RunError
+from latentprep.hashing import digest
+from latentprep.models.checkpoint import Memo, Part
+from latentprep.models.cleaning import clean
+from latentprep.models.family import TextRecipe
+from latentprep.models.weights import quiet
+
+logger = logging.getLogger(__name__)
+
+_FILE = "tokenizer.json"
+_REBUILT_MODEL = {"unk_id": 2, "byte_fallback": False}
+# No cleaning turns these into other characters, and they spell no special token.
+_PLAIN = set(string.ascii_letters + string.digits + string.punctuation) - set("&<")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    part: Part
+    recipe: TextRecipe
+    # The plain characters in its vocabulary. None, unless transformers 5 would alter it.
+    safe_characters: frozenset[str] | None = None
+
+    @classmethod
+    def open(cls, part: Part, recipe: TextRecipe, memo: Memo) -> "Tokenizer":
+        if not recipe.is_t5 or _FILE not in part.hashes:
+            return cls(part, recipe)
+        key = digest("safe characters", part.identity)
+        if key not in memo:  # remembered, so that a finished folder needs no download
+            memo[key] = _safe_characters(part)
+        return cls(part, recipe, None if memo[key] is None else frozenset(memo[key]))
+
+    def load(self) -> Any:
+        import transformers
+
+        folder = self.part.fetch()
+        name = self.recipe.tokenizer if self.safe_characters is None else "PreTrainedTokenizerFast"
+        try:
+            with quiet():
+                loaded = getattr(transformers, name).from_pretrained(
+                    folder, trust_remote_code=False
+                )
+        except Exception as error:  # each file format has its own
+            raise RunError(f"{folder}: its tokenizer cannot be loaded ({error}).") from error
+        if self.recipe.is_t5 and loaded.unk_token_id != 2 and 2 in loaded("\U000f0000").input_ids:
+            logger.warning(
+                "%s: turns characters outside its vocabulary into %s. Put the %s of the model's "
+                "own release there.",
+                *(folder, loaded.convert_ids_to_tokens(2), _FILE),
+            )
+        return loaded
+
+    def was_misread(self, caption: str) -> bool:
+        """Whether the class that the checkpoint names gives other ids, under transformers 5."""
+        if self.safe_characters is None or self.safe_characters.issuperset(caption):
+            return False
+        text = clean(caption, self.recipe.cleaning)
+        own, rebuilt = _own_and_rebuilt(self.part.fetch() / _FILE, self.part.identity)
+        return bool(own.encode(text).ids != rebuilt.encode(text).ids)
+
+
+def _safe_characters(part: Part) -> str | None:
+    model = part.checkpoint.read_json(Path(part.subfolder, _FILE).as_posix()).get("model", {})
+    if model.get("type", "Unigram") != "Unigram" or all(
+        model.get(name, value) == value for name, value in _REBUILT_MODEL.items()
+    ):
+        return None
+    return " " + "".join(piece for piece, _ in model["vocab"] if piece in _PLAIN)
+
+
+@lru_cache(maxsize=1)
+def _own_and_rebuilt(file: Path, _identity: str) -> tuple[Any, Any]:
+    """The second is made here, since a key must not depend on the installed transformers."""
+    import tokenizers
+    from tokenizers.pre_tokenizers import Metaspace, Sequence, WhitespaceSplit
+
+    described = json.loads(file.read_bytes()) | {"truncation": None, "padding": None}
+    own = tokenizers.Tokenizer.from_str(json.dumps(described))
+    described["model"] |= _REBUILT_MODEL
+    rebuilt = tokenizers.Tokenizer.from_str(json.dumps(described))
+    rebuilt.pre_tokenizer = Sequence([WhitespaceSplit(), Metaspace()])
+    return own, rebuilt
