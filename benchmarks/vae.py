@@ -2,6 +2,7 @@
 
 python -m benchmarks.vae [clips] [stills] [heads] [others] [large]    on the CPU, in fp32
 python -m benchmarks.vae cuda                                         on a GPU, in bf16
+python -m benchmarks.vae rehearsal                                    one small case, on the CPU
 """
 
 import gc
@@ -61,9 +62,10 @@ PARTS = {
     "large": [Case("Wan", (9,), (192, 320))],
     "cuda": [
         Case(name, (length,), size_hw, "cuda", compiled)
+        for compiled in (False, True)  # last, as these are the first to miss a time limit
         for name, length, size_hw in (("CogVideoX", 49, (480, 720)), ("Wan", 81, (480, 832)))
-        for compiled in (False, True)
     ],
+    "rehearsal": [Case("Wan", (5,), (32, 48))],
 }
 
 
@@ -83,7 +85,7 @@ class SeededEncoder:
     identity: str = "seeded"
     _idle: float = field(default=0, init=False)
 
-    def load(self, network_class: Any, dtype: torch.dtype) -> Any:
+    def load(self, network_class: Any, dtype: torch.dtype, device: object = None) -> Any:
         vae = _on_meta(network_class).to_empty(device=self.device)
         torch.manual_seed(0)
         for name, weight in vae.named_parameters():
@@ -239,4 +241,4 @@ def main(parts: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [part for part in PARTS if part != "cuda"])
+    main(sys.argv[1:] or [part for part in PARTS if part not in ("cuda", "rehearsal")])

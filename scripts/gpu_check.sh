@@ -1,14 +1,39 @@
 #!/usr/bin/env bash
-# Run the CUDA tests, then print the CUDA table for docs/encoders.md. Nothing is downloaded, so the
-# dev extra must be installed for $PYTHON: by default .venv's Python, or else python3.
+# Usage: [CHECKED_DEVICE=cpu] scripts/gpu_check.sh [FOLDER]
+# Run the CUDA tests, the main job on FOLDER or on generated clips, and the CUDA benchmark, with no
+# network and within 10 minutes. Every step runs, even after one has failed. CHECKED_DEVICE=cpu
+# rehearses it with small frames. $PYTHON, by default .venv's or else python3, needs the dev extra
+# or the wheels that scripts/pack_gpu_kit.py puts into gpu_kit/.
 set -euo pipefail
+clips=${1:+$(realpath "$1")}
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 default=$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)
 python=${PYTHON:-$default}
-export HF_HUB_OFFLINE=1
+export CHECKED_DEVICE=${CHECKED_DEVICE:-cuda} HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
+export PYTHONWARNINGS="error:The fast encoder failed"
 
-"$python" -c 'import sys, torch
+if compgen -G 'gpu_kit/*.whl' >/dev/null; then
+    site=$(mktemp -d)
+    trap 'rm -r "$site"' EXIT
+    "$python" -m pip install --quiet --no-index --no-deps --target "$site" gpu_kit/*.whl
+    export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
+fi
+[[ $CHECKED_DEVICE == cpu ]] || "$python" -c 'import sys, torch
 torch.cuda.is_available() or sys.exit("error: torch finds no CUDA device here, so nothing was checked.")'
-"$python" -m pytest -q tests/test_fast_cuda.py
-"$python" -m benchmarks.vae cuda
+
+failed=()
+step() { # NAME, the second of this script by which it must end, and Python's arguments
+    echo "== $1, from second $SECONDS"
+    timeout --kill-after=5 "$(($2 > SECONDS ? $2 - SECONDS : 1))" "$python" "${@:3}" ||
+        failed+=("$1 (status $?)")
+}
+step job 150 -m benchmarks.seeded_job "$CHECKED_DEVICE" ${clips:+"$clips"}
+step tests 380 -m pytest -q -p no:cacheprovider tests/test_fast_cuda.py
+step benchmark 580 -m benchmarks.vae "${CHECKED_DEVICE/cpu/rehearsal}"
+
+if ((${#failed[@]})); then
+    echo "error: these failed, where 124 means out of time: ${failed[*]}" >&2
+    exit 1
+fi
+echo "== All passed, in $SECONDS s."

@@ -1,0 +1,51 @@
+"""Usage: python scripts/test_versions.py oldest|newest [PYTEST_ARGUMENT...]
+
+Test the oldest versions that requirements.txt allows, on Python 3.11, or the newest that exist
+today, on Python 3.14. uv finds or downloads that Python. With no argument for pytest it runs a
+short set from end to end, and with `tests` the whole suite.
+"""
+
+import sys
+import tomllib
+
+from environment import REPOSITORY, python_in, run, set_up
+
+_ENDS = {"oldest": ("3.11", "lowest-direct"), "newest": ("3.14", "highest")}
+_SHORT_SET = (
+    "tests/test_families.py::test_tensors_equal_the_pipeline",
+    "tests/test_format1.py",
+    "tests/test_overrides.py",
+    "tests/test_pictures.py",
+    "tests/test_ranks.py::test_tensors_equal_stock_diffusers[launch-3-4]",
+    "tests/test_released.py",
+    "tests/test_systems.py",
+    "tests/test_tokenizer.py",
+    "tests/test_video.py",
+)
+_TEST_TOOLS = ("hypothesis", "imageio-ffmpeg", "pip", "pytest", "setuptools", "webdataset")
+
+
+def main(end: str, arguments: list[str]) -> None:
+    uv, venv = (set_up(for_tests=True), "-m", "uv", "--quiet"), REPOSITORY / f".venv-{end}"
+    version, resolution = _ENDS[end]
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    tools = [one for one in project["optional-dependencies"]["dev"] if one.startswith(_TEST_TOOLS)]
+    install, python = (*uv, "pip", "install", "--python", venv), python_in(venv)
+
+    run(*uv, "venv", "--clear", "--seed", "--python", version, venv)
+    run(*install, *tools)
+    wanted = "--requirement", "pyproject.toml", "--extra=heic", "--extra=parquet"
+    run(*install, "--upgrade", f"--resolution={resolution}", *wanted, cwd=REPOSITORY)
+    libraries = "torch", "diffusers", "transformers", "av", "pillow"
+    report = (
+        f"from importlib.metadata import version; print(*[(n, version(n)) for n in {libraries}])"
+    )
+    run(python, "-c", report)
+    pytest = "pytest", "--numprocesses=2", "--dist=loadfile", *(arguments or _SHORT_SET)
+    run(python, "-m", *pytest, cwd=REPOSITORY, OMP_NUM_THREADS="1")
+
+
+if __name__ == "__main__":
+    if not sys.argv[1:] or sys.argv[1] not in _ENDS:
+        sys.exit(__doc__)
+    main(sys.argv[1], sys.argv[2:])
