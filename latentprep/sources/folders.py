@@ -3,16 +3,15 @@
 import logging
 import os
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
 from pathlib import Path
 
 from latentprep.errors import Reason, Rejected, UsageError
 from latentprep.marker import is_output_folder
 from latentprep.sources.item import MAX_CAPTION_CHARACTERS, MAX_NESTING, Item
+from latentprep.sources.names import Names, fold
 from latentprep.sources.text import read_text
 
 logger = logging.getLogger(__name__)
@@ -49,7 +48,7 @@ class Folder:
             raise UsageError(
                 f"{path}: cannot be listed ({error.strerror}). Check its path and permissions."
             ) from error
-        names = sorted(is_folder, key=lambda name: (_fold(name), name))
+        names = sorted(is_folder, key=lambda name: (fold(name), name))
         return cls(
             path=path,
             prefix=listed_as and listed_as.rstrip("/\\") + "/",
@@ -57,17 +56,13 @@ class Folder:
             subfolders=[name for name in names if is_folder[name]],
         )
 
-    def spelling_of(self, name: str) -> str:
-        """Return the file's name as it is on disk, where case or accents are all that differ."""
-        matches = self._by_folded_name.get(_fold(name), [name])
-        return name if name in matches else matches[0]
+    @cached_property
+    def index(self) -> Names:
+        return Names(self.names, lambda name: is_media(self.path / name))
 
     def sidecar(self, media_name: str, suffixes: Sequence[str]) -> Path | None:
-        for stem in (media_name, Path(media_name).stem):  # x.mp4.txt tells x.mp4 from x.mov
-            for suffix in suffixes:
-                if matches := self._by_folded_name.get(_fold(stem + suffix)):
-                    return self.path / next((m for m in matches if m.startswith(stem)), matches[0])
-        return None
+        name = self.index.sidecar(media_name, suffixes)
+        return self.path / name if name else None
 
     def item(self, name: str, caption: str) -> Item:
         return Item(source=self.prefix + name, folder=self.path, name=name).with_caption(caption)
@@ -91,10 +86,6 @@ class Folder:
             f"has no caption, so its trainer leaves it out. {fix}", Reason.NO_CAPTION
         )
         return replace(self.item(name, ""), problem=problem)
-
-    @cached_property
-    def _by_folded_name(self) -> dict[str, list[str]]:
-        return {folded: list(names) for folded, names in groupby(self.names, key=_fold)}
 
 
 def scan(root: Path) -> list[Folder]:
@@ -144,7 +135,3 @@ def is_media(path: Path) -> bool:
             return bool(_MEDIA_MAGIC.match(file.read(12)))
     except OSError:
         return True  # the probe meets the same error and reports it
-
-
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()

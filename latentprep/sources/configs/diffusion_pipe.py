@@ -11,6 +11,7 @@ from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import Choices, Item
 from latentprep.sources.json_rows import json_document
+from latentprep.sources.names import distance
 from latentprep.sources.text import read_text
 
 _NOT_MEDIA = (".txt", ".npz", ".json", ".parquet", ".bak", ".db", ".toml")
@@ -122,10 +123,38 @@ def _read_captions(folder: Folder, encoding: str | None) -> dict[str, list[str]]
     example = 'Write it like {"a.mp4": ["a cat", "a pet"]}.'
     if not isinstance(document, dict):
         raise UsageError(f"{file}: is not an object. {example}")
-    captions = {}
-    for name, value in document.items():
-        texts = value if isinstance(value, list) else [value]
-        if not all(isinstance(text, str) for text in texts):
-            raise UsageError(f"{file}: the captions of {name} are not text. {example}")
-        captions[folder.spelling_of(name)] = texts
-    return captions
+    captions: dict[str, list[str]] = {}
+    for key, value in document.items():
+        captions[key] = value if isinstance(value, list) else [value]
+        if not all(isinstance(text, str) for text in captions[key]):
+            raise UsageError(f"{file}: the captions of {key} are not text. {example}")
+    return _by_file_name(captions, folder, file)
+
+
+def _by_file_name(
+    captions: dict[str, list[str]], folder: Folder, file: Path
+) -> dict[str, list[str]]:
+    """Give each file its closest key's captions, where case or accents are all that differ."""
+    found = {name: captions[name] for name in folder.names if name in captions}
+    claims = [
+        (distance(name, key), key, name)
+        for key in captions
+        if key not in found
+        for name in folder.index.closest_to(key)
+        if name not in found
+    ]
+    chosen: dict[str, tuple[int, str]] = {}
+    for gap, key, name in sorted(claims):
+        least, rival = chosen.setdefault(name, (gap, key))
+        if gap > least:
+            continue
+        if len(files := folder.index.closest_to(key)) > 1:
+            raise UsageError(
+                f"{file}: {key} could mean {' or '.join(files)}. Spell it as its file is named."
+            )
+        if captions[rival] != captions[key]:
+            raise UsageError(
+                f"{file}: {rival} and {key} both mean {name}, with different captions. Remove one."
+            )
+        found[name] = captions[key]
+    return found
