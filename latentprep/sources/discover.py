@@ -1,15 +1,17 @@
 """Find out how a dataset is laid out, and list it."""
 
 import logging
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from latentprep.errors import UsageError
 from latentprep.sources.columns import Columns
-from latentprep.sources.folders import Folder, is_media, read_folders, scan
+from latentprep.sources.folders import Folder, is_media, read_folders
 from latentprep.sources.item import Listing
 from latentprep.sources.lists import read_lists
 from latentprep.sources.tables import read_table
+from latentprep.sources.tree import scan
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +44,12 @@ def _as_lists(root: Path, columns: Columns, encoding: str | None) -> Listing | N
     files = {path.name.lower(): path for path in sorted(root.iterdir())}
     both = (columns.caption, columns.media)
     named = [root / (column.asked or column.default) for column in both]
-    if not any(path.is_file() for path in named) and files.keys() & _METADATA_NAMES:
+    # A flag's default, such as `video`, may also be a link to a folder that has gone.
+    are_there = [
+        _is_entry(path) if column.asked else path.is_file()
+        for column, path in zip(both, named, strict=True)
+    ]
+    if not any(are_there) and files.keys() & _METADATA_NAMES:
         return None
     usual = [
         next(
@@ -51,8 +58,8 @@ def _as_lists(root: Path, columns: Columns, encoding: str | None) -> Listing | N
         for names in (_CAPTION_LIST_NAMES, _PATH_LIST_NAMES)
     ]
     caption_file, path_file = (
-        path if path.is_file() else None if column.asked else fallback
-        for column, path, fallback in zip(both, named, usual, strict=True)
+        path if is_there else None if column.asked else fallback
+        for column, path, is_there, fallback in zip(both, named, are_there, usual, strict=True)
     )
     if caption_file and path_file:
         items = read_lists(root, caption_file, path_file, encoding)
@@ -69,7 +76,12 @@ def _as_lists(root: Path, columns: Columns, encoding: str | None) -> Listing | N
 def _is_list(path: Path, files: dict[str, Path]) -> bool:
     """Beside video.mp4, video.txt is a caption."""
     twins = (other for other in files.values() if other.stem.lower() == path.stem.lower())
-    return path.is_file() and not any(is_media(twin) for twin in twins)
+    return _is_entry(path) and not any(is_media(twin) for twin in twins)
+
+
+def _is_entry(path: Path) -> bool:
+    """Anything but a folder. A list that is a pipe or a broken link is refused, not overlooked."""
+    return os.path.lexists(path) and not path.is_dir()
 
 
 def _as_tree(root: Path, columns: Columns, encoding: str | None) -> Listing:
@@ -98,7 +110,7 @@ def _as_tree(root: Path, columns: Columns, encoding: str | None) -> Listing:
 def _warn_of_uncovered_media(tree: list[Folder], tables: list[Path]) -> None:
     covered = {table.parent for table in tables}
     outside = (folder for folder in tree if covered.isdisjoint((folder.path, *folder.path.parents)))
-    if media := [f.prefix + name for f in outside for name in f.names if is_media(f.path / name)]:
+    if media := [f.prefix + name for f in outside for name in f.names if f.may_be_media(name)]:
         logger.warning(
             "%d media files, such as %s, are outside the folders of the metadata files and are "
             "not used. Give them a metadata file too.",

@@ -55,6 +55,10 @@ class Item:
             caption = ""
         return replace(self, caption=caption, problem=problem)
 
+    def with_bad_caption_file(self, error: Exception) -> "Item":
+        problem = Rejected(f"its caption file {error}", Reason.BAD_CAPTION)
+        return replace(self, caption="", problem=self.problem or problem)
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Listing:

@@ -1,11 +1,14 @@
 """LlamaGen's folder of JSONL files."""
 
+import io
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from latentprep.errors import UsageError
+from latentprep.sources.files import open_regular
 from latentprep.sources.item import Item
 
 CAPTION_KEYS = ("blip", "llava", "llava_first")  # positions in each row's `text`
@@ -33,14 +36,18 @@ def read_lines(
             "--data-end."
         )
     stems = [file.name.partition(".")[0] for file in files]
+    uses = Counter(stems)
     for file, stem in zip(files, stems, strict=True):
-        if stems.count(stem) > 1:
+        if uses[stem] > 1:
             raise UsageError(
                 f"{file}: shares the output folder {stem} with another file. Rename one."
             )
     for file, stem in zip(files, stems, strict=True):
         # Split as LlamaGen does, since a line's number is its output's name.
-        with file.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
+        with (
+            open_regular(file) as data,
+            io.TextIOWrapper(data, "utf-8-sig", errors="surrogateescape") as lines,
+        ):
             for number, line in enumerate(lines):
                 caption, problem = _caption_of(line, CAPTION_KEYS.index(caption_key))
                 caption = caption.partition(".")[0] if truncate else caption

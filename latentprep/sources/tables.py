@@ -6,6 +6,7 @@ from pathlib import Path
 from latentprep.errors import Reason, Rejected, UsageError
 from latentprep.sources.columns import Columns, Row
 from latentprep.sources.delimited import parse_delimited
+from latentprep.sources.files import open_regular
 from latentprep.sources.item import Item, make_item
 from latentprep.sources.json_rows import looks_like_json, parse_json
 from latentprep.sources.parquet import read_parquet
@@ -41,11 +42,8 @@ def read_table(root: Path, table: Path, columns: Columns, encoding: str | None) 
 
 
 def _read_rows(table: Path, columns: Columns, encoding: str | None) -> dict[str, Row]:
-    try:
-        with table.open("rb") as file:
-            magic = file.read(4)
-    except OSError as error:
-        raise UsageError(f"{table}: cannot be read ({error.strerror}). Check the path.") from error
+    with open_regular(table) as file:
+        magic = file.read(4)
     if magic == b"PAR1":
         return read_parquet(table, columns)
     if magic in _WORKBOOK_MAGIC:

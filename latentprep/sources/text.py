@@ -2,11 +2,14 @@
 
 import codecs
 import logging
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from latentprep.errors import UsageError
+from latentprep.sources.files import open_regular
+from latentprep.sources.item import MAX_CAPTION_CHARACTERS
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +31,32 @@ _NOT_WESTERN = re.compile(
 )
 
 
+class BadCaptionFile(UsageError):
+    """Where the file is one input's own, only that input is rejected."""
+
+
 def read_text(path: Path, encoding: str | None) -> str:
     """Return the file's text, with "\\n" for every line ending.
 
     `encoding` applies to files that are not Unicode, so a folder may mix the two.
     """
+    with open_regular(path) as file:
+        return _as_text(file.read(), path, encoding)
+
+
+def read_caption_file(path: Path, encoding: str | None) -> str:
+    max_bytes = 4 * MAX_CAPTION_CHARACTERS + 8  # four bytes are the most that a character takes
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
+        with open_regular(path) as file:
+            if os.fstat(file.fileno()).st_size > max_bytes:
+                limit = f"{MAX_CAPTION_CHARACTERS:,} characters"
+                raise UsageError(f"{path}: is over the limit of {limit}. Shorten it.")
+            return _as_text(file.read(), path, encoding)
+    except UsageError as error:
+        raise BadCaptionFile(str(error)) from error
+
+
+def _as_text(data: bytes, path: Path, encoding: str | None) -> str:
     text = _decode(data, path, encoding)
     # Joining files leaves byte order marks in the middle.
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")

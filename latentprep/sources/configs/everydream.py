@@ -11,9 +11,10 @@ import yaml
 
 from latentprep.errors import UsageError
 from latentprep.sources.configs import keys
-from latentprep.sources.folders import Folder, scan
+from latentprep.sources.folders import Folder
 from latentprep.sources.item import MAX_NESTING, Item, Tag, locate, make_item
-from latentprep.sources.text import read_text
+from latentprep.sources.text import BadCaptionFile, read_caption_file, read_text
+from latentprep.sources.tree import scan
 
 Layer = dict[str, Any]
 
@@ -81,18 +82,38 @@ def read_folder(root: Path, encoding: str | None) -> Iterator[Item]:
         inherited[folder.path] = _merge(above, *(_read_file(file, encoding) for file in files))
         local = _merge(inherited[folder.path], *_local_layers(folder, encoding))
         for name in folder.names:
-            if name.lower().endswith(_IMAGE_SUFFIXES):
-                sidecars = filter(None, (folder.sidecar(name, (s,)) for s in _SIDECAR_SUFFIXES))
-                layer = _merge(local, *(_read_file(file, encoding) for file in sidecars))
-                yield _finish(folder.item(name, ""), layer)
+            may_hide_images = name in folder.problems and not name.lower().endswith(
+                _SIDECAR_SUFFIXES
+            )
+            if may_hide_images or name.lower().endswith(_IMAGE_SUFFIXES):
+                yield _captioned(folder, name, local, encoding)
+
+
+def _captioned(folder: Folder, name: str, local: Layer, encoding: str | None) -> Item:
+    sidecars = filter(None, (folder.sidecar(name, (suffix,)) for suffix in _SIDECAR_SUFFIXES))
+    try:
+        layer = _merge(local, *(_read_file(file, encoding) for file in sidecars))
+    except BadCaptionFile as error:
+        return _finish(folder.item(name, ""), local).with_bad_caption_file(error)
+    return _finish(folder.item(name, ""), layer)
 
 
 def read_list(rows: list[Any], file: Path, encoding: str | None) -> Iterator[Item]:
     for number, row in enumerate(rows, 1):
-        layer = _read_table(row, file, f"{file}, entry {number}", encoding)
-        if "image" not in layer:
-            raise UsageError(f'{file}, entry {number}: has no "image". Add its path.')
-        yield _finish(make_item(keys.base_of(layer["image"], file), layer["image"], ""), layer)
+        where = f"{file}, entry {number}"
+        layer = _KEYS.read(row, where)
+        try:
+            layer = _with_caption(layer, file, where, encoding)
+        except BadCaptionFile as error:
+            yield _listed(_merge(layer), file, where).with_bad_caption_file(error)
+        else:
+            yield _listed(layer, file, where)
+
+
+def _listed(layer: Layer, file: Path, where: str) -> Item:
+    if "image" not in layer:
+        raise UsageError(f'{where}: has no "image". Add its path.')
+    return _finish(make_item(keys.base_of(layer["image"], file), layer["image"], ""), layer)
 
 
 def _local_layers(folder: Folder, encoding: str | None) -> Iterator[Layer]:
@@ -106,7 +127,7 @@ def _local_layers(folder: Folder, encoding: str | None) -> Iterator[Layer]:
 
 
 def _read_file(file: Path, encoding: str | None, depth: int = 0) -> Layer:
-    text = read_text(file, encoding)
+    text = read_caption_file(file, encoding)
     if file.suffix.lower() not in (".yml", ".yaml"):
         return _read_caption(text)
     try:
@@ -114,22 +135,29 @@ def _read_file(file: Path, encoding: str | None, depth: int = 0) -> Layer:
     except (yaml.YAMLError, RecursionError) as error:
         detail = " ".join(str(error).split())
         raise UsageError(f"{file}: is not valid YAML ({detail}). Correct it.") from error
-    return _read_table(document or {}, file, str(file), encoding, depth)
+    return _with_caption(_KEYS.read(document or {}, str(file)), file, str(file), encoding, depth)
 
 
-def _read_table(table: Any, file: Path, where: str, encoding: str | None, depth: int = 0) -> Layer:
+def _with_caption(
+    layer: Layer, file: Path, where: str, encoding: str | None, depth: int = 0
+) -> Layer:
+    """Replace the layer's `caption` by what it holds or names."""
     if depth > MAX_NESTING:
         raise UsageError(
             f"{where}: its captions nest over {MAX_NESTING} levels deep. Flatten them."
         )
-    layer = _KEYS.read(table, where)
     caption = layer.pop("caption", "")
     if isinstance(caption, dict):
-        return _merge(layer, _read_table(caption, file, where, encoding, depth + 1))
+        inner = _with_caption(_KEYS.read(caption, where), file, where, encoding, depth + 1)
+        return _merge(layer, inner)
     if caption.lower().endswith(_SIDECAR_SUFFIXES):
         path = locate(keys.base_of(caption, file), caption)
-        if os.path.lexists(path) or " " not in caption:  # a lost file's name is no caption
+        if os.path.lexists(path):
             return _merge(layer, _read_file(path, encoding, depth + 1))
+        if " " not in caption:  # a lost file's name is no caption
+            raise UsageError(
+                f"{where}: {path}: cannot be read, as it does not exist. Check the path."
+            )
     return _merge(layer, _read_caption(caption))
 
 

@@ -1,6 +1,7 @@
 """Tell from a config's content whose it is, and list its inputs."""
 
 import logging
+import os
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,12 +19,15 @@ logger = logging.getLogger(__name__)
 
 def list_configs(configs: Sequence[Path], encoding: str | None) -> Listing:
     """List each config's inputs, under the config's stem as their dataset's name."""
-    real_paths = [config.resolve() for config in configs]
-    stems = [config.resolve().name if config.is_dir() else config.stem for config in configs]
+    real_paths = [Path(os.path.realpath(config)) for config in configs]  # resolve raises on loops
+    stems = [
+        real.name if config.is_dir() else config.stem
+        for config, real in zip(configs, real_paths, strict=True)
+    ]
     items: list[Item] = []
     layouts = []
-    for config, stem in zip(configs, stems, strict=True):
-        if real_paths.count(config.resolve()) > 1:
+    for config, real, stem in zip(configs, real_paths, stems, strict=True):
+        if real_paths.count(real) > 1:
             raise UsageError(f"{config}: is given twice. Remove one --dataset_config.")
         name = stem if stems.count(stem) == 1 else config.with_suffix("").as_posix()
         listing = list_config(config, encoding)
