@@ -111,6 +111,7 @@ def test_a_tsv_written_without_quoting_keeps_its_quotes(tmp_path):
         ("video,caption\na.mp4,fine\nb.mp4,a cat, a dog\n", "line 3 has more cells"),
         ('video,caption\na.mp4,"never closed\nb.mp4,x\n', "quoting in line 2"),
         ('video,caption\na.mp4,"a cat\nb.mp4,a dog"\n', "quoting in line 2"),
+        ('caption,tags,video\n"a cat,x,a.mp4\na dog",y,b.mp4\n', "quoting in line 2"),
         (JSONL + '{"video": \n', "not valid JSON in line"),
         (JSONL + "[1]\n", "row 4.*not an object"),
         ('{"a.mp4": "x", "a.mp4": "y"}', "repeats a key"),

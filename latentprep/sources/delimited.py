@@ -98,7 +98,8 @@ def _records(
     )
     # A stray quote that a later one closes would swallow the rows between them without an error.
     name, mark = r"\.(mp4|mov|mkv|webm|avi|gif|jpe?g|png|webp)", re.escape(delimiter)
-    swallowed_row = re.compile(rf"\n[^\n]*{name}{mark}\S|{mark}\S*{name}\n", re.IGNORECASE)
+    last_cell = rf"{mark}[^\s{mark}]*"  # ends at the next mark, or each would rescan the line
+    swallowed_row = re.compile(rf"\n[^\n]*{name}{mark}\S|{last_cell}{name}\n", re.IGNORECASE)
     line = header_line + 1
     try:
         for cells in reader:

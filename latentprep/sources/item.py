@@ -80,10 +80,13 @@ def locate(root: Path, entry: str) -> Path:
     if _is_plain(entry) or os.path.lexists(root / entry):
         return root / entry
     portable = entry.strip('"').replace("\\", "/")  # Windows copies paths in quotes
-    path = root
-    for part in Path(portable).parts:  # macOS decomposes accents in names
+    path, parts = root, Path(portable).parts
+    for position, part in enumerate(parts):  # macOS decomposes accents in names
         spellings = (part, *(unicodedata.normalize(form, part) for form in ("NFC", "NFD")))
-        path /= next((name for name in spellings if os.path.lexists(path / name)), part)
+        found = next((name for name in spellings if os.path.lexists(path / name)), None)
+        if found is None:
+            return path.joinpath(*parts[position:])
+        path /= found
     return path
 
 

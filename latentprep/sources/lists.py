@@ -1,6 +1,8 @@
 """Two list files: a caption on each line of one, and a path on each line of the other."""
 
 import logging
+from collections.abc import Iterable
+from itertools import takewhile
 from pathlib import Path
 
 from latentprep.errors import UsageError
@@ -46,13 +48,18 @@ def _lines(path: Path, encoding: str | None) -> list[str]:
 def _readings(caption_lines: list[str], path_lines: list[str]) -> list[list[str]]:
     """Return the captions under each meaning that blank lines may have, likeliest first."""
     # Blank lines that open or close both files say nothing about captions.
-    while caption_lines[:1] == path_lines[:1] == [""]:
-        caption_lines, path_lines = caption_lines[1:], path_lines[1:]
-    while caption_lines[-1:] == path_lines[-1:] == [""]:
-        caption_lines, path_lines = caption_lines[:-1], path_lines[:-1]
+    start = _num_blank_rows(caption_lines, path_lines)
+    caption_lines, path_lines = caption_lines[start:], path_lines[start:]
+    if end := _num_blank_rows(reversed(caption_lines), reversed(path_lines)):
+        caption_lines, path_lines = caption_lines[:-end], path_lines[:-end]
     last = max((number for number, line in enumerate(caption_lines, 1) if line), default=0)
     readings = [[line for line in caption_lines if line], caption_lines[:last], caption_lines]
     if len(caption_lines) == len(path_lines):  # two columns of one sheet, with blank rows
         rows = zip(caption_lines, path_lines, strict=True)
         readings.append([caption for caption, entry in rows if caption or entry])
     return readings
+
+
+def _num_blank_rows(caption_lines: Iterable[str], path_lines: Iterable[str]) -> int:
+    rows = zip(caption_lines, path_lines, strict=False)
+    return sum(1 for _ in takewhile(lambda row: not any(row), rows))
