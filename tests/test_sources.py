@@ -225,7 +225,7 @@ def test_an_unclear_layout_is_refused(tmp_path, files, flags, message):
     ("files", "warning"),
     [
         ({"prompts.txt": "x\n\n", "videos.txt": "a\nb\n"}, "empty captions, the first for b"),
-        ({"prompts.txt": "x\n\ny\nz\n", "videos.txt": "a\nb\n\nc\n"}, "in different places"),
+        ({"prompts.txt": "\nx\ny\n", "videos.txt": "a\nb\n\n"}, "in different places"),
         ({"metadata.csv": "video,caption,fps\na.mp4,a cat\n"}, "fewer cells"),
         ({"sub/metadata.csv": CSV, "top.mp4": ""}, "top.mp4, are outside"),
     ],

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from latentprep.errors import UsageError
 from latentprep.sources.columns import Columns, Row
+from latentprep.sources.split_cells import Record, named_width, refuse_split_cells
 from latentprep.sources.text import lines_of
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ def parse_delimited(text: str, table: Path, columns: Columns) -> dict[str, Row]:
     wanted = columns.caption.candidates(header) + columns.media.candidates(header)
     if len(set(wanted)) < len(wanted):
         raise UsageError(f"{table}: two columns have the same name in line {start}. Rename one.")
+    has_quoting = True
     try:
         records = list(_records(text, table, start, delimiter, csv.QUOTE_MINIMAL))
     except UsageError:
@@ -31,10 +33,10 @@ def parse_delimited(text: str, table: Path, columns: Columns) -> dict[str, Row]:
             raise
         # Spreadsheets quote TSV cells, but scripts write quotation marks as they are.
         logger.warning("%s: its quotation marks are read as part of the text.", table)
+        has_quoting = False
         records = list(_records(text, table, start, delimiter, csv.QUOTE_NONE))
-    if short := [
-        line for line, cells in records if any(cells) and len(cells) < _named_width(header)
-    ]:
+    width = named_width(header)
+    if short := [line for line, cells in records if any(cells) and len(cells) < width]:
         logger.warning(
             "%s: %d rows have fewer cells than the header, such as line %d. Check their captions.",
             *(table, len(short), short[0]),
@@ -43,20 +45,19 @@ def parse_delimited(text: str, table: Path, columns: Columns) -> dict[str, Row]:
     rows: dict[str, Row] = {}
     for line, cells in records:
         # A cell under no name is the tail of a caption that was split, unless a name follows.
-        if any(cells[_named_width(header) :]):
+        if any(cells[width:]):
             raise UsageError(
-                f"{table}: line {line} has more cells than the header's {_named_width(header)}. "
+                f"{table}: line {line} has more cells than the header's {width}. "
                 f"Put double quotes around a caption that holds {delimiter!r}."
             )
         if any(cells) and cells != header:  # joined files repeat their header
             rows[f"line {line}"] = dict.fromkeys(header, "") | dict(
                 zip(header, cells, strict=False)
             )
+    # The check tells cells by their quotes, so it must not see marks that are mere text.
+    written = text if has_quoting else text.replace('"', "'")
+    refuse_split_cells(written, table, delimiter, header, records, columns)
     return rows
-
-
-def _named_width(header: list[str]) -> int:
-    return max(position for position, name in enumerate(header, 1) if name)
 
 
 def _find_header(text: str, table: Path, columns: Columns) -> tuple[int, str, list[str]]:
@@ -85,7 +86,7 @@ def _find_header(text: str, table: Path, columns: Columns) -> tuple[int, str, li
 
 def _records(
     text: str, table: Path, header_line: int, delimiter: str, quoting: int
-) -> Iterator[tuple[int, list[str]]]:
+) -> Iterator[Record]:
     """Yield the line number and cells of each record below the header."""
     body = islice(lines_of(text), header_line, None)
     padding = re.compile(r'(?<=[^"]") +$')  # after a closing quote, it trips the strict parser

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from latentprep.errors import UsageError
@@ -23,20 +23,56 @@ def read_lists(root: Path, caption_file: Path, path_file: Path, encoding: str | 
                 "%s: %d blank lines are read as empty captions, the first for %s.",
                 *(caption_file, captions.count(""), entries[captions.index("")]),
             )
-        elif len(caption_lines) == len(path_lines) and any(
-            bool(caption) != bool(entry)
-            for caption, entry in zip(caption_lines, path_lines, strict=True)
-        ):
-            logger.warning(
-                "%s and %s have blank lines in different places. They are skipped, so captions "
-                "pair with paths on other lines. Check that this is right.",
-                *(caption_file, path_file),
-            )
+        else:
+            _check_skipped_lines(caption_file, caption_lines, path_file, path_lines)
         return [make_item(root, *pair) for pair in zip(entries, captions, strict=True)]
     raise UsageError(
         f"{caption_file} has {sum(map(bool, caption_lines))} captions, but {path_file} has "
         f"{len(entries)} paths. They pair line by line, so add or remove lines until they agree."
     )
+
+
+def _check_skipped_lines(
+    caption_file: Path, caption_lines: list[str], path_file: Path, path_lines: list[str]
+) -> None:
+    """The counts agree without the blank lines. Stop if that may be a coincidence."""
+    if all(caption_lines) and all(path_lines):
+        return
+    caption_gaps, path_gaps = _gaps(caption_lines), _gaps(path_lines)
+    num_captions = sum(map(bool, caption_lines))
+    could_wrap = len(caption_gaps) < num_captions - 1  # some caption lines are adjacent
+    if could_wrap and (unmatched := caption_gaps.keys() - path_gaps.keys()):
+        raise UsageError(
+            f"{caption_file}: line {caption_gaps[min(unmatched)]} is blank, and {path_file.name} "
+            "has no blank line there. If it is an empty caption, another caption is wrapped over "
+            "two lines, and those between would go to the wrong files. Put each caption on one "
+            "line, or remove the blank lines that stand for no caption."
+        )
+    if len(caption_lines) != len(path_lines):
+        return
+    is_double_spaced = len(path_gaps) == num_captions - 1
+    if not is_double_spaced and (unmatched := path_gaps.keys() - caption_gaps.keys()):
+        raise UsageError(
+            f"{path_file}: line {path_gaps[min(unmatched)]} is blank, and {caption_file.name} has "
+            "its blank lines elsewhere, so the lists pair one way with them and another without. "
+            "Remove the blank lines from both, and check that each caption is on its path's line."
+        )
+    if list(map(bool, caption_lines)) != list(map(bool, path_lines)):
+        logger.warning(
+            "%s and %s have blank lines in different places. They are skipped, so captions "
+            "pair with paths on other lines. Check that this is right.",
+            *(caption_file, path_file),
+        )
+
+
+def _gaps(lines: list[str]) -> dict[int, int]:
+    """Map how many entries precede each inner run of blank lines to its first line's number."""
+    filled = (number for number, line in enumerate(lines, 1) if line)
+    return {
+        count: above + 1
+        for count, (above, below) in enumerate(pairwise(filled), 1)
+        if below > above + 1
+    }
 
 
 def _lines(path: Path, encoding: str | None) -> list[str]:
