@@ -53,6 +53,25 @@ def test_a_clip_keeps_its_caption_from_a_reader_of_pictures(tmp_path):
     assert read_with("musubi", tmp_path / "d")["x.mp4.png"].problem.reason == "no_caption"
 
 
+@pytest.mark.parametrize("reader", READERS)
+def test_masks_are_no_samples(tmp_path, caplog, reader):
+    samples = ["a.png", "b-masklabel-sign.png"]
+    masks = ["a-condlabel.png", "a-masklabel.png", "gone-masklabel.JPG"]
+    captions = ["a.txt", "a-masklabel.txt", "b-masklabel-sign.txt"]
+    put(tmp_path / "d", dict.fromkeys(samples + masks + captions, "x"))
+
+    assert list(read_with(reader, tmp_path / "d")) == samples
+    (warning,) = caplog.messages
+    assert warning.startswith("3 files, such as ")
+    assert "a-condlabel.png" in warning
+
+
+def test_a_table_may_name_a_mask(tmp_path):
+    put(tmp_path, {"metadata.csv": "image,text\na-masklabel.png,a mask"})
+
+    assert read_with("folders", tmp_path)["a-masklabel.png"].caption == "a mask"
+
+
 def from_json(tmp_path, pictures, captions):
     files = dict.fromkeys(pictures, "") | {"captions.json": json.dumps(captions)}
     skip_if_names_merged(put(tmp_path / "d", files), files)

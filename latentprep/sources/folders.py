@@ -11,6 +11,7 @@ from pathlib import Path
 from latentprep.errors import Reason, Rejected, UsageError
 from latentprep.sources.files import why_unreadable
 from latentprep.sources.item import Item
+from latentprep.sources.masks import without_masks
 from latentprep.sources.names import Names, fold
 from latentprep.sources.text import BadCaptionFile, read_caption_file
 
@@ -99,16 +100,16 @@ def _visible_entries(path: Path) -> list[os.DirEntry[str]]:
 
 
 def read_folders(folders: Sequence[Folder], encoding: str | None) -> list[Item]:
-    items, uncaptioned = [], []
+    items, bare = [], set()
     for folder in folders:
         for name in filter(folder.may_be_media, folder.names):
             if caption_file := folder.sidecar(name, _CAPTION_SUFFIXES):
                 items.append(folder.captioned_item(name, caption_file, encoding))
             else:
                 items.append(folder.item(name, ""))
-                if not items[-1].problem:
-                    uncaptioned.append(items[-1].source)
-    if uncaptioned:
+                bare.add(items[-1].source)
+    items = without_masks(items)
+    if uncaptioned := [item.source for item in items if item.source in bare and not item.problem]:
         logger.warning(
             "%d of %d files have no caption file and get an empty caption, such as %s. "
             "Put a .txt file of the same name beside each, or name a table with --dataset_file.",

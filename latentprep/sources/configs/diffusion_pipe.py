@@ -11,6 +11,7 @@ from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import Choices, Item
 from latentprep.sources.json_rows import json_document
+from latentprep.sources.masks import without_masks
 from latentprep.sources.names import distance
 from latentprep.sources.text import read_text
 
@@ -64,7 +65,7 @@ def read(
             raise UsageError(f"{where}: has no path. Add one.")
         folder = Folder.open(keys.find(values["path"], config, where), listed_as=values["path"])
         choices, for_trainer = _choices(values), _training(values)
-        for item in _items(folder, values.get("skip_empty_caption", True), encoding):
+        for item in without_masks(_items(folder, values.get("skip_empty_caption", True), encoding)):
             yield replace(item, config=choices, training=for_trainer)
 
 

@@ -13,6 +13,7 @@ from latentprep.errors import UsageError
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import MAX_NESTING, Item, Tag, locate, make_item
+from latentprep.sources.masks import without_masks
 from latentprep.sources.text import BadCaptionFile, read_caption_file, read_text
 from latentprep.sources.tree import scan
 
@@ -73,6 +74,10 @@ _KEYS = keys.Keys(
 
 
 def read_folder(root: Path, encoding: str | None) -> Iterator[Item]:
+    return iter(without_masks(_scanned(root, encoding)))
+
+
+def _scanned(root: Path, encoding: str | None) -> Iterator[Item]:
     inherited: dict[Path, Layer] = {}
     for folder in scan(root):
         files = (

@@ -13,6 +13,7 @@ from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import Choices, Item, locate, make_item
 from latentprep.sources.json_rows import parse_json
+from latentprep.sources.masks import without_masks
 from latentprep.sources.text import read_text
 
 _SUFFIXES = {
@@ -80,10 +81,12 @@ def read(document: dict[str, Any], config: Path, encoding: str | None) -> Iterat
         medium, _, form = inputs[0].partition("_")
         path = keys.find(values[inputs[0]], config, where)
         if form == "jsonl_file":
-            items = _from_jsonl(path, f"{medium}_path", encoding)
+            items = list(_from_jsonl(path, f"{medium}_path", encoding))
         elif "caption_extension" in values:
             folder = Folder.open(path, listed_as=values[inputs[0]])
-            items = _from_folder(folder, _SUFFIXES[medium], values["caption_extension"], encoding)
+            items = without_masks(
+                _from_folder(folder, _SUFFIXES[medium], values["caption_extension"], encoding)
+            )
         else:
             raise UsageError(
                 f'{where}: a folder needs its captions. Add caption_extension = ".txt".'
