@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from latentprep.errors import UsageError
 from latentprep.geometry import COGVIDEOX
 from latentprep.media.info import MediaInfo
+from latentprep.models.registry import FAMILIES
 from latentprep.plan.clip import plan_clips
 from latentprep.plan.settings import resolve
-from latentprep.sources.configs.recognise import list_config
+from latentprep.sources.configs.recognise import list_config, list_configs
 from tests import stock
 from tests.cards import card, cards, noise, write_video
 from tests.jobs import relative_error
@@ -360,6 +362,64 @@ def test_a_wrong_config_is_refused(here, prepare, config, message):
 
     assert run.status == 2
     assert message in run.log
+
+
+def for_models(*model_types):
+    """List a training TOML for each type, with no [model] for None."""
+    put(Path(), {"d/a.png": "", "d/a.txt": "x", "set.toml": PIPE.format("")})
+    configs = [Path(f"{number}.toml") for number in range(len(model_types))]
+    for config, model_type in zip(configs, model_types, strict=True):
+        model = f"[model]\ntype = {model_type!r}\ndtype = 'bfloat16'" if model_type else ""
+        config.write_text(f"dataset = 'set.toml'\n{model}")
+    return list_configs(configs, None)
+
+
+@pytest.mark.parametrize(
+    ("model_types", "family", "unknown"),
+    [
+        (["wan"], "wan", None),
+        (["hunyuan-video"], "hunyuanvideo", None),
+        (["ltx-video"], "ltx-video", None),
+        (["qwen_image"], "qwen-image", None),
+        (["sdxl", "sdxl"], "sdxl", None),
+        ([None, "flux", None], "flux", None),
+        (["flux2", None], None, "flux2"),
+        (["hunyuan_video_15"], None, "hunyuan_video_15"),
+        ([None], None, None),
+    ],
+)
+def test_a_training_config_names_its_family(model_types, family, unknown):
+    listing = for_models(*model_types)
+
+    assert (listing.family, listing.unknown_model_type) == (family, unknown)
+    assert listing.family in (None, *FAMILIES)
+
+
+@pytest.mark.parametrize(
+    ("model_types", "message"),
+    [
+        (["wan", None, "flux"], "0.toml is for wan, but 2.toml is for flux"),
+        (["wan", "cosmos"], "0.toml is for wan, but 1.toml is for cosmos"),
+        (["sd3", "cosmos"], "0.toml is for sd3, but 1.toml is for cosmos"),
+        ([["wan"]], "0.toml: model must be a table whose type is text"),
+    ],
+)
+def test_an_unclear_model_is_refused(model_types, message):
+    with pytest.raises(UsageError, match=message):
+        for_models(*model_types)
+
+
+def test_a_listing_names_the_folders_that_were_scanned(here):
+    files = {
+        "sets/pipe.toml": PIPE.format("") + '[[directory]]\npath = "near/"',
+        "musubi.toml": MUSUBI.format('[[datasets]]\nimage_jsonl_file = "list.jsonl"'),
+        "list.jsonl": '{"image_path": "listed/a.png", "caption": "x"}',
+    }
+    put(here, files | dict.fromkeys(["d/a.mp4", "sets/near/a.png", "dream/sub/a.png"], ""))
+
+    listing = list_configs([Path("sets/pipe.toml"), Path("musubi.toml"), Path("dream")], None)
+
+    assert listing.folders == (("d/", Path("d")), ("near/", Path("sets/near")), ("", Path("dream")))
 
 
 def test_an_unknown_key_gets_the_nearest_known_one(caplog):

@@ -281,6 +281,22 @@ def test_hugging_face_metadata_is_relative_to_its_own_folder(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("files", "is_scanned"),
+    [
+        ({"sub/a.mp4": ""}, True),
+        ({"sub/metadata.csv": CSV}, True),
+        ({"metadata.csv": CSV}, True),  # all that a lost mount leaves of a tree of tables
+        ({"prompts.txt": "x", "videos.txt": "a.mp4"}, False),
+    ],
+)
+def test_a_listing_says_whether_its_root_was_scanned(tmp_path, files, is_scanned):
+    listing = list_items(put(tmp_path, files), None, Columns.of(None, None, "caption"))
+
+    assert listing.is_scanned == is_scanned
+    assert listing.folders == ((("", tmp_path),) if is_scanned else ())
+
+
 def test_caption_files(tmp_path, caplog):
     media = ["B.MP4", "bare.png", "sub/x.mp4", "video.mp4", "x.mov", "x.mp4", "é.v2.jpg"]
     litter = ["._x.mp4", ".cache/y.mp4", "__MACOSX/z.mp4", "out/videos/old.mp4", "notes.pdf"]

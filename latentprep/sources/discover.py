@@ -85,7 +85,7 @@ def _is_entry(path: Path) -> bool:
 
 
 def _as_tree(root: Path, columns: Columns, encoding: str | None) -> Listing:
-    tree = scan(root)
+    tree, folders = scan(root), (("", root),)
     if tables := _metadata_files(tree):
         items = []
         for table in tables:
@@ -94,7 +94,7 @@ def _as_tree(root: Path, columns: Columns, encoding: str | None) -> Listing:
             items += [replace(item, source=prefix + item.source) for item in listed]
         _warn_of_uncovered_media(tree, tables)
         others = f" and {len(tables) - 1} more metadata files" if tables[1:] else ""
-        return Listing(layout=f"{tables[0]}{others}", items=items)
+        return Listing(layout=f"{tables[0]}{others}", items=items, is_scanned=True, folders=folders)
     for column in (columns.caption, columns.media):
         if column.asked:
             raise UsageError(
@@ -102,9 +102,8 @@ def _as_tree(root: Path, columns: Columns, encoding: str | None) -> Listing:
                 "--data_root, or a column of the table that --dataset_file gives."
             )
     items = read_folders(tree, encoding)
-    return Listing(
-        layout=f"{root}, with caption files beside the media", items=items, is_scanned=True
-    )
+    layout = f"{root}, with caption files beside the media"
+    return Listing(layout=layout, items=items, is_scanned=True, folders=folders)
 
 
 def _warn_of_uncovered_media(tree: list[Folder], tables: list[Path]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from latentprep.errors import Reason, Rejected, UsageError
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
-from latentprep.sources.item import Choices, Item
+from latentprep.sources.item import Choices, Item, Listing
 from latentprep.sources.json_rows import json_document
 from latentprep.sources.masks import without_masks
 from latentprep.sources.names import distance
@@ -41,6 +41,15 @@ _TOP = keys.Keys(
     _UNSUPPORTED,
 )
 _DIRECTORY = keys.Keys(_SHARED | {"path": keys.text}, _IGNORED, _UNSUPPORTED)
+# Our family for each `[model] type` that has one.
+_FAMILIES = {
+    "flux": "flux",
+    "hunyuan-video": "hunyuanvideo",
+    "ltx-video": "ltx-video",
+    "qwen_image": "qwen-image",
+    "sdxl": "sdxl",
+    "wan": "wan",
+}
 # The training TOML's keys that bear on the dataset.
 TRAINING_KEYS = keys.Keys(
     {
@@ -53,9 +62,10 @@ TRAINING_KEYS = keys.Keys(
 
 def read(
     document: dict[str, Any], config: Path, encoding: str | None, training: dict[str, Any]
-) -> Iterator[Item]:
+) -> Listing:
     """`training` holds what `TRAINING_KEYS` read, if the training TOML was given."""
     top = training | _TOP.read(document, str(config))
+    items, folders = [], []
     for number, table in enumerate(top.get("directory", ()), 1):
         where = f"{config}, directory {number}"
         values = top | _DIRECTORY.read(table, where)
@@ -64,9 +74,22 @@ def read(
         if "path" not in values:
             raise UsageError(f"{where}: has no path. Add one.")
         folder = Folder.open(keys.find(values["path"], config, where), listed_as=values["path"])
+        folders.append((folder.prefix, folder.path))
         choices, for_trainer = _choices(values), _training(values)
         for item in without_masks(_items(folder, values.get("skip_empty_caption", True), encoding)):
-            yield replace(item, config=choices, training=for_trainer)
+            items.append(replace(item, config=choices, training=for_trainer))
+    return Listing(layout="diffusion-pipe", items=items, folders=tuple(folders))
+
+
+def with_model(listing: Listing, training: dict[str, Any], config: Path) -> Listing:
+    """Add the model that the training TOML names."""
+    model = training.get("model", {})
+    if not isinstance(model, dict) or not isinstance(model.get("type", ""), str):
+        raise UsageError(f"{config}: model must be a table whose type is text, such as 'wan'.")
+    model_type = model.get("type") or None
+    if model_type in _FAMILIES:
+        return replace(listing, family=_FAMILIES[model_type])
+    return replace(listing, unknown_model_type=model_type)
 
 
 def _choices(values: dict[str, Any]) -> Choices:

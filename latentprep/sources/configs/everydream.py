@@ -12,13 +12,14 @@ import yaml
 from latentprep.errors import UsageError
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
-from latentprep.sources.item import MAX_NESTING, Item, Tag, locate, make_item
+from latentprep.sources.item import MAX_NESTING, Item, Listing, Tag, locate, make_item
 from latentprep.sources.masks import without_masks
 from latentprep.sources.text import BadCaptionFile, read_caption_file, read_text
 from latentprep.sources.tree import scan
 
 Layer = dict[str, Any]
 
+_TRAINER = "EveryDream2"
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".jfif")
 _SIDECAR_SUFFIXES = (".txt", ".caption", ".yml", ".yaml")  # later ones win
 _LOCAL_FILES = (
@@ -73,8 +74,14 @@ _KEYS = keys.Keys(
 )
 
 
-def read_folder(root: Path, encoding: str | None) -> Iterator[Item]:
-    return iter(without_masks(_scanned(root, encoding)))
+def read_folder(root: Path, encoding: str | None) -> Listing:
+    items = without_masks(_scanned(root, encoding))
+    return Listing(layout=_TRAINER, items=items, folders=(("", root),))
+
+
+def read_list(rows: list[Any], file: Path, encoding: str | None) -> Listing:
+    items = [_entry(row, file, f"{file}, entry {n}", encoding) for n, row in enumerate(rows, 1)]
+    return Listing(layout=_TRAINER, items=items)
 
 
 def _scanned(root: Path, encoding: str | None) -> Iterator[Item]:
@@ -103,16 +110,13 @@ def _captioned(folder: Folder, name: str, local: Layer, encoding: str | None) ->
     return _finish(folder.item(name, ""), layer)
 
 
-def read_list(rows: list[Any], file: Path, encoding: str | None) -> Iterator[Item]:
-    for number, row in enumerate(rows, 1):
-        where = f"{file}, entry {number}"
-        layer = _KEYS.read(row, where)
-        try:
-            layer = _with_caption(layer, file, where, encoding)
-        except BadCaptionFile as error:
-            yield _listed(_merge(layer), file, where).with_bad_caption_file(error)
-        else:
-            yield _listed(layer, file, where)
+def _entry(row: Any, file: Path, where: str, encoding: str | None) -> Item:
+    layer = _KEYS.read(row, where)
+    try:
+        layer = _with_caption(layer, file, where, encoding)
+    except BadCaptionFile as error:
+        return _listed(_merge(layer), file, where).with_bad_caption_file(error)
+    return _listed(layer, file, where)
 
 
 def _listed(layer: Layer, file: Path, where: str) -> Item:

@@ -11,7 +11,7 @@ from latentprep.errors import UsageError
 from latentprep.sources.columns import Columns
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
-from latentprep.sources.item import Choices, Item, locate, make_item
+from latentprep.sources.item import Choices, Item, Listing, locate, make_item
 from latentprep.sources.json_rows import parse_json
 from latentprep.sources.masks import without_masks
 from latentprep.sources.text import read_text
@@ -69,9 +69,10 @@ _DATASET = keys.Keys(
 _UNSUPPORTED_COLUMN = re.compile(r"control_path(_\d+)?|image_path_\d+")
 
 
-def read(document: dict[str, Any], config: Path, encoding: str | None) -> Iterator[Item]:
+def read(document: dict[str, Any], config: Path, encoding: str | None) -> Listing:
     top = _TOP.read(document, str(config))
     general = _GENERAL.read(top.get("general", {}), f"{config}, general")
+    listed, folders = list[Item](), []
     for number, table in enumerate(top.get("datasets", ()), 1):
         where = f"{config}, dataset {number}"
         values = general | _DATASET.read(table, where)
@@ -84,6 +85,7 @@ def read(document: dict[str, Any], config: Path, encoding: str | None) -> Iterat
             items = list(_from_jsonl(path, f"{medium}_path", encoding))
         elif "caption_extension" in values:
             folder = Folder.open(path, listed_as=values[inputs[0]])
+            folders.append((folder.prefix, folder.path))
             items = without_masks(
                 _from_folder(folder, _SUFFIXES[medium], values["caption_extension"], encoding)
             )
@@ -100,7 +102,8 @@ def read(document: dict[str, Any], config: Path, encoding: str | None) -> Iterat
         ):  # it need not exist yet, so it goes where the media's path does
             cache = locate(keys.base_of(values[inputs[0]], config), values["cache_directory"])
         for item in items:
-            yield replace(item, config=choices, training=training, cache_directory=cache)
+            listed.append(replace(item, config=choices, training=training, cache_directory=cache))
+    return Listing(layout="musubi-tuner", items=listed, folders=tuple(folders))
 
 
 def _choices(values: dict[str, Any]) -> Choices:

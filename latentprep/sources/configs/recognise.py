@@ -3,7 +3,7 @@
 import logging
 import os
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,34 +25,60 @@ def list_configs(configs: Sequence[Path], encoding: str | None) -> Listing:
         for config, real in zip(configs, real_paths, strict=True)
     ]
     items: list[Item] = []
-    layouts = []
+    listings = {}
     for config, real, stem in zip(configs, real_paths, stems, strict=True):
         if real_paths.count(real) > 1:
             raise UsageError(f"{config}: is given twice. Remove one --dataset_config.")
         name = stem if stems.count(stem) == 1 else config.with_suffix("").as_posix()
         listing = list_config(config, encoding)
         items += [replace(item, dataset=name) for item in listing.items]
-        layouts.append(listing.layout)
-    return Listing(layout=" and ".join(layouts), items=items, is_scanned=True)
+        listings[config] = replace(listing, items=[])
+    family, unknown_model_type = _agreed_model(listings)
+    return Listing(
+        layout=" and ".join(listing.layout for listing in listings.values()),
+        items=items,
+        is_scanned=True,
+        folders=tuple(dict.fromkeys(f for listing in listings.values() for f in listing.folders)),
+        family=family,
+        unknown_model_type=unknown_model_type,
+    )
 
 
 def list_config(config: Path, encoding: str | None) -> Listing:
-    trainer, found = _recognise(config, encoding)
-    if not (items := list(found)):
+    listing = _recognise(config, encoding)
+    if not listing.items:
         raise UsageError(f"{config}: names no clip or picture. Check its paths.")
-    return Listing(layout=f"{config} ({trainer})", items=items, is_scanned=True)
+    folders = tuple(dict.fromkeys(listing.folders))
+    return replace(listing, layout=f"{config} ({listing.layout})", is_scanned=True, folders=folders)
 
 
-def _recognise(config: Path, encoding: str | None) -> tuple[str, Iterator[Item]]:
+def _agreed_model(listings: dict[Path, Listing]) -> tuple[str | None, str | None]:
+    """Return the family and the unknown type. A config that names no model agrees with any."""
+    configs = {
+        (listing.family, listing.unknown_model_type): config
+        for config, listing in listings.items()
+        if listing.family or listing.unknown_model_type
+    }
+    if len(configs) > 1:
+        named = (f"{config} is for {ours or theirs}" for (ours, theirs), config in configs.items())
+        raise UsageError(
+            f"{', but '.join(named)}. One output folder serves one model, so run each config "
+            "with its own --output_dir, or give the dataset TOMLs that they name."
+        )
+    return next(iter(configs), (None, None))
+
+
+def _recognise(config: Path, encoding: str | None) -> Listing:
+    """The result's layout is the trainer's name."""
     if config.is_dir():
-        return "EveryDream2", everydream.read_folder(config, encoding)
+        return everydream.read_folder(config, encoding)
     document = _parse(config, encoding)
     if isinstance(document, list):
-        return "EveryDream2", everydream.read_list(document, config, encoding)
+        return everydream.read_list(document, config, encoding)
     if "datasets" in document:
-        return "musubi-tuner", musubi.read(document, config, encoding)
+        return musubi.read(document, config, encoding)
     if "directory" in document:
-        return "diffusion-pipe", diffusion_pipe.read(document, config, encoding, {})
+        return diffusion_pipe.read(document, config, encoding, {})
     if isinstance(document.get("dataset"), str):  # its training TOML, which names the other
         relevant = {k: v for k, v in document.items() if k in diffusion_pipe.TRAINING_KEYS.readers}
         training = diffusion_pipe.TRAINING_KEYS.read(relevant, str(config))
@@ -61,9 +87,8 @@ def _recognise(config: Path, encoding: str | None) -> tuple[str, Iterator[Item]]
                 "%s: its eval_datasets are not read. Give each its own --dataset_config.", config
             )
         named = keys.find(document["dataset"], config, str(config))
-        return "diffusion-pipe", diffusion_pipe.read(
-            _parse(named, encoding), named, encoding, training
-        )
+        listing = diffusion_pipe.read(_parse(named, encoding), named, encoding, training)
+        return diffusion_pipe.with_model(listing, document, config)
     raise UsageError(
         f"{config}: is not a dataset config of diffusion-pipe ([[directory]] tables), "
         "musubi-tuner ([[datasets]] tables) or EveryDream2 (a JSON list). "
