@@ -7,9 +7,10 @@ from pathlib import Path
 
 from latentprep.errors import UsageError
 from latentprep.sources.columns import Columns
-from latentprep.sources.folders import Folder, is_media, read_folders
+from latentprep.sources.folders import Folder, read_folders
 from latentprep.sources.item import Listing
 from latentprep.sources.lists import read_lists
+from latentprep.sources.names import stem_of
 from latentprep.sources.tables import read_table
 from latentprep.sources.tree import scan
 
@@ -26,7 +27,8 @@ def list_items(
     if not root.is_dir():
         raise UsageError(f"{root}: is not a folder. Point --data_root at the one with your clips.")
     if dataset_file is None:
-        listing = _as_lists(root, columns, encoding) or _as_tree(root, columns, encoding)
+        top = Folder.open(root, listed_as="")
+        listing = _as_lists(top, columns, encoding) or _as_tree(top, columns, encoding)
     else:
         if not dataset_file.exists() and (root / dataset_file).exists():
             dataset_file = root / dataset_file
@@ -39,9 +41,10 @@ def list_items(
     return listing
 
 
-def _as_lists(root: Path, columns: Columns, encoding: str | None) -> Listing | None:
+def _as_lists(top: Folder, columns: Columns, encoding: str | None) -> Listing | None:
     """Read two list files: those that the column flags name, or else those of the usual names."""
-    files = {path.name.lower(): path for path in sorted(root.iterdir())}
+    root = top.path
+    files = {name.lower(): name for name in top.names}
     both = (columns.caption, columns.media)
     named = [root / (column.asked or column.default) for column in both]
     # A flag's default, such as `video`, may also be a link to a folder that has gone.
@@ -52,9 +55,7 @@ def _as_lists(root: Path, columns: Columns, encoding: str | None) -> Listing | N
     if not any(are_there) and files.keys() & _METADATA_NAMES:
         return None
     usual = [
-        next(
-            (files[name] for name in names if name in files and _is_list(files[name], files)), None
-        )
+        next((root / files[name] for name in names if name in files and _is_list(name, top)), None)
         for names in (_CAPTION_LIST_NAMES, _PATH_LIST_NAMES)
     ]
     caption_file, path_file = (
@@ -73,10 +74,10 @@ def _as_lists(root: Path, columns: Columns, encoding: str | None) -> Listing | N
     return None
 
 
-def _is_list(path: Path, files: dict[str, Path]) -> bool:
+def _is_list(name: str, folder: Folder) -> bool:
     """Beside video.mp4, video.txt is a caption."""
-    twins = (other for other in files.values() if other.stem.lower() == path.stem.lower())
-    return _is_entry(path) and not any(is_media(twin) for twin in twins)
+    twins = (other for other in folder.names if stem_of(other.lower()) == stem_of(name))
+    return not any(map(folder.may_be_media, twins))
 
 
 def _is_entry(path: Path) -> bool:
@@ -84,8 +85,9 @@ def _is_entry(path: Path) -> bool:
     return os.path.lexists(path) and not path.is_dir()
 
 
-def _as_tree(root: Path, columns: Columns, encoding: str | None) -> Listing:
-    tree, folders = scan(root), (("", root),)
+def _as_tree(top: Folder, columns: Columns, encoding: str | None) -> Listing:
+    root, tree = top.path, scan(top)
+    folders = (("", root),)
     if tables := _metadata_files(tree):
         items = []
         for table in tables:

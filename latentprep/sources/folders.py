@@ -59,9 +59,13 @@ class Folder:
         )
 
     def may_be_media(self, name: str) -> bool:
-        if name in self.problems:  # it may stand for a whole folder, so it is reported
-            return not name.lower().endswith(_NEVER_MEDIA_SUFFIXES)
-        return is_media(self.path / name)
+        """Whether a file is worth probing. A broken clip counts, so that it is reported."""
+        if _MEDIA_NAME.fullmatch(name):
+            return True
+        if name.lower().endswith(_NEVER_MEDIA_SUFFIXES):
+            return False
+        # A link that cannot be followed may stand for a whole folder, so it is reported too.
+        return name in self.problems or _starts_like_media(self.path / name)
 
     @cached_property
     def index(self) -> Names:
@@ -118,11 +122,8 @@ def read_folders(folders: Sequence[Folder], encoding: str | None) -> list[Item]:
     return items
 
 
-def is_media(path: Path) -> bool:
-    """Whether a file is worth probing. A broken clip counts, so that it is reported."""
-    if _MEDIA_NAME.fullmatch(path.name):
-        return True
-    if path.name.lower().endswith(_NEVER_MEDIA_SUFFIXES) or not path.is_file():
+def _starts_like_media(path: Path) -> bool:
+    if not path.is_file():
         return False
     try:
         with path.open("rb") as file:

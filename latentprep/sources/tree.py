@@ -19,14 +19,14 @@ RealPath = str  # with no link in it
 Entry = tuple[RealPath, str]  # a folder, and the name of a subfolder or of a link to one
 
 
-def scan(root: Path) -> list[Folder]:
+def scan(top: Folder) -> list[Folder]:
     """List the tree, parents first, without archive litter and our own output.
 
     A folder is listed once: in its own place, or else through the fewest links. The exception is
     an outside folder to which the tree itself has several links, as that is a way to repeat it.
     """
-    tree = _Tree(root)
-    folders = list(tree.walk(tree.root, root, prefix=""))
+    tree = _Tree(top)
+    folders = list(tree.walk(tree.root, top.path, top.prefix))
     for pairs, message in (
         (
             tree.skipped,
@@ -45,15 +45,15 @@ def scan(root: Path) -> list[Folder]:
 
 
 class _Tree:
-    def __init__(self, root: Path) -> None:
-        self.root = os.path.realpath(root)
+    def __init__(self, top: Folder) -> None:
+        self.root = os.path.realpath(top.path)
         self.skipped: list[tuple[Path, Path]] = []  # a link, and where its folder is listed
         self.repeated: list[tuple[Path, Path]] = []
         self._folders: dict[RealPath, Folder] = {}
         self._targets: dict[Entry, RealPath] = {}
         self._followed: set[Entry] = set()
 
-        links = self._add(self.root, Folder.open(root, listed_as=""), depth=0)
+        links = self._add(self.root, top, depth=0)
         self._own = set(self._folders)
         while links:
             # Outer folders first, so that an inner one is found in its own place.
@@ -81,9 +81,9 @@ class _Tree:
         links = []
         for name in folder.subfolders:
             if name not in _LITTER_FOLDERS:
-                entry, place = (real, name), Path(real, name)
-                self._targets[entry] = os.path.realpath(place)
-                is_link = Path(self._targets[entry]) != place  # a junction on Windows is one too
+                entry, place = (real, name), os.path.join(real, name)  # noqa: PTH118 - for speed
+                self._targets[entry] = target = os.path.realpath(place)
+                is_link = target != place  # a junction on Windows is one too
                 links += [(entry, depth + 1)] if is_link else self._enter(entry, depth + 1)
         return links
 

@@ -86,7 +86,7 @@ def read_list(rows: list[Any], file: Path, encoding: str | None) -> Listing:
 
 def _scanned(root: Path, encoding: str | None) -> Iterator[Item]:
     inherited: dict[Path, Layer] = {}
-    for folder in scan(root):
+    for folder in scan(Folder.open(root, listed_as="")):
         files = (
             folder.path / name for name in ("global.yaml", "global.yml") if name in folder.names
         )
