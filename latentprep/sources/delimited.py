@@ -54,9 +54,7 @@ def parse_delimited(text: str, table: Path, columns: Columns) -> dict[str, Row]:
             rows[f"line {line}"] = dict.fromkeys(header, "") | dict(
                 zip(header, cells, strict=False)
             )
-    # The check tells cells by their quotes, so it must not see marks that are mere text.
-    written = text if has_quoting else text.replace('"', "'")
-    refuse_split_cells(written, table, delimiter, header, records, columns)
+    refuse_split_cells(text, table, delimiter, header, records, columns, has_quoting)
     return rows
 
 

@@ -17,6 +17,7 @@ def refuse_split_cells(
     header: list[str],
     records: Sequence[Record],
     columns: Columns,
+    has_quoting: bool,
 ) -> None:
     """Stop at a row that may have a cell too many, although its surplus cells are empty."""
     media, captions = (
@@ -43,12 +44,15 @@ def refuse_split_cells(
                 continue
             record = "\n".join(lines[line - 1 : end - 1])
             is_suspect = has_surplus and at in captions
-            if not is_suspect and f"{delimiter} " not in record:
+            if not is_suspect and f" {cells[at + 1]}" not in record:  # spares most rows the split
                 continue
-            head, tail = _as_written(record, delimiter)[at : at + 2]
+            written = _as_written(record, delimiter) if has_quoting else record.split(delimiter)
+            head, tail = written[at : at + 2]
+            if has_quoting and any(cell.lstrip().startswith('"') for cell in (head, tail)):
+                continue
             # Prose has a space after its comma. So has a padded table, but after every one.
             is_prose = tail.startswith(" ") and not head.startswith(" ")
-            if (is_suspect or is_prose) and not any(map(_is_quoted, (head, tail))):
+            if is_suspect or is_prose:
                 raise UsageError(
                     f"{table}: line {line} has more cells than the header or other rows, so "
                     f"{cells[at + 1][:40]!r} may be the rest of {cells[at][-40:]!r} and not a cell "
@@ -65,7 +69,3 @@ def _as_written(record: str, delimiter: str) -> list[str]:
     """Split a record, and keep the quotes and the padding that the csv module drops."""
     mark = re.escape(delimiter)
     return re.findall(rf'( *+"(?:[^"]++|"")*+" *+|[^{mark}]*+){mark}', record + delimiter)
-
-
-def _is_quoted(written: str) -> bool:
-    return written.lstrip().startswith('"')
