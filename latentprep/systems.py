@@ -14,7 +14,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from latentprep.errors import UsageError
+
 _SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Refuse an address, which `Path` would take for a folder named `s3:`."""
+    if re.match(r"[A-Za-z][\w+.-]+:[/\\]", os.fspath(path)):  # one letter is a drive
+        raise UsageError(
+            f"{path}: is an address, where a local path is needed. Mount the storage, or use a "
+            "local folder and copy it"
+        )
+    return Path(path)
 
 
 def change_time_ns(path: Path, status: os.stat_result) -> int:

@@ -51,6 +51,12 @@ def need_linux():
         pytest.skip("several ranks, and the signals that test them, are for Linux")
 
 
+def link(path, target):
+    if sys.platform == "win32":
+        pytest.skip("symbolic links need a privilege there")
+    path.symlink_to(target)
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -1,6 +1,7 @@
 """The three uses of encode_text.py."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -64,7 +65,7 @@ class TestOurOwnFolder:
         write_lists(root, {"0.mkv": "edited", "1.mkv": "clip number 1"})
         work.clear()
 
-        run = prepare(root, "--prune", buckets="", **TEXT)
+        run = prepare(root, "--prune --allow_shrink", buckets="", **TEXT)
 
         assert work == {"models": 1, "captions": 1}
         assert (run.info["latents"], run.info["options"]) == (before["latents"], before["options"])
@@ -86,6 +87,51 @@ class TestOurOwnFolder:
         work.clear()
         assert len(prepare(root).rows) == 3
         assert (work["captions"], work["latents"]) == (0, 2)
+
+    def test_a_file_that_is_now_damaged_loses_its_latent(self, root, prepare):
+        prepare(root)
+        os.truncate(root / "1.mkv", 2000)
+
+        assert "cannot be read, such as 1.mkv" in prepare(root, **TEXT).log
+        run = prepare(root, "--allow_shrink", **TEXT)
+
+        assert [row["source"] for row in run.rows] == ["0.mkv", "2.mkv"]
+        assert run.rejected == {"1.mkv": "damaged"}
+
+    @pytest.mark.parametrize("has_media", [True, False])
+    @pytest.mark.parametrize(
+        "second", ["resolution = [96, 64]\nnum_repeats = 3", "target_frames = [5, 9]"]
+    )
+    def test_a_folder_that_a_config_lists_twice(self, tmp_path, prepare, has_media, second):
+        def list_as(*datasets):
+            tables = (
+                f"[[datasets]]\nvideo_jsonl_file = '{name}.jsonl'\n{own}\n"
+                + "target_frames = [5]\n" * ("target_frames" not in own)
+                for name, own in datasets
+            )
+            put(tmp_path, {"set.toml": "[general]\nresolution = [48, 32]\n" + "".join(tables)})
+
+        def caption(name, text):
+            row = {"video_path": (tmp_path / "a.mkv").as_posix(), "caption": text}
+            put(tmp_path, {f"{name}.jsonl": json.dumps(row)})
+
+        def rows_of(**options):
+            flags = ["--target_fps 24 --dataset_config", tmp_path / "set.toml"]
+            return prepare(None, *flags, buckets="", **options).rows
+
+        write_video(tmp_path / "a.mkv", noise(0), LOSSLESS)
+        caption("short", "a fox")
+        caption("long", "a red fox")
+        list_as(("short", ""), ("long", second))
+        rows_of()
+        caption("long", "a red fox at dusk")
+        expected = rows_of(out=tmp_path / "fresh")
+        if not has_media:
+            (tmp_path / "a.mkv").unlink()
+
+        assert rows_of(**TEXT) == expected
+        list_as(("long", second))
+        assert rows_of(**TEXT) == expected[1:]
 
     def test_text_of_another_family_is_not_paired_with_these_latents(self, root, prepare, tmp_path):
         prepare(root)

@@ -267,7 +267,7 @@ class TestManifestStaysWhole:
         assert "15 cached files are now unlisted" in prepare(root).log
         assert files.items() <= snapshot(out).items()
 
-        prepare(root, "--prune")
+        prepare(root, "--prune --allow_shrink")
         assert snapshot(out) == snapshot(prepare(root, out=tmp_path / "fresh").folder) | theirs
 
     def test_regenerate_unlists_rows_before_it_redoes_them(self, root, prepare, work, monkeypatch):

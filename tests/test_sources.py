@@ -293,7 +293,6 @@ def test_hugging_face_metadata_is_relative_to_its_own_folder(tmp_path):
 def test_a_listing_says_whether_its_root_was_scanned(tmp_path, files, is_scanned):
     listing = list_items(put(tmp_path, files), None, Columns.of(None, None, "caption"))
 
-    assert listing.is_scanned == is_scanned
     assert listing.folders == ((("", tmp_path),) if is_scanned else ())
 
 

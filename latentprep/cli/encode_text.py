@@ -56,8 +56,14 @@ def _parser(prog: str, description: str, epilog: str | None = None) -> Parser:
 def _llamagen_parser(prog: str) -> Parser:
     parser = _parser(prog, "Write LlamaGen's T5 features, a .npy file for each line of JSONL.")
     add = parser.add_argument
-    add("--data_path", type=Path, required=True, metavar="DIR", help="the folder of JSONL files")
-    add("--t5_path", type=Path, required=True, metavar="DIR", help="the output folder")
+    add(
+        "--data_path",
+        type=values.path,
+        required=True,
+        metavar="DIR",
+        help="the folder of JSONL files",
+    )
+    add("--t5_path", type=values.path, required=True, metavar="DIR", help="the output folder")
     for name, which in (("start", "first"), ("end", "last")):
         add(
             f"--data_{name}",
@@ -70,7 +76,7 @@ def _llamagen_parser(prog: str) -> Parser:
     add("--trunc_caption", action="store_true", help="keep the text before the first full stop")
     add(
         "--t5_model_path",
-        type=Path,
+        type=values.path,
         default=Path("pretrained_models/t5-ckpt"),
         metavar="DIR",
         help="(default: %(default)s)",
@@ -106,7 +112,7 @@ def _musubi_parser(prog: str) -> Parser:
     add = parser.add_argument
     add(
         "--dataset_config",
-        type=Path,
+        type=values.path,
         action="append",
         required=True,
         metavar="FILE",

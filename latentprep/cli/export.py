@@ -3,8 +3,8 @@
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
-from pathlib import Path
 
+from latentprep.cli import values
 from latentprep.cli.parser import Parser
 from latentprep.tools.export.options import DEFAULT_SHARD_SIZE, ExportOptions
 from latentprep.tools.export.registry import FORMATS, SHARDED_FORMATS
@@ -31,9 +31,9 @@ def _build_parser(prog: str) -> Parser:
         keep_lines=True,
     )
     add = parser.add_argument
-    add("folder", type=Path, metavar="OUT", help="the --output_dir of a run with latents")
+    add("folder", type=values.path, metavar="OUT", help="the --output_dir of a run with latents")
     add("--format", choices=FORMATS, required=True, metavar="NAME", help="one of those below")
-    add("--to", type=Path, required=True, metavar="DIR", help="the folder to write")
+    add("--to", type=values.path, required=True, metavar="DIR", help="the folder to write")
     add(
         "--shard_size",
         type=_size,

@@ -1,5 +1,6 @@
 """Run a job on every rank, and turn the first failure into one message and one status."""
 
+import errno
 import logging
 import sqlite3
 import sys
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 _HOW_TO_GO_ON = "Finished work is kept: run the same command to go on."
 
 
@@ -70,10 +72,11 @@ def _report(error: BaseException, who: str) -> None:
     elif isinstance(error, sqlite3.OperationalError):
         advice = "Make room there, or point TMPDIR at a larger local disk."
         logger.error("The temporary folder failed (%s). %s %s", error, advice, _HOW_TO_GO_ON)
-    elif isinstance(error, OSError) and error.filename:
+    elif isinstance(error, OSError) and (error.filename or error.errno in _DISK_ERRORS):
         advice = "Check the disk's free space and permissions."
         if sys.platform == "win32" and isinstance(error, PermissionError):
             advice = "Close the programs that read this folder, and check its permissions."
-        logger.error("%s: %s. %s %s", error.filename, error.strerror, advice, _HOW_TO_GO_ON)
+        where = error.filename or "A file cannot be written"
+        logger.error("%s: %s. %s %s", where, error.strerror, advice, _HOW_TO_GO_ON)
     else:
         logger.error("%s failed. %s", who, _HOW_TO_GO_ON, exc_info=error)

@@ -1,8 +1,8 @@
 """The flags of `latentprep merge`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
+from latentprep.cli import values
 from latentprep.cli.parser import Parser
 
 
@@ -12,9 +12,15 @@ def main(arguments: Sequence[str], prog: str) -> int:
         description="Join the folders of --shard jobs, or any folders of one model, into a new "
         "one. Files are hard-linked where they can be, and the folders stay as they are.",
     )
-    parser.add_argument("folders", type=Path, nargs="+", metavar="FOLDER", help="a job's output")
     parser.add_argument(
-        "--output_dir", type=Path, required=True, metavar="DIR", help="new, or an earlier merge"
+        "folders", type=values.path, nargs="+", metavar="FOLDER", help="a job's output"
+    )
+    parser.add_argument(
+        "--output_dir",
+        type=values.path,
+        required=True,
+        metavar="DIR",
+        help="new, or an earlier merge",
     )
     parser.add_argument(
         "--allow_shrink",

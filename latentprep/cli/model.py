@@ -64,6 +64,12 @@ def add_model(parser: Parser) -> None:
         action="store_true",
         help="encode in tiles, which saves memory and changes the latents",
     )
+    add(
+        "--whole_clips",
+        action="store_true",
+        help="for HunyuanVideo: encode a clip in one pass, as musubi-tuner does, and not in "
+        "diffusers' windows of 17 frames",
+    )
     add("--use_slicing", action="store_true", help="encode a batch one clip at a time")
 
 

@@ -1,11 +1,28 @@
 """What all commands' parsers share."""
 
 import argparse
+import logging
 import os
 import time
 from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import Any, NoReturn
+
+logger = logging.getLogger(__name__)
+
+
+class _Store(argparse.Action):
+    """Keeps a flag's last value, as argparse does, but not in silence."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        earlier = parser.given.setdefault(self.dest, values)
+        if earlier != values and os.environ.get("RANK", "0") == "0":
+            advice = " To give several, put them after one flag." * isinstance(values, list)
+            logger.warning("%s is given more than once, and only the last counts.%s", flag, advice)
+        parser.given[self.dest] = values
+        setattr(namespace, self.dest, values)
 
 
 class Parser(argparse.ArgumentParser):
@@ -16,6 +33,8 @@ class Parser(argparse.ArgumentParser):
             options["formatter_class"] = argparse.RawDescriptionHelpFormatter
         # An abbreviation that works today would break with the next flag.
         super().__init__(allow_abbrev=False, **options)
+        self.register("action", None, _Store)
+        self.given: dict[str, Any] = {}
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         arguments = [_with_underscores(argument) for argument in arguments]

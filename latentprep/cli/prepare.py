@@ -1,7 +1,6 @@
 """The flags of the main job."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from latentprep import __version__
 from latentprep.cli import values
@@ -61,13 +60,13 @@ def _add_inputs(parser: Parser) -> None:
     add = group.add_mutually_exclusive_group(required=True).add_argument
     add(
         "--data_root",
-        type=Path,
+        type=values.path,
         metavar="DIR",
         help="the folder with the media; its layout is found if no flag below gives one",
     )
     add(
         "--dataset_config",
-        type=Path,
+        type=values.path,
         action="append",
         default=[],
         metavar="FILE",
@@ -82,7 +81,7 @@ def _add_inputs(parser: Parser) -> None:
     )
     add(
         "--dataset_file",
-        type=Path,
+        type=values.path,
         metavar="FILE",
         help="a CSV, TSV, JSON, JSONL or Parquet table, with paths relative to --data_root",
     )
@@ -113,7 +112,7 @@ def _add_inputs(parser: Parser) -> None:
 
 def _add_outputs(parser: Parser) -> None:
     add = parser.add_argument_group("outputs").add_argument
-    add("--output_dir", type=Path, required=True, metavar="DIR", help="shared by all ranks")
+    add("--output_dir", type=values.path, required=True, metavar="DIR", help="shared by all ranks")
     add(
         "--save_latents_and_embeddings",
         action="store_true",
@@ -154,7 +153,8 @@ def _add_reruns(parser: Parser) -> None:
     add(
         "--allow_shrink",
         action="store_true",
-        help="go on even if over 5%% of the cached sources cannot be read",
+        help="go on even if over 5%% of the cached sources cannot be read, or if --prune would "
+        "delete over a quarter of them",
     )
     add("--regenerate_cache", action="store_true", help="encode everything again")
 

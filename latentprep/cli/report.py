@@ -1,7 +1,6 @@
 """The flags of the report."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from latentprep.cli import values
 from latentprep.cli.parser import Parser
@@ -14,7 +13,7 @@ def main(arguments: Sequence[str], prog: str) -> int:
         "buckets, crops, captions, warnings and rejected inputs. It opens offline.",
     )
     add = parser.add_argument
-    add("folder", type=Path, metavar="OUT", help="the --output_dir of a finished run")
+    add("folder", type=values.path, metavar="OUT", help="the --output_dir of a finished run")
     add(
         "--samples",
         type=values.whole_number(0),

@@ -4,6 +4,10 @@ import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from fractions import Fraction
+from pathlib import Path
+
+from latentprep.errors import UsageError
+from latentprep.systems import local_path
 
 
 def whole_number(minimum: int) -> Callable[[str], int]:
@@ -76,3 +80,10 @@ def encoding(text: str) -> str:
     except LookupError as error:
         raise ArgumentTypeError(f"{text!r} is no encoding. Try cp1251, gbk or shift_jis") from error
     return text
+
+
+def path(text: str) -> Path:
+    try:
+        return local_path(text)
+    except UsageError as error:
+        raise ArgumentTypeError(str(error)) from error

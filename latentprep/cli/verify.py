@@ -1,7 +1,6 @@
 """The flags of `latentprep verify`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from latentprep.cli import values
 from latentprep.cli.parser import Parser
@@ -15,7 +14,7 @@ def main(arguments: Sequence[str], prog: str) -> int:
         epilog="Exit status: 0 when all is sound, 1 when anything was bad, 2 for a wrong flag.",
     )
     add = parser.add_argument
-    add("folder", type=Path, metavar="OUT", help="a job's --output_dir")
+    add("folder", type=values.path, metavar="OUT", help="a job's --output_dir")
     add(
         "--repair",
         action="store_true",

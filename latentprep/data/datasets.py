@@ -15,11 +15,13 @@ from latentprep.data.catalog import Catalog, read_clips, try_probe
 from latentprep.data.tensors import load_cached, load_text, pixel_shape
 from latentprep.errors import Rejected, UsageError
 from latentprep.geometry import COGVIDEOX, Geometry
+from latentprep.marker import is_output_folder
 from latentprep.plan.clip import Shape
 from latentprep.plan.settings import RESHAPE_MODES, SIZE_BUCKETS, Fit, SizeRule
 from latentprep.sources.columns import Columns
 from latentprep.sources.discover import list_items
 from latentprep.sources.item import Choices, Listing
+from latentprep.store.folder import OutputFolder
 
 Example = dict[str, Any]
 
@@ -76,6 +78,8 @@ class VideoDataset(Dataset[Any]):
             default_caption="text",
         )
         table = Path(dataset_file) if dataset_file else None
+        if not _listing and is_output_folder(self.data_root):
+            OutputFolder(self.data_root).require_all_rows()
         flags = {
             "size_rule": self._size_rule,
             "fit": self._fit,

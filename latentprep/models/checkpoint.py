@@ -167,7 +167,7 @@ class Checkpoint:
                 ) from error
         if self.commit and path.is_symlink():
             return path.readlink().name  # the cache names each blob by its hash
-        key = digest("model file", str(path), stamp_of(path))
+        key = digest("model file", str(path.resolve()), stamp_of(path))
         if key not in memo:
             size = path.stat().st_size
             in_git = path.suffix in (".json", ".txt") and size < 10**7

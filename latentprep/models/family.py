@@ -104,6 +104,7 @@ class Family:
     text: tuple[TextRecipe, ...]
     denoiser_takes_mask: bool = False
     first_frame: Literal["alone", "grey clip"] = "alone"  # how it is encoded for conditioning
+    window_frames: int | None = None  # if diffusers encodes a longer clip in separate windows
     has_image_encoder: bool = False
     token_doubt: str | None = None  # why the recipe's token count is only a guess
     latent_notes: Config = field(default_factory=dict)  # further facts for dataset_info.json

@@ -109,6 +109,7 @@ class Model:
             "scale": scaling.scale,
             "first_frame": family.first_frame,
             **family.latent_notes,
+            **({"whole_clips": True} if vae.whole_clips else {}),
         }
 
     def _stored_scaling(self, vae: Vae, memo: Memo) -> Scaling:

@@ -24,6 +24,7 @@ class Vae:
     dtype: DtypeName
     tiling: bool
     slicing: bool
+    whole_clips: bool = False  # in place of HunyuanVideo's windows
     stock: bool = False  # diffusers' own encoder
     compile: bool = False
     tf32: bool = False  # only ever on CUDA, in float32
@@ -32,7 +33,8 @@ class Vae:
     def identity(self) -> str:
         """Changes whenever the same pixels would give another latent."""
         precision = "tf32" if self.tf32 else self.dtype
-        return digest(self.class_name, self.weights.identity, precision, self.tiling)
+        later = ["whole clips"] * self.whole_clips
+        return digest(self.class_name, self.weights.identity, precision, self.tiling, *later)
 
     def load(self, device: torch.device, dtype: torch.dtype) -> "LoadedVae":
         import diffusers
@@ -42,6 +44,8 @@ class Vae:
         vae.to(device)
         if self.tiling:
             vae.enable_tiling()
+        if self.whole_clips:
+            vae.use_framewise_encoding = False
         if self.stock or not (build := find_fast_encoder(self.class_name, vae.config)):
             return LoadedVae(self, Encoder(vae), device, dtype)
         _use_channels_last(vae)

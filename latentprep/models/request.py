@@ -24,3 +24,4 @@ class ModelRequest:
     image_template: bool = False
     use_tiling: bool = False
     use_slicing: bool = False
+    whole_clips: bool = False

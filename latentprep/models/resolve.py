@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from latentprep.models.request import DEFAULT_MODEL_ID, ModelRequest
 from latentprep.models.text import TextEncoder
 from latentprep.models.tokenizer import Tokenizer
 from latentprep.models.weights import SingleFileWeights, StoredWeights, Weights
+from latentprep.sources.item import Listing
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,32 @@ class Resolver:
         self.model_id = request.model_id or DEFAULT_MODEL_ID
         self._is_demo = request.model_id == "demo"
 
+    @classmethod
+    def for_listing(
+        cls, request: ModelRequest, listing: Listing, *, has_weights: bool
+    ) -> "Resolver":
+        """Take the family from a training config, unless the request names a model."""
+        named = listing.family or listing.unknown_model_type
+        if not named:
+            return cls(request)
+        if request.model_id or request.family:
+            resolver = cls(request)
+            used = (resolver.family if has_weights else resolver.family_for_planning()).name
+            if used != named:
+                logger.warning("%s: is for %s, but a flag chose %s.", listing.layout, named, used)
+            return resolver
+        if not listing.family:
+            raise UsageError(
+                f"{listing.layout}: is for {named}, which is not a known family. The families are "
+                f"{', '.join(FAMILIES)}. If one has the same VAE and text, give its --model_id."
+            )
+        if has_weights:
+            raise UsageError(
+                f"{listing.layout}: is for {named}, and the default model is {DEFAULT_MODEL_ID}. "
+                f"Give --model_id a diffusers folder or repository of {named}."
+            )
+        return cls(replace(request, family=listing.family))
+
     def family_for_planning(self) -> Family:
         """Return the family for a run without tensors, which never contacts the default model."""
         if self._request.model_id in (None, DEFAULT_MODEL_ID):
@@ -44,7 +72,10 @@ class Resolver:
     @cached_property
     def family(self) -> Family:
         if self._is_demo:
-            return recognise("demo", Configs(vae=self._vae_config), self._request.family)
+            family = recognise("demo", Configs(vae=self._vae_config), self._request.family)
+            if self._request.whole_clips:
+                self._check_flags(family)
+            return family
         read: Callable[[str], Config] = self._base.read_json_if_present
         configs = Configs(pipeline=read("model_index.json"), vae=self._vae_config, read=read)
         family = recognise(self.model_id, configs, self._request.family)
@@ -127,6 +158,7 @@ class Resolver:
                 any(r.image_template for r in family.text),
             ),
             "--text_mask": (request.text_mask, any(recipe.is_t5 for recipe in family.text)),
+            "--whole_clips": (request.whole_clips, family.window_frames is not None),
             "--fp8_llm": (request.fp8_llm, has_llm),
             "--max_sequence_length": (
                 request.max_sequence_length not in (None, _CLIP_TOKENS),
@@ -172,6 +204,7 @@ class Resolver:
             dtype=request.vae_dtype,
             tiling=request.use_tiling,
             slicing=request.use_slicing,
+            whole_clips=request.whole_clips,
         )
 
     def _image_encoder(self, memo: Memo) -> ImageEncoder:

@@ -1,5 +1,6 @@
 """How one input becomes samples. A setting comes from a flag, else a config, else the model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
@@ -58,6 +59,14 @@ class Settings:
     keep_tags: int = 0
     tag_delimiter: str = ","
     max_caption_length: int | None = None  # EveryDream2's limit on a weighted shuffle
+
+
+def recorded_flags(options: Mapping[str, Any]) -> Choices:
+    """Return the flags behind the `options` of dataset_info.json."""
+    flags = {name: options[name] for name in Settings.__dataclass_fields__ if name in options}
+    if "target_fps" in flags:
+        flags["target_fps"] = Fraction(flags["target_fps"])
+    return tuple((name, tuple(v) if isinstance(v, list) else v) for name, v in flags.items())
 
 
 @lru_cache(maxsize=1024)

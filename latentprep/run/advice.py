@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from latentprep.media.info import Size
 from latentprep.plan.sample import Sample
 
-_MAX_SPEED_CHANGE = 0.25
+_MAX_SPEED_CHANGE, _MAX_STRETCH = 0.25, 1.1
 # What changes the speed and what keeps it, by whether the clip mode is stride.
 _SPEED_CAUSES = {
     True: ("--clip_mode stride", "--clip_mode head or cover"),
@@ -29,11 +29,18 @@ class Spread:
         self.least, self.most = min(self.least, value), max(self.most, value)
 
 
+def stretch_of(sample: Sample) -> float:
+    """Return how much more one side is scaled than the other, from 1 up."""
+    (height, width), (old_height, old_width) = sample.clip.resized_hw, sample.source.info.size_hw
+    return max(height * old_width, width * old_height) / min(height * old_width, width * old_height)
+
+
 class Advice:
     """Sees each sample once, and keeps none."""
 
     def __init__(self) -> None:
         self._changed_speeds = {is_stride: Spread() for is_stride in _SPEED_CAUSES}
+        self._stretches = Spread()
         self._num_repeating = 0
         self._capped: tuple[int, int] | None = None  # a bucket, and the cap that is below it
         self._untrained_lengths: set[int] = set()
@@ -46,6 +53,8 @@ class Advice:
         self._used_sizes.add(clip.size_hw)
         if settings.size_rule == "listed":
             self._listed_sizes.update(size for size, _ in settings.listed_buckets)
+        if settings.fit == "stretch" and (stretch := stretch_of(sample)) > _MAX_STRETCH:
+            self._stretches.add(stretch)
         length, is_stride = len(clip.frames), settings.clip_mode == "stride"
         if length == 1:
             return
@@ -61,6 +70,12 @@ class Advice:
             self._trained_stride = stride
 
     def __iter__(self) -> Iterator[str]:
+        if count := self._stretches.count:
+            yield (
+                f"{count} samples are stretched to fit their bucket, by up to "
+                f"{self._stretches.most - 1:.0%}. --video_reshape_mode center crops them instead, "
+                "and --resolutions takes buckets of their own shape."
+            )
         for is_stride, (cause, way_out) in _SPEED_CAUSES.items():
             if (speeds := self._changed_speeds[is_stride]).count:
                 span = " to ".join(dict.fromkeys(f"{s:.2g}x" for s in (speeds.least, speeds.most)))

@@ -50,6 +50,8 @@ class Coordinator:
         self._old_info = folder.info()
         self._must_plan = options.regenerate_cache  # even when it is resumed, and reset below
         if options.text_only:
+            if folder.has_pixels():
+                folder.require_info()
             options = keeping_layout(options, self._old_info)
         self._regeneration = Regeneration(options)
         if self._regeneration.is_under_way():
@@ -65,7 +67,7 @@ class Coordinator:
         self._dataset, self._catalog = dataset, dataset._catalog
         self._recall = Recall(folder.memo, trust=not options.regenerate_cache)
         self._catalog.look_up = self._recall.probe_of
-        self._guard = ShrinkGuard(options, self._catalog.listing, folder.rows())
+        self._guard = ShrinkGuard(options, self._catalog.listing, folder)
         if model and options.text_only and self._old_info.get("latents"):
             check_refresh(options, model, self._old_info)
         if folder.is_fanned_out() and not options.fan_out:
@@ -83,7 +85,11 @@ class Coordinator:
 
     def probes_needed(self) -> DiskDict[str, ProbeTask]:
         tasks: DiskDict[str, ProbeTask] = DiskDict()
-        needed = self._recall.probes_needed(() if self._options.text_only else self._paths())
+        options = self._options
+        is_blind = options.text_only and not (
+            options.model.image_template or self._folder.has_pixels()
+        )
+        needed = self._recall.probes_needed(() if is_blind else self._paths())
         tasks.update((str(task.path), task) for task in needed)
         return tasks
 
@@ -134,6 +140,7 @@ class Coordinator:
             num_rejected=len(plan.rejected),
             advice=self._advice(plan, has_lost_rows=bool(failures)),
         )
+        self._guard.record_dropped(plan)
         folder.publish(self._rows(plan, outcome), self._rejected_rows(plan), self._info(empty))
         self._regeneration.end()
         folder.memo.save()
@@ -146,6 +153,7 @@ class Coordinator:
         outcome.pruned = options.prune and bool(outcome.num_rows)
         if outcome.pruned:
             index.prune(unnamed())
+            self._guard.forget_dropped()
         if outcome.pruned and not options.text_only:  # which has not looked at the VAE's entries
             folder.memo.drop_unused()
             folder.memo.save()

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from latentprep.plan.clip import Shape
-from latentprep.run.advice import Spread
+from latentprep.run.advice import Spread, stretch_of
 from latentprep.run.plan import Plan
 from latentprep.run.summary import describe_rejections
 
@@ -38,8 +38,8 @@ def _describe_buckets(plan: Plan) -> Iterator[str]:
         cropped.add(1 - math.prod(clip.size_hw) / math.prod(clip.resized_hw))
         if max(scales) > 1:
             enlarged.add(max(scales))
-        if sample.settings.fit == "stretch" and max(scales) > 1.01 * min(scales):
-            stretched.add(max(scales) / min(scales))
+        if sample.settings.fit == "stretch" and (stretch := stretch_of(sample)) > 1.01:
+            stretched.add(stretch)
 
     yield "frames  height   width  samples"
     for (frames, height, width), count in sorted(counts.items()):

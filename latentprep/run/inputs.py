@@ -1,6 +1,7 @@
 """List the inputs that the options name, and check their settings."""
 
 import logging
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,9 +21,9 @@ logger = logging.getLogger(__name__)
 def list_inputs(options: Options) -> Listing:
     if ("decoder", "decord") in options.planning and not find_spec("decord"):
         raise UsageError("--decoder decord: decord is not installed. Use --decoder auto.")
-    out = options.output_dir.resolve()
+    out = Path(os.path.realpath(options.output_dir))  # `resolve` raises on a link that loops
     for folder in filter(None, (options.data_root, *options.dataset_config)):
-        if folder.resolve() in (out, out / "videos", out / "images"):
+        if Path(os.path.realpath(folder)) in (out, out / "videos", out / "images"):
             raise UsageError(
                 f"{folder}: is both an input and a folder of --output_dir, so the results would "
                 "mix with the inputs. Use another --output_dir."

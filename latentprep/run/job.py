@@ -70,7 +70,8 @@ class Job:
     def _lead(self) -> int:
         options, root = self._options, self._options.output_dir
         with self._stopwatch.time("planning"):
-            listing, resolver = list_inputs(options), Resolver(options.model)
+            listing = list_inputs(options)
+            resolver = Resolver.for_listing(options.model, listing, has_weights=options.uses_model)
             if options.uses_model:
                 self._introduce(resolver)
             family = resolver.family if options.uses_model else resolver.family_for_planning()

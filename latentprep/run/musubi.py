@@ -23,6 +23,7 @@ from latentprep.sources.item import Item
 from latentprep.store.files import write_atomically
 from latentprep.store.memo import Memo
 from latentprep.store.musubi import HUNYUAN_VIDEO, hunyuan_text, padding_mask
+from latentprep.systems import local_path
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +103,9 @@ def _captions_by_path(items: list[Item]) -> tuple[dict[Path, str], list[str]]:
                 f"{item.source}: has no cache_directory. Add one to its dataset, in a config of "
                 "musubi-tuner. For a latentprep folder, give --output_dir."
             )
-        path = (item.cache_directory / HUNYUAN_VIDEO.text_name(item.path.stem)).absolute()
+        path = (
+            local_path(item.cache_directory) / HUNYUAN_VIDEO.text_name(item.path.stem)
+        ).absolute()
         if item.problem:
             problems.append(str(item.problem.about(item.source)))
             orphans.add(path)

@@ -1,14 +1,19 @@
 """What the user asked for. Each field is the flag of the same name."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from latentprep.hashing import fields_for_key
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
 from latentprep.sources.item import Choices
 
+_MODEL_OPTIONS = (
+    "model_id revision family vae text_encoder1 text_encoder2 vae_dtype text_encoder_dtype fp8_llm "
+    "max_sequence_length text_mask image_template use_tiling use_slicing"
+)
 # A node may have its own values for these. The output folder may be mounted under another name.
 _OWN_OPTIONS = {
     "output_dir",
@@ -63,7 +68,7 @@ class Options:
     def recorded(self) -> dict[str, Any]:
         names = list(self.__dataclass_fields__)
         values = {name: getattr(self, name) for name in names[: names.index("output_dir")]}
-        values |= dict(values.pop("planning")) | asdict(values.pop("model"))
+        values |= dict(values.pop("planning")) | fields_for_key(values.pop("model"), _MODEL_OPTIONS)
         del values["use_slicing"]  # like the batch size, it changes nothing but rounding
         return dict(json.loads(json.dumps(values, default=str)))  # paths and rates become text
 

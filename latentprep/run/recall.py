@@ -1,7 +1,8 @@
 """What earlier runs learnt about the sources, so that a rerun need not open them."""
 
-import hashlib
 import os
+from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from importlib import metadata
@@ -9,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.errors import Reason, Rejected
-from latentprep.hashing import Stamp, digest
+from latentprep.hashing import digest
 from latentprep.media.info import MediaInfo, Source
-from latentprep.media.probe import PROBE_VERSION, try_stamp
+from latentprep.media.probe import PROBE_VERSION
 from latentprep.plan.sample import Sample, pixel_key
+from latentprep.run.source_state import SourceState, SourceStates
 from latentprep.run.tasks import ProbeTask
-from latentprep.store.files import in_lists, in_threads
 from latentprep.store.memo import Memo
 from latentprep.store.scratch import DiskDict
 
@@ -29,50 +30,54 @@ _LASTING_REASONS = {
 }
 
 
-class _SourceStates:
-    def __init__(self) -> None:
-        self._stamps = hashlib.sha256()
-
-    def look_at(self, paths: Iterable[Path]) -> Iterator[tuple[Path, Stamp | Rejected]]:
-        for some in in_lists(paths):
-            for path, stamp in zip(some, in_threads(try_stamp, some), strict=True):
-                self._stamps.update(ascii(stamp).encode())
-                yield path, stamp
-
-    def identify(self) -> str:
-        return digest(_readers(), self._stamps.hexdigest())
-
-
 class Recall:
     def __init__(self, memo: Memo, *, trust: bool) -> None:
         self._memo, self._trust = memo, trust
         self._passing: DiskDict[str, Rejected] = DiskDict()  # true of this run alone
+        self._out_of_reach: DiskDict[str, None] = DiskDict()
         self._working_folder = str(Path.cwd())
-        self._seen = _SourceStates()  # as the plan takes them
+        self._seen = SourceStates()  # as the plan takes them
         self._has_retries = False
 
     def probes_needed(self, paths: Iterable[Path]) -> Iterator[ProbeTask]:
         """Yield what to do before these files' probes can be looked up."""
-        for path, stamp in self._seen.look_at(paths):
-            if isinstance(stamp, Rejected):
-                self._passing[self._key(path)] = stamp
+        stamps, renumbered = array("q"), DiskDict[str, ProbeTask]()
+        for path, state in self._seen.look_at(paths):
+            key = self._key(path)
+            if isinstance(state, Rejected):
+                self._passing[key], self._out_of_reach[key] = state, None
                 continue
-            known = self._memo.get(self._key(path)) if self._trust else None
-            if not known or (tuple(known["stamp"]), known["readers"]) != (stamp, _readers()):
-                yield ProbeTask(path, stamp)
+            stamps.append(hash(state.stamp))
+            task, known = ProbeTask(path, state), self._memo.get(key) if self._trust else None
+            if not known or known["readers"] != _readers() or not _looks_the_same(known, state):
+                yield task
+            elif known["inode"] not in (None, state.inode):
+                if known["folder_time"] == state.folder_time:
+                    renumbered[key] = task
+                else:
+                    yield task
+        # A disk that renumbers its files must not have them all read again. A folder further up
+        # may have been swapped, though, among files that look alike.
+        counts = Counter(stamps if renumbered else ())
+        yield from (task for _, task in renumbered.pairs() if counts[hash(task.state.stamp)] > 1)
 
     def sources_seen(self) -> str | None:
         """Return `identify_sources` as of `probes_needed`, unless a file deserves another try."""
-        return None if self._has_retries else self._seen.identify()
+        return None if self._has_retries else _identify_states(self._seen)
 
     def remember_probe(self, task: ProbeTask, result: Source | Rejected) -> str | None:
         """Return its key in the memo, if the result lasts."""
-        key = self._key(task.path)
+        key, state = self._key(task.path), task.state
+        known = state._asdict()
         if isinstance(result, Source):
-            known = {"stamp": result.stamp, "sha256": result.sha256, "info": result.info.to_json()}
-            self._has_retries |= result.stamp != task.stamp  # a link may be turned back later
+            known |= {"stamp": result.stamp, "sha256": result.sha256, "info": result.info.to_json()}
+            self._has_retries |= result.stamp != state.stamp  # a link may be turned back later
+            old = self._memo.get(key, {})
+            is_same_file = old.get("sha256") == result.sha256 and _looks_the_same(old, state)
+            if is_same_file and old["inode"] != state.inode:
+                known["inode"] = None  # it means nothing on this disk
         elif result.reason in _LASTING_REASONS:
-            known = {"stamp": task.stamp, **_fields_of(result)}
+            known |= _fields_of(result)
         else:
             self._passing[key], self._has_retries = result, True
             return None
@@ -88,6 +93,17 @@ class Recall:
             return _rejection(known)
         info = MediaInfo.from_json(known["info"])
         return Source(path=path, stamp=tuple(known["stamp"]), sha256=known["sha256"], info=info)
+
+    def probe_if_here(self, path: Path) -> Source | Rejected | None:
+        return None if self._key(path) in self._out_of_reach else self.probe_of(path)
+
+    def media_by_content(self) -> DiskDict[str, MediaInfo]:
+        """Return what any run has learnt of the files with each hash, wherever they were."""
+        media: DiskDict[str, MediaInfo] = DiskDict()
+        for key, known in self._memo.pairs():
+            if key.startswith("probe ") and "info" in known:
+                media[known["sha256"]] = MediaInfo.from_json(known["info"])
+        return media
 
     def failure_of(self, samples: Sequence[Sample]) -> Rejected | None:
         """Return why these very clips could not be decoded before."""
@@ -109,10 +125,18 @@ class Recall:
 
 def identify_sources(paths: Iterable[Path]) -> str:
     """Identify what probing and decoding these files would give, without opening them."""
-    states = _SourceStates()
+    states = SourceStates()
     for _ in states.look_at(paths):
         pass
-    return states.identify()
+    return _identify_states(states)
+
+
+def _identify_states(states: SourceStates) -> str:
+    return digest(_readers(), states.identify())
+
+
+def _looks_the_same(known: dict[str, Any], state: SourceState) -> bool:
+    return (tuple(known["stamp"]), known.get("real_path")) == (state.stamp, state.real_path)
 
 
 def _fields_of(error: Rejected) -> dict[str, Any]:

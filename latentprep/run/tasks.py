@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from latentprep.data.catalog import read_clips, try_probe
 from latentprep.errors import Rejected
-from latentprep.hashing import Stamp
 from latentprep.media.info import Decoder, Source
 from latentprep.media.installation import check_decoders
 from latentprep.media.statistics import Statistics, measure
 from latentprep.plan.clip import Clip
 from latentprep.plan.sample import File
+from latentprep.run.source_state import SourceState
 
 # A decoder is taken for hung when it is some hundred times slower than usual.
 _BASE_SECONDS = 60
@@ -30,7 +30,7 @@ _DECODED_PIXELS_PER_SECOND = 2_000_000
 @dataclass(frozen=True, slots=True)
 class ProbeTask:
     path: Path
-    stamp: Stamp  # as the leader saw it
+    state: SourceState  # as the leader saw it
     decoder: ClassVar[Decoder] = "pyav"
 
     def __str__(self) -> str:
@@ -38,7 +38,8 @@ class ProbeTask:
 
     @property
     def default_timeout(self) -> float:
-        return min(_BASE_SECONDS + self.stamp[0] / _PROBED_BYTES_PER_SECOND, _MAX_PROBE_SECONDS)
+        size, _, _ = self.state.stamp
+        return min(_BASE_SECONDS + size / _PROBED_BYTES_PER_SECOND, _MAX_PROBE_SECONDS)
 
 
 @dataclass(frozen=True, slots=True)

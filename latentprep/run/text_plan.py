@@ -1,17 +1,22 @@
 """The plan of encode_text.py: new text for every input, beside whatever pixels a folder has."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
 
-from latentprep.data.catalog import try_probe
+from latentprep.data.catalog import Catalog
 from latentprep.errors import Reason, Rejected
 from latentprep.hashing import digest
-from latentprep.media.info import Source
+from latentprep.media.info import MediaInfo, Source
 from latentprep.plan.captions import final_caption, shuffled_captions
+from latentprep.plan.clip import plan_clips
 from latentprep.plan.sample import TEXT_KINDS, File, text_files
+from latentprep.plan.settings import recorded_flags, resolve
 from latentprep.run.plan import Plan
 from latentprep.run.recall import Recall
-from latentprep.sources.item import Item
+from latentprep.sources.item import Choices, Item
 from latentprep.store.folder import OutputFolder
 from latentprep.store.rows import Draft, Row, named_files
 from latentprep.store.scratch import DiskDict
@@ -22,21 +27,17 @@ _CAPTION_REASONS = (Reason.BAD_CAPTION, Reason.NO_CAPTION, Reason.NON_FINITE)
 
 def plan_text(plan: Plan, folder: OutputFolder, recall: Recall) -> None:
     """The media need not be on this machine. Where it is, a changed file loses its old pixels."""
-    catalog, outputs = plan.dataset._catalog, plan.outputs
-    clips: DiskDict[str, dict[str, Row]] = DiskDict()
-    for row in folder.rows():
-        if row["origin"]:  # by clip, since several captions may share one
-            name = digest(row["dataset"], row["source"])
-            clips[name] = clips.get(name, {}) | {digest(row["origin"]): row}
-    has_pixels = bool(clips)
+    catalog, outputs, has_pixels = plan.dataset._catalog, plan.outputs, folder.has_pixels()
+    old_clips = _OldClips(folder, catalog, recall) if has_pixels else None
     rejections = {(row["dataset"], row["source"]): row for row in folder.rejected_rows()}
 
     for position, item in enumerate(catalog.listing.items):
         if item.problem:
             plan.rejected[position] = item.problem.about(item.source)
             continue
-        rows = list(clips.get(digest(item.dataset, item.source), {}).values())
-        source = _probe(item, recall) if rows or outputs.image_template else None
+        probe = recall.probe_if_here(item.path) if has_pixels or outputs.image_template else None
+        source = probe if isinstance(probe, Source) else None
+        rows = old_clips.of(item, source) if old_clips else []
         kind = source.info.kind if source else rows[0]["origin"]["kind"] if rows else None
         is_still = kind == "still" if kind else _has_a_still_name(item)
         settings = catalog.settings_of(item)
@@ -52,13 +53,69 @@ def plan_text(plan: Plan, folder: OutputFolder, recall: Recall) -> None:
 
         if not has_pixels:
             plan.accept(position, [text], samples=())
-        elif drafts := _with_pixels(text, rows, source, folder):
+        elif not isinstance(probe, Rejected) and (drafts := _with_pixels(text, rows, folder)):
             plan.accept(position, drafts, samples=())
         else:  # a row without latents would stop a trainer that reads this folder
             plan.make_for_later(text.files)
-            plan.rejected[position] = _not_encoded(
-                item, rejections.get((item.dataset, item.source))
+            plan.rejected[position] = (
+                probe.about(item.source)
+                if isinstance(probe, Rejected)
+                else _not_encoded(item, rejections.get((item.dataset, item.source)))
             )
+
+
+class _OldClips:
+    """Tells which of a folder's rows hold the clips of an input."""
+
+    def __init__(self, folder: OutputFolder, catalog: Catalog, recall: Recall) -> None:
+        self._geometry, self._recall = catalog.geometry, recall
+        self._flags = recorded_flags(folder.info()["options"])
+        self._rows: DiskDict[str, list[Row]] = DiskDict()
+        for name, rows in groupby(folder.rows(), lambda row: digest(row["dataset"], row["source"])):
+            self._rows[name] = [*self._rows.get(name, ()), *rows]
+        configs: dict[tuple[str | None, str], Choices | None] = {}
+        self._listed_in_several_ways = {
+            (item.dataset, item.source)
+            for item in catalog.listing.items
+            if item.config
+            and configs.setdefault((item.dataset, item.source), item.config) != item.config
+        }
+
+    def of(self, item: Item, source: Source | None) -> list[Row]:
+        """Return a row for each clip, or none if the source is new or has changed."""
+        rows = self._rows.get(digest(item.dataset, item.source), [])
+        if not rows or (source and source.sha256 != rows[0]["origin"]["sha256"]):
+            return []
+        by_clip = {_clip_of(row): row for row in rows}
+        if (item.dataset, item.source) not in self._listed_in_several_ways and _are_shared(rows):
+            return list(by_clip.values())
+        # A row does not say which listing it came from, so plan this one as the last run did.
+        info = source.info if source else self._known_media.get(rows[0]["origin"]["sha256"])
+        settings = resolve(self._geometry, item.config, self._flags)
+        try:
+            clips = plan_clips(info, settings, seed="") if info else []
+        except Rejected:  # the next full run says why
+            return []
+        wanted = [(c.frames, c.start, c.resized_hw, c.size_hw, settings.flip_chance) for c in clips]
+        return [by_clip[clip] for clip in wanted] if by_clip.keys() >= set(wanted) else []
+
+    @cached_property
+    def _known_media(self) -> DiskDict[str, MediaInfo]:
+        return self._recall.media_by_content()
+
+
+def _clip_of(row: Row) -> tuple[object, ...]:
+    origin, metadata = row["origin"], row["metadata"]
+    sizes = tuple(origin["resized_hw"]), (metadata["height"], metadata["width"])
+    return tuple(origin["frames"]), origin["start"], *sizes, row["training"].get("flip_chance", 0)
+
+
+def _are_shared(rows: Sequence[Row]) -> bool:
+    """Whether each of a source's old captions had all of its clips."""
+    clips = defaultdict(set)
+    for row in rows:
+        clips[digest(row["prompt"], row["training"])].add(_clip_of(row))
+    return len({frozenset(its_clips) for its_clips in clips.values()}) == 1
 
 
 def _has_a_still_name(item: Item) -> bool:
@@ -66,17 +123,8 @@ def _has_a_still_name(item: Item) -> bool:
     return item.path.suffix.lower() in _STILL_SUFFIXES
 
 
-def _probe(item: Item, recall: Recall) -> Source | None:
-    for task in recall.probes_needed([item.path]):
-        recall.remember_probe(task, try_probe(item.path))
-    result = recall.probe_of(item.path)
-    return result if isinstance(result, Source) else None
-
-
-def _with_pixels(
-    text: Draft, rows: Sequence[Row], source: Source | None, folder: OutputFolder
-) -> list[Draft]:
-    """Return a draft for each of an input's old clips, or none if any of them is stale or lost."""
+def _with_pixels(text: Draft, rows: Sequence[Row], folder: OutputFolder) -> list[Draft]:
+    """Return a draft for each of an input's old clips, or none if any of their files is lost."""
     drafts = []
     for row in rows:
         files = [
@@ -84,9 +132,7 @@ def _with_pixels(
             for kind, variant, path in named_files(row)
             if kind not in TEXT_KINDS
         ]
-        if not all(file.key for file in files) or (
-            source and source.sha256 != row["origin"]["sha256"]
-        ):
+        if not all(file.key for file in files):
             return []
         drafts.append(
             replace(

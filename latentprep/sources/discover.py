@@ -96,7 +96,7 @@ def _as_tree(top: Folder, columns: Columns, encoding: str | None) -> Listing:
             items += [replace(item, source=prefix + item.source) for item in listed]
         _warn_of_uncovered_media(tree, tables)
         others = f" and {len(tables) - 1} more metadata files" if tables[1:] else ""
-        return Listing(layout=f"{tables[0]}{others}", items=items, is_scanned=True, folders=folders)
+        return Listing(layout=f"{tables[0]}{others}", items=items, folders=folders)
     for column in (columns.caption, columns.media):
         if column.asked:
             raise UsageError(
@@ -105,7 +105,7 @@ def _as_tree(top: Folder, columns: Columns, encoding: str | None) -> Listing:
             )
     items = read_folders(tree, encoding)
     layout = f"{root}, with caption files beside the media"
-    return Listing(layout=layout, items=items, is_scanned=True, folders=folders)
+    return Listing(layout=layout, items=items, folders=folders)
 
 
 def _warn_of_uncovered_media(tree: list[Folder], tables: list[Path]) -> None:

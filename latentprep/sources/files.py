@@ -10,13 +10,16 @@ from typing import BinaryIO
 from latentprep.errors import UsageError
 
 _WINDOWS_CANNOT_RESOLVE = 1921
+_SHELL_PIPES = Path("/dev/fd")
 
 
 @contextmanager
-def open_regular(path: Path) -> Iterator[BinaryIO]:
+def open_regular(path: Path, *, once: bool = False) -> Iterator[BinaryIO]:
+    """A file that is opened only `once` may also be a shell's `<(...)`."""
     try:
         mode = path.stat().st_mode  # first, since opening a pipe waits for a writer
-        if not stat.S_ISREG(mode):
+        is_from_shell = stat.S_ISFIFO(mode) and path.parent == _SHELL_PIPES
+        if not (stat.S_ISREG(mode) or (is_from_shell and once)):
             kind = "a folder" if stat.S_ISDIR(mode) else "a pipe or a device"
             raise UsageError(f"{path}: is {kind}. Put a regular file in its place.")
         with path.open("rb") as file:

@@ -64,8 +64,8 @@ class Item:
 class Listing:
     layout: str  # where the items were found, in words
     items: list[Item]
-    is_scanned: bool = False  # found by listing folders, so a file that vanishes is not listed
-    # Each folder that was scanned, after the prefix that its sources carry.
+    # Each folder that was scanned, after the prefix that its sources carry. A file that vanishes
+    # from these is no longer listed.
     folders: tuple[tuple[str, Path], ...] = ()
     # The model that a training config names: by our family's name, or else by the trainer's.
     family: str | None = None

@@ -40,7 +40,7 @@ def read_text(path: Path, encoding: str | None) -> str:
 
     `encoding` applies to files that are not Unicode, so a folder may mix the two.
     """
-    with open_regular(path) as file:
+    with open_regular(path, once=True) as file:
         return _as_text(file.read(), path, encoding)
 
 

@@ -4,6 +4,7 @@ import errno
 import json
 import logging
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,9 +23,15 @@ R = TypeVar("R")
 
 PARTIAL_SUFFIX = ".partial"
 
+_LEADS_OUT = re.compile(r"^/|[\\:\0]|(^|/)\.\.+ *(/|$)")
 _FILE_THREADS = 16
 _NUM_TRIALS = 8
 _WAITING_SECONDS = 2e-4  # below this, threads only contend for the interpreter
+
+
+def stays_inside(path: object) -> bool:
+    """Whether a path from somebody's folder is relative, and never leads up, on any system."""
+    return isinstance(path, str) and not _LEADS_OUT.search(path)
 
 
 def partial_of(path: Path) -> Path:
@@ -97,6 +104,7 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # as from some network file systems
+            error.filename = str(folder)
             raise
     finally:
         os.close(descriptor)

@@ -5,26 +5,28 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from latentprep import __version__
 from latentprep.errors import RunError, UsageError
 from latentprep.hashing import digest, hash_file
-from latentprep.marker import EMPTY_CAPTION_LINE, GENERATOR, INFO_FILE, is_output_folder
+from latentprep.marker import EMPTY_CAPTION_LINE, GENERATOR, INDEX_FILE, INFO_FILE, is_output_folder
 from latentprep.store.files import (
     json_lines,
     partial_of,
     read_json_lines,
     stage,
     staged,
+    stays_inside,
     sync_folder,
     write_atomically,
 )
-from latentprep.store.index import INDEX_FILE, INDEX_FOLDER, Index
+from latentprep.store.index import INDEX_FOLDER, Index
 from latentprep.store.lock import locked
 from latentprep.store.memo import Memo
-from latentprep.store.rows import Row, listed_path, named_files
+from latentprep.store.rows import Row, check_names, empty_caption_files, listed_path, named_files
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "data.jsonl"
@@ -32,6 +34,7 @@ REJECTED_FILE = "rejected.jsonl"
 MAX_LOST_SHARE = 0.05  # of a manifest's sources, past which its successor looks like an accident
 
 _MEMO_FILE = f"{INDEX_FOLDER}/memo.jsonl"
+_REWRITE_INFO = "Delete it and run its job again, which encodes nothing twice."
 _CAPTION_LIST, _PATH_LIST = "prompts.txt", "videos.txt"
 _LISTINGS = (_CAPTION_LIST, _PATH_LIST, MANIFEST_FILE)
 _CHECKSUMMED = (MANIFEST_FILE, REJECTED_FILE, _CAPTION_LIST, _PATH_LIST)
@@ -55,6 +58,7 @@ class OutputFolder:
         folder = cls(root)
         if not (root / MANIFEST_FILE).exists():
             raise UsageError(f"{root}: has no {MANIFEST_FILE} yet. Let its run finish first.")
+        folder.require_info()
         return folder
 
     @cached_property
@@ -79,20 +83,47 @@ class OutputFolder:
             yield folder
 
     def rows(self) -> Iterator[Row]:
-        for row in read_json_lines(self.root / MANIFEST_FILE):
-            if not row.keys() >= {"id", "source", "prompt", "origin"}:
+        for number, row in enumerate(read_json_lines(self.root / MANIFEST_FILE), 1):
+            try:
+                if lacking := {"id", "source", "prompt", "origin"} - row.keys():
+                    raise ValueError(f"it has no {min(lacking)}")
+                check_names(row)
+            except (ValueError, TypeError, AttributeError) as error:
                 raise RunError(
-                    f"{self.root / MANIFEST_FILE}: has a row that latentprep did not write. Move "
-                    "the file away, and the next run rebuilds it without encoding again."
-                )
+                    f"{self.root / MANIFEST_FILE}: has a row that latentprep did not write (row "
+                    f"{number}: {error}). Move the file away, and the next run rebuilds it "
+                    "without encoding again."
+                ) from error
             yield row
+
+    def has_pixels(self) -> bool:
+        """Whether its rows are of clips, and not of text alone."""
+        return any(row["origin"] for row in islice(self.rows(), 1))
 
     def rejected_rows(self) -> Iterator[Row]:
         return read_json_lines(self.root / REJECTED_FILE)
 
     def info(self) -> dict[str, Any]:
         file = self.root / INFO_FILE
-        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+        info = dict(json.loads(file.read_bytes())) if file.exists() else {}
+        for _, path in empty_caption_files(info):
+            if not stays_inside(path):
+                raise RunError(f"{file}: names {path!r}, outside its folder. {_REWRITE_INFO}")
+        return info
+
+    def require_info(self) -> None:
+        if "model" not in self.info():
+            raise UsageError(
+                f"{self.root}: has lost its {INFO_FILE}. Run its job again, which restores that "
+                "without encoding."
+            )
+
+    def require_all_rows(self) -> None:
+        if count := self.info().get("num_withdrawn"):
+            raise UsageError(
+                f"{self.root}: {count} of its rows wait to be redone, and would be left out. Run "
+                "its job again first."
+            )
 
     def is_fanned_out(self) -> bool:
         return bool(self.info().get("fan_out"))
@@ -127,7 +158,8 @@ class OutputFolder:
         checksums = {name: hash_file(partial_of(self.root / name)) for name in _CHECKSUMMED}
         info = info | {"num_samples": num_samples, "checksums": checksums}
         stage(self.root / INFO_FILE, _info_bytes(info))
-        if _identities(self.info()) - _identities(info):
+        old_info = self.info()
+        if "model" not in old_info or _identities(old_info) - _identities(info):
             # For an instant there is no manifest, rather than old rows under a new scaling.
             for name in (MANIFEST_FILE, _PATH_LIST):
                 (self.root / name).unlink(missing_ok=True)
@@ -174,12 +206,12 @@ def _check_is_ours(root: Path) -> None:
                     "Use a new --output_dir."
                 )
         return
+    if not (root / INFO_FILE).exists():
+        return
     try:
         version = int(json.loads((root / INFO_FILE).read_bytes())["format_version"])
     except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(
-            f"{root / INFO_FILE}: is damaged. Restore it, or use a new --output_dir."
-        ) from error
+        raise UsageError(f"{root / INFO_FILE}: is damaged. {_REWRITE_INFO}") from error
     if version > FORMAT_VERSION:
         raise UsageError(
             f"{root}: has format version {version}, and this latentprep knows {FORMAT_VERSION}. "

@@ -6,8 +6,16 @@ import threading
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
+from latentprep.errors import RunError
 from latentprep.hashing import digest, hash_file
-from latentprep.store.files import json_lines, partial_of, read_json_lines, stage, write_atomically
+from latentprep.store.files import (
+    json_lines,
+    partial_of,
+    read_json_lines,
+    stage,
+    stays_inside,
+    write_atomically,
+)
 
 RECEIPTS_FOLDER = ".latentprep"
 
@@ -58,6 +66,10 @@ class Receipts:
         keys = {}
         for row in read_json_lines(self._journal(writer), skip_damaged=True):
             name = row["name"]
+            if not stays_inside(name):
+                raise RunError(
+                    f"{self._journal(writer)}: names {name!r}, not ours. Delete that line."
+                )
             if receipt := self.of(name, row["key"]):
                 # A copy of the folder has new file times, and the same content.
                 is_same = receipt == row["receipt"] or hash_file(self._root / name) == row["sha256"]

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from latentprep.errors import RunError
+from latentprep.marker import INDEX_FILE
 from latentprep.store.files import (
-    PARTIAL_SUFFIX,
     in_lists,
     in_threads,
     link_atomically,
@@ -21,10 +21,15 @@ from latentprep.store.files import (
     write_atomically,
 )
 from latentprep.store.scratch import pages, scratch_database
-from latentprep.store.staging import JOURNAL_FILE, TMP_FOLDER, Record
+from latentprep.store.staging import (
+    JOURNAL_FILE,
+    TMP_FOLDER,
+    Record,
+    partial_files,
+    staging_folders,
+)
 
 INDEX_FOLDER = "index"
-INDEX_FILE = f"{INDEX_FOLDER}/files.jsonl"
 DAMAGED_FOLDER = f"{INDEX_FOLDER}/damaged"  # what `verify --repair` has set aside
 
 _SPARE_FOLDER = f"{INDEX_FOLDER}/spare"  # finished files that no row names
@@ -111,7 +116,7 @@ class Index:
         self._save()
         for journal in journals:
             journal.unlink()
-        for litter in self._root.glob(f"{TMP_FOLDER}/*/*/*{PARTIAL_SUFFIX}"):
+        for litter in partial_files(self._root):
             litter.unlink(missing_ok=True)
 
     def forget(self, keys: Iterable[str]) -> None:
@@ -158,10 +163,10 @@ class Index:
             (self._root / record.path).replace(self._root / _spare_path(record))
         self._delete_where(f"{_IS_STAGED} OR {_IS_LOOSE} AND (key ISNULL OR {is_placed})")
         self._save()
-        for pattern in (f"{TMP_FOLDER}/*/*/", f"{TMP_FOLDER}/*/", TMP_FOLDER):
-            for folder in list(self._root.glob(pattern)):
-                with suppress(OSError):  # it holds files that are not ours
-                    folder.rmdir()
+        for folder in staging_folders(self._root):
+            with suppress(OSError):  # it holds other folders of ours, or files that are not ours
+                for emptied in (folder, folder.parent, folder.parent.parent):
+                    emptied.rmdir()
 
     def unnamed(self) -> Iterator[Record]:
         """Yield the files that `place` was not asked for."""
@@ -202,7 +207,8 @@ class Index:
             link_atomically(self._prefix + file.copy, self._prefix + file.path)
 
     def _journals(self) -> list[Path]:
-        return sorted(self._root.glob(f"{TMP_FOLDER}/*/*/{JOURNAL_FILE}"))
+        journals = (folder / JOURNAL_FILE for folder in staging_folders(self._root))
+        return [journal for journal in journals if journal.exists()]
 
     def _read(self, file: Path) -> None:
         """Take in the records whose files are there, at their recorded size."""

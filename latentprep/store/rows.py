@@ -24,6 +24,7 @@ from latentprep.plan.sample import (
     text_files,
 )
 from latentprep.sources.item import Item
+from latentprep.store.files import stays_inside
 
 Row = dict[str, Any]
 
@@ -48,11 +49,11 @@ class WayTo:
     """Gives the way from an output folder to a file."""
 
     def __init__(self, root: Path) -> None:
-        start = root.resolve()
+        start = Path(os.path.realpath(root))
 
         @lru_cache(maxsize=4096)
         def to_folder(folder: str) -> str:
-            end = Path(folder).resolve()
+            end = Path(os.path.realpath(folder))  # `resolve` raises on a link that loops
             is_reachable = end.anchor == start.anchor  # Windows has no way between drives
             return (Path(os.path.relpath(end, start)) if is_reachable else end).as_posix()
 
@@ -204,7 +205,7 @@ def empty_caption_path(file: File) -> str:
 
 def named_files(row: Row) -> list[tuple[Kind, str, str]]:
     """Return the kind, variant and path of each file that a row names."""
-    variants = row.get("variants", {})
+    variants = row.get("variants") or {}
     holders = {"": row, MIRRORED: variants.get(MIRRORED) or {}}
     holders |= {tag_order(n): order for n, order in enumerate(variants.get("tag_orders", ()), 1)}
     return [
@@ -213,6 +214,16 @@ def named_files(row: Row) -> list[tuple[Kind, str, str]]:
         for kind in _PLACES
         if holder.get(kind)
     ]
+
+
+def check_names(row: Row) -> None:
+    """Raise `ValueError` if a row could make us read or write outside its folder."""
+    stem = row["id"]
+    if not stays_inside(stem) or "/" in stem or stem.endswith("."):
+        raise ValueError(f"its id {stem!r} is not a plain name")
+    for kind, _, path in named_files(row):
+        if not stays_inside(path):
+            raise ValueError(f"its {kind} {path!r} is not inside the folder")
 
 
 def empty_caption_files(info: Row) -> list[tuple[Kind, str]]:

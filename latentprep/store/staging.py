@@ -3,17 +3,21 @@
 import hashlib
 import itertools
 import json
+import re
 import secrets
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from latentprep.store.files import stage, synced
+from latentprep.store.files import PARTIAL_SUFFIX, stage, synced
 
 TMP_FOLDER = "tmp"
 JOURNAL_FILE = "journal.jsonl"
 
 _FILES_PER_FOLDER = 10_000
+# Anything else under tmp/ is somebody else's.
+_OUR_FOLDER = re.compile(r"\d+/[0-9a-f]{8}_\d+")
+_OUR_PARTIAL_FILE = re.compile(rf"\.[0-9a-f]{{32}}\.\w+{re.escape(PARTIAL_SUFFIX)}")
 
 
 class Record(NamedTuple):
@@ -63,3 +67,16 @@ class Staging:
             journal.write(record.line())
             self.bytes_written += len(data)
         partial.replace(path)
+
+
+def staging_folders(root: Path) -> list[Path]:
+    """Return those of every rank and attempt."""
+    found = (root / TMP_FOLDER).glob("[0-9]*/*")
+    ours = (path for path in found if _OUR_FOLDER.fullmatch(f"{path.parent.name}/{path.name}"))
+    return sorted(path for path in ours if path.is_dir() and not path.is_symlink())
+
+
+def partial_files(root: Path) -> list[Path]:
+    """Return the files that a rank was writing when it was killed."""
+    files = (file for folder in staging_folders(root) for file in folder.iterdir())
+    return [file for file in files if _OUR_PARTIAL_FILE.fullmatch(file.name)]

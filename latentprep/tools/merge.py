@@ -105,8 +105,7 @@ def _check_finished(root: Path, info: Row) -> None:
     folder = OutputFolder(root)
     for path in folder.altered_lists():
         raise UsageError(f"{path}: is not as a finished job wrote it. Run that job again first.")
-    if info.get("num_withdrawn"):
-        raise UsageError(f"{root}: has rows that wait to be redone. Run its job again first.")
+    folder.require_all_rows()
     if not info["num_samples"] and any(folder.rejected_rows()):
         logger.warning("%s: all of its inputs were rejected. See its rejected.jsonl.", root)
 
@@ -124,7 +123,8 @@ def _check_not_shrunk(destination: OutputFolder, joined: _Joined) -> None:
 def _open_destination(root: Path, inputs: Sequence[Path]) -> AbstractContextManager[OutputFolder]:
     info = OutputFolder(root).info()
     is_input = root.resolve() in (folder.resolve() for folder in inputs)
-    if is_input or ("num_samples" in info and "merged_folders" not in info):
+    has_run = "num_samples" in info or (root / MANIFEST_FILE).exists()
+    if is_input or (has_run and "merged_folders" not in info):
         raise UsageError(f"{root}: has a manifest that would be replaced. Use a new --output_dir.")
     return OutputFolder.open(root)
 

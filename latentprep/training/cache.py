@@ -75,7 +75,9 @@ def _weighted(folders: Folders) -> list[tuple[Path, float]]:
 
 
 def _read_info(root: Path) -> Fields:
-    info = OutputFolder.existing(root).info()
+    folder = OutputFolder.existing(root)
+    folder.require_all_rows()
+    info = folder.info()
     if not info.get("latents") or not info.get("text"):
         raise UsageError(
             f"{root}: has no latents. Run prepare_dataset.py on it with "

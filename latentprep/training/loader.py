@@ -5,13 +5,13 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
 from latentprep.errors import UsageError
+from latentprep.systems import local_path
 from latentprep.training.cache import Cache, Folder, Folders
 from latentprep.training.checks import amount, whole
 from latentprep.training.corpus import Batch, Corpus
@@ -119,11 +119,11 @@ class TrainingLoader:
             tokenizer=tokenizer,
             transform_image=transform_image,
             transform_caption=transform_caption,
-            save_crops_to=Path(save_crops_to) if save_crops_to else None,
+            save_crops_to=local_path(save_crops_to) if save_crops_to else None,
         )
         columns = Columns.of(caption_column, video_column, default_caption="caption")
         listing = list_sources(data_root, dataset_file, dataset_config, columns, dataset)
-        return cls(Media(listing, geometry_of(model_id, family), flags, reader), **options)
+        return cls(Media(listing, geometry_of(listing, model_id, family), flags, reader), **options)
 
     @property
     def epoch(self) -> int:

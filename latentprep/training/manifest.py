@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.errors import RunError
+from latentprep.store.rows import check_names
 from latentprep.systems import open_snapshot
 from latentprep.training.corpus import Traits
 
@@ -57,9 +58,10 @@ class Manifest:
         if zlib.crc32(line) != self.checksums[index]:
             raise RunError(f"{self.path}: was edited while in use. Open a new TrainingLoader.")
         try:
-            return dict(json.loads(line))
-        except ValueError as error:
+            check_names(row := dict(json.loads(line)))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise self._unusable(self._line_numbers[index], error) from error
+        return row
 
     def _unusable(self, number: int, error: Exception) -> RunError:
         return RunError(

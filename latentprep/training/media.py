@@ -73,12 +73,12 @@ class Media(Corpus):
                 yield Traits.of(sample.clip.shape, dict(item.training))
 
 
-def geometry_of(model_id: Folder | None, family: str | None) -> Geometry:
+def geometry_of(listing: Listing, model_id: Folder | None, family: str | None) -> Geometry:
     """Read a model's small config files, as the command does, and none of its weights."""
     if family is not None:
         one_of("family", family, list(FAMILIES))
     request = ModelRequest(model_id=None if model_id is None else str(model_id), family=family)
-    return Resolver(request).family_for_planning().geometry
+    return Resolver.for_listing(request, listing, has_weights=False).family_for_planning().geometry
 
 
 def list_sources(

@@ -7,6 +7,7 @@ from latentprep.geometry import Geometry, lengths_up_to
 from latentprep.models.family import Configs, Family, Scaling, Template, TextRecipe
 
 PIPELINES = ("HunyuanVideoPipeline", "HunyuanVideoImageToVideoPipeline")
+WINDOW_FRAMES = 17
 
 # The model was trained behind these exact prompts, missing spaces included.
 _TURNS = (
@@ -58,4 +59,5 @@ def describe(configs: Configs) -> Family:
         scaling=Scaling.from_config(configs.vae, 0.476986),
         text=(clip, llama),
         denoiser_takes_mask=True,
+        window_frames=WINDOW_FRAMES,
     )

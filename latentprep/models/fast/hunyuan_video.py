@@ -28,6 +28,7 @@ class HunyuanVideo(FastEncoder):
 
     def __init__(self, vae: Any, kernels: Kernels) -> None:
         super().__init__(vae, kernels, self._encode_window)
+        self._has_windows: bool = vae.use_framewise_encoding
         self._vae.use_framewise_encoding = False
         self.temporal_stride = vae.temporal_compression_ratio
         self._window: int = vae.tile_sample_min_num_frames + 1
@@ -35,9 +36,12 @@ class HunyuanVideo(FastEncoder):
         self._network = chain(_layers(vae.encoder, kernels))
 
     def is_prefix(self, short: int, long: int) -> bool:
-        return short >= self._window and (short - self._window) % self._step == 0
+        ends_a_window = short >= self._window and (short - self._window) % self._step == 0
+        return self._has_windows and ends_a_window
 
     def encode(self, pixels_BCTHW: Tensor) -> Tensor:
+        if not self._has_windows:
+            return super().encode(pixels_BCTHW)
         # Where two windows overlap, diffusers' blend gives the earlier all the weight. So a last
         # window that lies within the overlap adds nothing.
         overlap = self._window - self._step

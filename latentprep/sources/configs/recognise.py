@@ -37,7 +37,6 @@ def list_configs(configs: Sequence[Path], encoding: str | None) -> Listing:
     return Listing(
         layout=" and ".join(listing.layout for listing in listings.values()),
         items=items,
-        is_scanned=True,
         folders=tuple(dict.fromkeys(f for listing in listings.values() for f in listing.folders)),
         family=family,
         unknown_model_type=unknown_model_type,
@@ -49,7 +48,7 @@ def list_config(config: Path, encoding: str | None) -> Listing:
     if not listing.items:
         raise UsageError(f"{config}: names no clip or picture. Check its paths.")
     folders = tuple(dict.fromkeys(listing.folders))
-    return replace(listing, layout=f"{config} ({listing.layout})", is_scanned=True, folders=folders)
+    return replace(listing, layout=f"{config} ({listing.layout})", folders=folders)
 
 
 def _agreed_model(listings: dict[Path, Listing]) -> tuple[str | None, str | None]:

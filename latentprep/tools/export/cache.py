@@ -31,11 +31,7 @@ class Cache:
                 f"{root}: has no latents to export. Run prepare_dataset.py into it, with "
                 "--save_latents_and_embeddings."
             )
-        if withdrawn := self.info.get("num_withdrawn"):
-            raise UsageError(
-                f"{root}: {withdrawn} of its rows wait to be redone, and the export would lack "
-                "them. Run its job again first."
-            )
+        self._folder.require_all_rows()
         self.family: str = self.info["model"]["family"]
         self.description = {name: self.info[name] for name in ("model", "latents", "text")}
         self._identity = digest(EXPORT_VERSION, self.description)

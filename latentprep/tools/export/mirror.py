@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 
 from tqdm import tqdm
 
-from latentprep.errors import UsageError
+from latentprep.errors import RunError, UsageError
 from latentprep.hashing import digest
-from latentprep.store.files import write_atomically
+from latentprep.store.files import stays_inside, write_atomically
 from latentprep.store.foreign import RECEIPTS_FOLDER, Receipts
 from latentprep.store.lock import locked
 
@@ -66,6 +66,10 @@ def _compare(root: Path, earlier: dict[str, str | None], outputs: Iterable[Outpu
             )
     changes, indexes, places = Changes(), [], set()
     for output in outputs:
+        if not stays_inside(output.name):  # some names hold a row's size or repeats
+            raise RunError(
+                f"{root}: a row would put {output.name!r} outside it. Run its job again."
+            )
         path = PurePosixPath(output.name)
         if path.parent.name and (place := f"{path.parent}/*{path.suffix}") not in places:
             places.add(place)

@@ -21,6 +21,7 @@ _PIXEL_OPTIONS = (
     "fit",
     "random_flip",
     "use_tiling",
+    "whole_clips",
     "vae_dtype",
 )
 

@@ -11,9 +11,10 @@ from tqdm import tqdm
 
 from latentprep.console import printable
 from latentprep.errors import RunError, UsageError
+from latentprep.marker import INDEX_FILE
 from latentprep.store.files import in_lists, in_threads
 from latentprep.store.folder import MANIFEST_FILE, OutputFolder
-from latentprep.store.index import DAMAGED_FOLDER, INDEX_FILE, is_our_path
+from latentprep.store.index import DAMAGED_FOLDER, is_our_path
 from latentprep.store.rows import Row, empty_caption_files, named_files, texts_of
 from latentprep.tools.verify.files import NamedFile, problem_of
 from latentprep.tools.verify.reencode import reencode

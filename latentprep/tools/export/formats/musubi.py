@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from latentprep.errors import UsageError
+from latentprep.models.families.hunyuan_video import WINDOW_FRAMES
 from latentprep.store.musubi import (
     HUNYUAN_VIDEO,
     QWEN_IMAGE,
@@ -134,6 +135,13 @@ def caveats(cache: Cache, options: ExportOptions) -> Iterator[str]:
     yield from cache.census.left_out(repeats=False)
     if any(repeats % 1 for repeats in cache.census.repeats):
         yield "Repeats are rounded to whole numbers of at least 1, which musubi-tuner needs."
+    has_windows = cache.family == "hunyuanvideo" and not cache.info["latents"].get("whole_clips")
+    if has_windows and any(bucket.num_frames > WINDOW_FRAMES for bucket in cache.census.buckets):
+        yield (
+            f"Clips of over {WINDOW_FRAMES} frames were encoded in diffusers' windows, and "
+            "musubi-tuner encodes a clip in one pass, which gives other latents. To get those, run "
+            "prepare_dataset.py again with --whole_clips, then export again."
+        )
 
 
 def _latent_file(cache: Cache, row: Row, metadata: dict[str, str]) -> bytes:
