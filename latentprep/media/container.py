@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import av
 from av.container import InputContainer
@@ -24,13 +24,15 @@ _VIDEO_START = re.compile(rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI ", re.DOTALL)
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
 
 
-@dataclass(frozen=True, slots=True)
-class PacketEntry:
+class PacketEntry(NamedTuple):
     """One packet's place in the stream."""
 
     pts: int | None
     is_keyframe: bool
     is_shown: bool  # false when an edit list hides it
+    is_corrupt: bool
+    duration: int  # 0 if unknown
+    offset: int | None  # in the file
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,16 +43,26 @@ class Video:
     stream: av.VideoStream
     decoder: av.VideoCodecContext
 
+    @property
+    def format(self) -> str:
+        return self.container.format.name.partition(",")[0]
+
     def packets(self) -> Iterator["av.Packet[Any]"]:
         for packet in self.container.demux(self.stream):
-            if packet.is_corrupt:
-                raise Rejected.damaged("part of its video stream is cut off or lost")
+            # In a transport stream it may be a join, which the probe tells by the clock.
+            if packet.is_corrupt and self.format != "mpegts":
+                raise lost_packets()
             if packet.size:
                 yield packet
 
     def list_packets(self) -> list[PacketEntry]:
         """List the packets in decoding order, and decode none."""
-        return [PacketEntry(p.pts, p.is_keyframe, not p.is_discard) for p in self.packets()]
+        return [
+            PacketEntry(
+                p.pts, p.is_keyframe, not p.is_discard, p.is_corrupt, p.duration or 0, p.pos
+            )
+            for p in self.packets()
+        ]
 
     def frames(self) -> Iterator[av.VideoFrame]:
         """Decode every frame. Like a player, start at the first keyframe."""
@@ -73,6 +85,10 @@ class Video:
         if any(frame.is_corrupt for frame in frames):
             raise Rejected.damaged("a frame cannot be decoded whole")
         return frames
+
+
+def lost_packets() -> Rejected:
+    return Rejected.damaged("part of its video stream is cut off or lost")
 
 
 @contextmanager

@@ -53,14 +53,19 @@ class MediaInfo:
     fps: Fraction | None = None  # the mean rate; None for a still or a folder of frames
     frame_ticks: tuple[int, ...] | None = None  # when each frame starts, if the rate varies
     tick: Fraction = Fraction(1)  # in seconds
+    duration: Fraction | None = None  # in seconds, if the last frame's is not the usual one
     orientation: Orientation = Orientation()
+    # Each fault of an earlier release that spoilt this file's pixels, and the first frame that it
+    # spoilt. They enter the keys of the clips that reach that frame, so never rename one.
+    corrections: tuple[tuple[str, int], ...] = ()
     # The rest describes videos alone.
     interlaced: bool = False
     indexed: bool = False  # each packet is one frame, which its timestamp identifies
     decord_obstacle: str | None = None  # why decord would misread it
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "fps": self.fps and str(self.fps), "tick": str(self.tick)}
+        fractions = {"fps": self.fps, "tick": self.tick, "duration": self.duration}
+        return asdict(self) | {name: value and str(value) for name, value in fractions.items()}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "MediaInfo":
@@ -69,6 +74,8 @@ class MediaInfo:
             "fps": fields["fps"] and _fraction(fields["fps"]),
             "frame_ticks": fields["frame_ticks"] and tuple(fields["frame_ticks"]),
             "tick": _fraction(fields["tick"]),
+            "duration": fields["duration"] and _fraction(fields["duration"]),
+            "corrections": tuple(map(tuple, fields["corrections"])),
             "orientation": Orientation(**fields["orientation"]),
         }
         return cls(**(fields | typed))

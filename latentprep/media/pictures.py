@@ -5,10 +5,8 @@ import logging
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fractions import Fraction
 from functools import cache
 from importlib.util import find_spec
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +25,7 @@ from latentprep.media.info import (
     check_frame_size,
     too_large,
 )
-from latentprep.media.timing import uneven_ticks
+from latentprep.media.timing import time_animation
 
 logger = logging.getLogger(__name__)
 
@@ -76,10 +74,8 @@ def probe_picture(path: Path, head: bytes) -> MediaInfo | None:
         kind="animation",
         size_hw=size_hw,
         num_frames=len(delays_ms),
-        fps=Fraction(1000 * len(delays_ms) / sum(delays_ms)).limit_denominator(1001),
-        frame_ticks=uneven_ticks([round(ms) for ms in accumulate(delays_ms[:-1], initial=0.0)]),
-        tick=Fraction(1, 1000),
         orientation=orientation,
+        **time_animation(delays_ms),
     )
 
 

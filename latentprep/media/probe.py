@@ -12,7 +12,7 @@ from latentprep.media.pictures import probe_picture
 from latentprep.media.video_probe import probe_video
 
 # Raise this when a probe's result changes, so that remembered probes are taken again.
-PROBE_VERSION = 1
+PROBE_VERSION = 2
 
 _PLAYLIST = re.compile(
     rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat |\[playlist\]|(<\?xml[^>]*>\s*)?<MPD)"

@@ -1,6 +1,13 @@
 """Describe when a source's frames are shown."""
 
 from collections.abc import Sequence
+from fractions import Fraction
+from itertools import accumulate, pairwise
+from statistics import median_low
+from typing import Any
+
+# Muxers often pad the last frame by less, to end with the sound.
+_SHORTEST_HOLD_SECONDS = Fraction(1, 4)
 
 
 def uneven_ticks(ticks: Sequence[int]) -> tuple[int, ...] | None:
@@ -13,3 +20,27 @@ def uneven_ticks(ticks: Sequence[int]) -> tuple[int, ...] | None:
     # Within a quarter of a frame, with both sides multiplied by 4 * steps.
     is_even = all(4 * abs(offset * steps - n * span) <= span for n, offset in enumerate(offsets))
     return None if is_even or len(set(offsets)) < len(offsets) else offsets
+
+
+def usual_step(ticks: Sequence[int]) -> int:
+    """Return how long a frame usually lasts, or 0 if the clock never moves on."""
+    return median_low([b - a for a, b in pairwise(ticks) if b > a] or [0])
+
+
+def odd_duration(ticks: Sequence[int], last_length: int, tick: Fraction) -> Fraction | None:
+    """Return the whole length in seconds, if the last frame is held for far longer than usual."""
+    usual = usual_step(ticks)
+    is_held = last_length > 2 * usual > 0 and (last_length - usual) * tick > _SHORTEST_HOLD_SECONDS
+    return (ticks[-1] - ticks[0] + last_length) * tick if is_held else None
+
+
+def time_animation(delays_ms: Sequence[float]) -> dict[str, Any]:
+    """Return the fields of `MediaInfo` that say when frames with these delays are shown."""
+    *ticks, end = (round(ms) for ms in accumulate(delays_ms, initial=0.0))
+    frame_ticks, tick = uneven_ticks(ticks), Fraction(1, 1000)
+    duration = odd_duration(ticks, end - ticks[-1], tick)
+    if not frame_ticks and uneven_ticks([*ticks, end]):
+        # The last delay is the odd one, and would bend the rate of all the others.
+        delays_ms, duration = delays_ms[:-1], end * tick
+    fps = Fraction(1000 * len(delays_ms) / sum(delays_ms)).limit_denominator(1001)
+    return {"fps": fps, "frame_ticks": frame_ticks, "tick": tick, "duration": duration}

@@ -10,9 +10,10 @@ import av
 
 from latentprep.errors import Reason, Rejected
 from latentprep.media import color, matroska
+from latentprep.media.clock import Clock
 from latentprep.media.container import PacketEntry, Video, fraction, open_video
 from latentprep.media.info import MediaInfo, Orientation, check_frame_size
-from latentprep.media.timing import uneven_ticks
+from latentprep.media.timing import odd_duration, uneven_ticks
 
 # In these, a packet is one frame and carries its display time. Others are counted by decoding.
 _INDEXED_CONTAINERS = {"mov", "matroska"}
@@ -24,11 +25,13 @@ _PROGRESSIVE_FIELD_ORDER = 1  # 0 is unknown; higher values name an interlaced o
 
 def probe_video(path: Path) -> MediaInfo:
     with open_video(path) as video:
-        if _container(video).endswith("_pipe"):  # how FFmpeg names its readers of stills
+        if video.format.endswith("_pipe"):  # how FFmpeg names its readers of stills
             message = "is a picture that is broken, or of a kind that is not read. Save it as PNG."
             raise Rejected(message, Reason.UNSUPPORTED)
         _check_complete(video, path)
         packets = video.list_packets()
+        clock = Clock.of(video, path, packets)
+        clock.check_losses()
     with open_video(path) as video:
         frames = video.frames()
         # Rotation, interlacing and colour are only reliable on a decoded frame.
@@ -37,6 +40,9 @@ def probe_video(path: Path) -> MediaInfo:
             raise Rejected.damaged("it has no frame that can be decoded")
         interlaced = first.interlaced_frame or video.decoder.field_order > _PROGRESSIVE_FIELD_ORDER
         indexed = not interlaced and _is_indexed(video, packets)
+        corrections = {}
+        if indexed and clock.restarts:
+            indexed, corrections["order"] = False, 0
         if indexed:
             times = [packet.pts for packet in packets if packet.is_shown]
         else:
@@ -44,7 +50,7 @@ def probe_video(path: Path) -> MediaInfo:
 
         if not times:
             raise Rejected.damaged("its edit list hides every frame")
-        ticks = [] if None in times else sorted(cast(list[int], times))
+        ticks = [] if None in times else clock.steady_ticks(cast(list[int], times))
         orientation = _orientation_of(first)
         width = max(1, round(first.width * (fraction(video.stream.sample_aspect_ratio) or 1)))
         check_frame_size(first.height, width)
@@ -62,8 +68,10 @@ def probe_video(path: Path) -> MediaInfo:
             num_frames=len(times),
             fps=_mean_rate(video.stream, ticks),
             frame_ticks=uneven_ticks(ticks) if ticks else None,
-            tick=fraction(video.stream.time_base) or Fraction(1),
+            tick=clock.tick,
+            duration=odd_duration(ticks, clock.last_length(), clock.tick),
             orientation=orientation,
+            corrections=tuple(corrections.items()),
             interlaced=interlaced,
             indexed=indexed,
             decord_obstacle=next((name for name, found in obstacles.items() if found), None),
@@ -74,16 +82,12 @@ def _codec(video: Video) -> str:
     return video.stream.codec_context.codec.canonical_name
 
 
-def _container(video: Video) -> str:
-    return video.container.format.name.partition(",")[0]
-
-
 def _check_complete(video: Video, path: Path) -> None:
     """Catch lost parts that leave no packet looking damaged."""
-    if _container(video) == "matroska":
+    if video.format == "matroska":
         matroska.check_structure(path)
     entries = video.stream.index_entries
-    if _container(video) == "mov" and len(entries):
+    if video.format == "mov" and len(entries):
         last = entries[len(entries) - 1]
         if last.pos + last.size > path.stat().st_size:
             raise Rejected.damaged(f"it is cut off before the last of its {len(entries)} frames")
@@ -92,7 +96,7 @@ def _check_complete(video: Video, path: Path) -> None:
 def _is_indexed(video: Video, packets: Sequence[PacketEntry]) -> bool:
     times = [packet.pts for packet in packets if packet.pts is not None]
     return (
-        _container(video) in _INDEXED_CONTAINERS
+        video.format in _INDEXED_CONTAINERS
         and _codec(video) in _INDEXED_CODECS
         and len(set(times)) == len(packets)
         # A stream cut from a longer one can open with frames that cannot be decoded.

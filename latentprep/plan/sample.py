@@ -65,7 +65,8 @@ class File:
 
 def pixel_key(source: Source, clip: Clip, decoder: Decoder) -> str:
     layout = clip.frames, clip.resized_hw, clip.resampling, clip.crop_yx, clip.size_hw, clip.flip
-    return digest("pixels", PIXEL_VERSION, source.sha256, decoder, *layout)
+    corrections = [name for name, first in source.info.corrections if first <= clip.frames[-1]]
+    return digest("pixels", PIXEL_VERSION, source.sha256, decoder, *layout, *corrections)
 
 
 def tag_order(number: int) -> str:

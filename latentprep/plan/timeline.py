@@ -32,13 +32,14 @@ def retime(info: MediaInfo, settings: Settings) -> Timeline:
     starts: Sequence[int] = info.frame_ticks or range(info.num_frames)
     tick = info.tick if info.frame_ticks else 1 / info.fps
     usual = median_low(b - a for a, b in pairwise(starts)) if info.frame_ticks else 1
+    last = info.duration / tick - starts[-1] if info.duration else usual
     steps_per_tick = tick * fps
     if settings.retiming == "diffusion-pipe":
-        count = math.floor(info.num_frames / info.fps * fps)
+        count = math.floor((info.duration or info.num_frames / info.fps) * fps)
     else:  # the duration, or one step more if the last frame is there for it
         count = max(
-            math.floor((starts[-1] + usual) * steps_per_tick),
-            math.ceil((starts[-1] + Fraction(usual, 2)) * steps_per_tick),
+            math.floor((starts[-1] + last) * steps_per_tick),
+            math.ceil((starts[-1] + Fraction(min(last, usual), 2)) * steps_per_tick),
         )
     # Looking half a frame ahead gives the nearest frame, yet keeps one that is held on screen.
     top, bottom = steps_per_tick.numerator, steps_per_tick.denominator

@@ -1,0 +1,113 @@
+"""Read a video's clock, which restarts or jumps where streams were joined."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from itertools import accumulate, pairwise
+from pathlib import Path
+from statistics import median_low
+
+from latentprep.media.container import PacketEntry, Video, fraction, lost_packets
+from latentprep.media.timing import usual_step
+
+# As in the ffmpeg command. In other containers, a long step is a frame that is held on screen.
+_MAY_JUMP = {"mpeg", "mpegts", "dhav", "live_flv"}
+_JUMP_SECONDS, _RESTART_SECONDS = 10, Fraction(1, 10)
+_PARSER_LAG = 3  # FFmpeg marks a break in a transport stream up to this many packets early
+
+
+@dataclass(frozen=True)
+class Clock:
+    path: Path
+    container: str
+    tick: Fraction  # in seconds
+    end: int | None  # according to the header
+    packets: Sequence[PacketEntry]
+
+    @classmethod
+    def of(cls, video: Video, path: Path, packets: Sequence[PacketEntry]) -> "Clock":
+        stream = video.stream
+        end = stream.duration and (stream.start_time or 0) + stream.duration
+        return cls(path, video.format, fraction(stream.time_base) or Fraction(1), end, packets)
+
+    @cached_property
+    def restarts(self) -> bool:
+        tolerance = int(_RESTART_SECONDS / self.tick)
+        return any(step < -tolerance for step in self._steps_to_keyframes.values())
+
+    @cached_property
+    def _steps_to_keyframes(self) -> dict[int, int]:
+        """By position, how long after all earlier frames each keyframe is shown."""
+        steps, latest = {}, None
+        for position, packet in enumerate(self.packets):
+            if packet.pts is None or not packet.is_shown:
+                continue
+            if packet.is_keyframe and latest is not None:
+                steps[position] = packet.pts - latest
+            if packet.is_keyframe or latest is None or packet.pts > latest:
+                latest = packet.pts
+        return steps
+
+    def check_losses(self) -> None:
+        """Raise if packets are lost. A join breaks their count too, but also the clock."""
+        for position in (n for n, packet in enumerate(self.packets) if packet.is_corrupt):
+            nearby = range(position + 1, position + 1 + _PARSER_LAG)
+            steps = (self._steps_to_keyframes.get(n, 0) * self.tick for n in nearby)
+            if all(-_RESTART_SECONDS <= step <= _JUMP_SECONDS for step in steps):
+                raise lost_packets()
+
+    def steady_ticks(self, times: Sequence[int]) -> list[int]:
+        """Return when the frames with these timestamps start, on a clock without breaks.
+
+        If the clock restarts, `times` must be in display order.
+        """
+        if not self.restarts:
+            times = sorted(times)
+            if self.container not in _MAY_JUMP:
+                return times
+        usual = usual_step(times)
+        steps = [
+            usual if b < a or (b - a > 2 * usual and self._is_jump(b, b - a - usual)) else b - a
+            for a, b in pairwise(times)
+        ]
+        return list(accumulate(steps, initial=times[0]))
+
+    def last_length(self) -> int:
+        """Return the ticks for which the last frame stays, or 0 if the file does not say."""
+        shown = [(p.pts, p.duration) for p in self.packets if p.is_shown and p.pts is not None]
+        if not shown or self.restarts or self.container not in ("mov", "matroska"):
+            return 0
+        start, length = last = max(shown)
+        if self.container == "mov":
+            # Its durations go by decoding order, and an edit list may cut the last one short.
+            longest = max(length for _, length in shown[shown.index(last) :])
+            return min(longest, self.end - start) if self.end else 0
+        # A track's default duration says nothing of this frame.
+        return 0 if length == median_low(length for _, length in shown) else length
+
+    def _is_jump(self, pts: int, gap: int) -> bool:
+        if self.container not in _MAY_JUMP:
+            return False
+        return gap * self.tick > _JUMP_SECONDS or pts in self._announced_jumps
+
+    @cached_property
+    def _announced_jumps(self) -> set[int | None]:
+        """The keyframes that carry a transport stream's discontinuity indicator."""
+        if self.container != "mpegts":
+            return set()
+        found = set()
+        with self.path.open("rb") as file:
+            for packet in self.packets:
+                if packet.is_keyframe and packet.offset is not None:
+                    file.seek(packet.offset)
+                    if _has_discontinuity_indicator(file.read(10)):
+                        found.add(packet.pts)
+        return found
+
+
+def _has_discontinuity_indicator(start: bytes) -> bool:
+    # In M2TS, four bytes of time come before the sync byte.
+    header = start if start[0] == 0x47 and start[1] & 0xC0 == 0x40 else start[4:]
+    has_flags = header[3] & 0x20 and header[4]
+    return bool(has_flags and header[5] & 0x80)
