@@ -41,8 +41,7 @@ class RgbScaler:
     def __call__(self, frame: av.VideoFrame) -> NDArray[np.uint8]:
         """Return sRGB as uint8 [H, W, 3]."""
         transfer, primaries = frame.color_trc, frame.color_primaries
-        if not frame.format.is_rgb:
-            frame.colorspace = _matrix_of(frame)
+        tag_matrix(frame)
         if frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
             frame = _on_white(frame)
         # To planar RGB: packed takes three times as long, and FFmpeg 8.1 garbles it at 16 bits.
@@ -73,6 +72,12 @@ def _interleave(frame: av.VideoFrame) -> NDArray[np.uint8]:
         for plane in frame.planes
     )
     return np.stack([red, green, blue], axis=-1)
+
+
+def tag_matrix(frame: av.VideoFrame) -> av.VideoFrame:
+    if not frame.format.is_rgb:
+        frame.colorspace = _matrix_of(frame)
+    return frame
 
 
 def _matrix_of(frame: av.VideoFrame) -> int:

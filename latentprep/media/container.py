@@ -1,7 +1,7 @@
 """Open a video with FFmpeg and decode it strictly, so that damage is an error and not a smear."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -19,6 +19,7 @@ from latentprep.media.info import MAX_PIXELS, check_frame_size
 _COVER_ART = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
 # FFmpeg's own VP8 and VP9 decoders drop WebM's alpha plane.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_PROGRESSIVE_FIELD_ORDER = 1  # 0 is unknown; higher values name an interlaced order
 _VIDEO_START = re.compile(rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI ", re.DOTALL)
 # Before 19, PyAV raises on a title that is not UTF-8, unless it gets this argument.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
@@ -47,6 +48,10 @@ class Video:
     def format(self) -> str:
         return self.container.format.name.partition(",")[0]
 
+    @property
+    def is_marked_interlaced(self) -> bool:
+        return self.decoder.field_order > _PROGRESSIVE_FIELD_ORDER
+
     def packets(self) -> Iterator["av.Packet[Any]"]:
         for packet in self.container.demux(self.stream):
             # In a transport stream it may be a join, which the probe tells by the clock.
@@ -55,14 +60,18 @@ class Video:
             if packet.size:
                 yield packet
 
-    def list_packets(self) -> list[PacketEntry]:
+    def list_packets(
+        self, on_keyframe: Callable[["av.Packet[Any]"], None] | None = None
+    ) -> list[PacketEntry]:
         """List the packets in decoding order, and decode none."""
-        return [
-            PacketEntry(
-                p.pts, p.is_keyframe, not p.is_discard, p.is_corrupt, p.duration or 0, p.pos
-            )
-            for p in self.packets()
-        ]
+        entries = []
+        for packet in self.packets():
+            is_keyframe = packet.is_keyframe
+            if is_keyframe and on_keyframe:
+                on_keyframe(packet)
+            flags = is_keyframe, not packet.is_discard, packet.is_corrupt
+            entries.append(PacketEntry(packet.pts, *flags, packet.duration or 0, packet.pos))
+        return entries
 
     def frames(self) -> Iterator[av.VideoFrame]:
         """Decode every frame. Like a player, start at the first keyframe."""

@@ -16,6 +16,7 @@ from latentprep.hashing import Stamp
 MAX_PIXELS = 200_000_000
 
 Size = tuple[int, int]  # height, width
+Margins = tuple[int, int, int, int]  # top, bottom, left, right
 Decoder = Literal["pyav", "decord", "pillow"]
 DecoderChoice = Literal["auto", "pyav", "decord"]
 Resampling = Literal["bilinear", "bicubic"]
@@ -54,6 +55,7 @@ class MediaInfo:
     frame_ticks: tuple[int, ...] | None = None  # when each frame starts, if the rate varies
     tick: Fraction = Fraction(1)  # in seconds
     duration: Fraction | None = None  # in seconds, if the last frame's is not the usual one
+    crop: Margins | None = None  # what the container hides of the stored pixels
     orientation: Orientation = Orientation()
     # Each fault of an earlier release that spoilt this file's pixels, and the first frame that it
     # spoilt. They enter the keys of the clips that reach that frame, so never rename one.
@@ -75,6 +77,7 @@ class MediaInfo:
             "frame_ticks": fields["frame_ticks"] and tuple(fields["frame_ticks"]),
             "tick": _fraction(fields["tick"]),
             "duration": fields["duration"] and _fraction(fields["duration"]),
+            "crop": fields["crop"] and tuple(fields["crop"]),
             "corrections": tuple(map(tuple, fields["corrections"])),
             "orientation": Orientation(**fields["orientation"]),
         }
@@ -100,6 +103,18 @@ class FrameRequest:
 
     def distinct_scalings(self) -> set[Scaling]:
         return {scaling for scalings in self.scalings.values() for scaling in scalings}
+
+
+def margins_around(corner_yx: Size, window_hw: Size, size_hw: Size) -> Margins | None:
+    """Return None if the window hides nothing, or does not fit. Players ignore such a one."""
+    (top, left), (height, width) = corner_yx, window_hw
+    margins = top, size_hw[0] - top - height, left, size_hw[1] - left - width
+    return margins if any(margins) and min(margins) >= 0 and min(window_hw) > 0 else None
+
+
+def size_within(margins: Margins | None, size_hw: Size) -> Size:
+    top, bottom, left, right = margins or (0, 0, 0, 0)
+    return size_hw[0] - top - bottom, size_hw[1] - left - right
 
 
 def check_frame_size(height: int, width: int) -> None:

@@ -1,15 +1,21 @@
-"""Check a Matroska or WebM file's structure, since FFmpeg skips broken parts without an error."""
+"""Read a Matroska or WebM file's structure, for what PyAV does not tell: breaks and crops."""
 
+import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from latentprep.errors import Rejected
+from latentprep.media.info import Margins, Size, margins_around, size_within
 
 _SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
+_TRACKS, _TRACK, _VIDEO = 0x1654AE6B, 0xAE, 0xE0
+_HEIGHT, _WIDTH = 0xBA, 0xB0
+_CROP_TOP, _CROP_BOTTOM, _CROP_LEFT, _CROP_RIGHT = 0x54BB, 0x54AA, 0x54CC, 0x54DD
 
 
 def check_structure(path: Path) -> None:
-    """Walk the elements' headers, down to the blocks, and read no frame."""
+    """Walk the elements' headers, since FFmpeg skips broken parts without an error."""
     file_size = path.stat().st_size
     end = None  # a recording that was never finalised states no size, and may stop anywhere
     with path.open("rb") as file:
@@ -27,6 +33,37 @@ def check_structure(path: Path) -> None:
                 if end and file.tell() + size > end:
                     raise _broken(file)
                 file.seek(min(file.tell() + size, file_size))
+
+
+def track_crop(file: BinaryIO, number: int, size_hw: Size) -> Margins | None:
+    """Return the crop of a video track, counted from 0, whose frames decode to this size."""
+    tracks = io.BytesIO(next(_contents(file, _TRACKS), b""))
+    videos = [
+        v for entry in _contents(tracks, _TRACK) for v in _contents(io.BytesIO(entry), _VIDEO)
+    ]
+    if number >= len(videos):
+        return None
+    top, bottom, left, right, *stated_hw = (
+        int.from_bytes(next(_contents(io.BytesIO(videos[number]), element), b""))
+        for element in (_CROP_TOP, _CROP_BOTTOM, _CROP_LEFT, _CROP_RIGHT, _HEIGHT, _WIDTH)
+    )
+    margins = top, bottom, left, right
+    if size_within(margins, (stated_hw[0], stated_hw[1])) == size_hw:  # the codec has cropped it
+        return None
+    return margins_around((top, left), size_within(margins, size_hw), size_hw)
+
+
+def _contents(file: BinaryIO, wanted: int) -> Iterator[bytes]:
+    """Yield the content of each such element, at this level or in a segment."""
+    while True:
+        (element, _), (marked_size, length) = _read_number(file), _read_number(file)
+        if not length:
+            return
+        size = marked_size & ((1 << 7 * length) - 1)
+        if element == wanted:
+            yield file.read(size)
+        elif element != _SEGMENT:
+            file.seek(size, io.SEEK_CUR)
 
 
 def _read_number(file: BinaryIO) -> tuple[int, int]:

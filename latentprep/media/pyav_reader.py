@@ -2,19 +2,17 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
 from typing import Any, cast
 
 import av
-import av.filter
 
 from latentprep.errors import Reason, Rejected
 from latentprep.media.color import RgbScaler
-from latentprep.media.container import PacketEntry, Video, fraction, open_video
+from latentprep.media.container import PacketEntry, Video, open_video
+from latentprep.media.filters import cropped, deinterlaced
 from latentprep.media.info import FrameRequest, MediaInfo, Scaled
-
-_BOTTOM_FIELD_FIRST = (3, 5)  # FFmpeg's field orders "bb" and "bt"
 
 
 def read_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[Scaled]:
@@ -23,6 +21,8 @@ def read_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[
         for size_hw, resampling in request.distinct_scalings()
     }
     frames = decode_frames(path, info, request)
+    if info.crop:
+        frames = cropped(frames, info.crop)
     for frame, scalings in zip(frames, request.scalings.values(), strict=True):
         yield {scaling: info.orientation.apply(scalers[scaling](frame)) for scaling in scalings}
 
@@ -35,12 +35,15 @@ def decode_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterato
         first_ratio = first_ratio or frame.width / frame.height
         if abs(frame.width / frame.height / first_ratio - 1) > 0.02:
             raise Rejected("changes its shape part-way. Cut it there.", Reason.UNSUPPORTED)
+        if frame.interlaced_frame and not info.interlaced:
+            message = "turns interlaced part-way, unannounced. Cut it there, or deinterlace it."
+            raise Rejected(message, Reason.UNSUPPORTED)
         yield frame
 
 
 def _by_counting(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[av.VideoFrame]:
     with open_video(path, request.threads) as video:
-        frames = _deinterlaced(video) if info.interlaced else video.frames()
+        frames = deinterlaced(video) if info.interlaced else video.frames()
         yield from _pick(enumerate(frames), deque(request.scalings))
 
 
@@ -108,36 +111,3 @@ def _mark_needed(entries: Sequence[PacketEntry], wanted: set[int]) -> list[bool]
         if earliest is not None and entries[position].is_keyframe and pts <= earliest:
             earliest = None
     return needed
-
-
-def _deinterlaced(video: Video) -> Iterator[av.VideoFrame]:
-    """Yield one progressive frame for each stored frame."""
-    frames = video.frames()
-    first = next(frames)
-    if first.interlaced_frame:
-        fields = "deint=interlaced"
-    else:  # only the container says so
-        parity = "bff" if video.decoder.field_order in _BOTTOM_FIELD_FIRST else "tff"
-        fields = f"deint=all:parity={parity}"
-    graph = av.filter.Graph()
-    source = graph.add(
-        "buffer",
-        video_size=f"{first.width}x{first.height}",
-        pix_fmt=first.format.name,
-        time_base=str(fraction(video.stream.time_base)),
-        colorspace=str(first.colorspace),
-        range=str(first.color_range),
-    )
-    bwdif = graph.add("bwdif", f"mode=send_frame:{fields}")
-    graph.link_nodes(source, bwdif, graph.add("buffersink")).configure()
-    for frame in chain([first], frames, [None]):
-        graph.vpush(frame)
-        while (ready := _pull(graph)) is not None:
-            yield ready
-
-
-def _pull(graph: av.filter.Graph) -> av.VideoFrame | None:
-    try:
-        return graph.vpull()
-    except (BlockingIOError, EOFError):  # how a filter says that it has no frame ready
-        return None

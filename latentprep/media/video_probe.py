@@ -1,18 +1,27 @@
 """Learn a video's size, length and rate from its stream, since headers can be wrong."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
 from typing import cast
 
 import av
 
 from latentprep.errors import Reason, Rejected
-from latentprep.media import color, matroska
+from latentprep.media import boxes, color, h264, matroska
 from latentprep.media.clock import Clock
 from latentprep.media.container import PacketEntry, Video, fraction, open_video
-from latentprep.media.info import MediaInfo, Orientation, check_frame_size
+from latentprep.media.filters import layout_of
+from latentprep.media.info import (
+    Margins,
+    MediaInfo,
+    Orientation,
+    Size,
+    check_frame_size,
+    size_within,
+)
 from latentprep.media.timing import odd_duration, uneven_ticks
 
 # In these, a packet is one frame and carries its display time. Others are counted by decoding.
@@ -20,7 +29,6 @@ _INDEXED_CONTAINERS = {"mov", "matroska"}
 _INDEXED_CODECS = {"h264", "hevc", "av1", "vp9", "prores", "ffv1", "mjpeg", "dnxhd", "png"}
 _DECORD_CODECS = {"h264", "hevc", "vp9", "ffv1"}
 _DECORD_PIXEL_FORMATS = {"yuv420p", "yuv422p", "yuv444p", "gbrp", "bgr0"}
-_PROGRESSIVE_FIELD_ORDER = 1  # 0 is unknown; higher values name an interlaced order
 
 
 def probe_video(path: Path) -> MediaInfo:
@@ -29,7 +37,7 @@ def probe_video(path: Path) -> MediaInfo:
             message = "is a picture that is broken, or of a kind that is not read. Save it as PNG."
             raise Rejected(message, Reason.UNSUPPORTED)
         _check_complete(video, path)
-        packets = video.list_packets()
+        packets, may_have_fields = _list_packets(video)
         clock = Clock.of(video, path, packets)
         clock.check_losses()
     with open_video(path) as video:
@@ -38,44 +46,100 @@ def probe_video(path: Path) -> MediaInfo:
         first = next(frames, None)
         if first is None:
             raise Rejected.damaged("it has no frame that can be decoded")
-        interlaced = first.interlaced_frame or video.decoder.field_order > _PROGRESSIVE_FIELD_ORDER
+        interlaced = first.interlaced_frame or video.is_marked_interlaced
         indexed = not interlaced and _is_indexed(video, packets)
         corrections = {}
         if indexed and clock.restarts:
             indexed, corrections["order"] = False, 0
+        if indexed and may_have_fields and _turns_interlaced(path):
+            indexed = False
         if indexed:
             times = [packet.pts for packet in packets if packet.is_shown]
         else:
-            times = [first.pts, *(frame.pts for frame in frames)]
+            times, first_interlaced, first_changed = _walk(chain([first], frames))
+            if interlaced and first_changed:
+                corrections["layout"] = first_changed - 1  # bwdif looks one frame ahead
+            if first_interlaced and not interlaced:
+                interlaced, corrections["fields"] = True, first_interlaced
 
         if not times:
             raise Rejected.damaged("its edit list hides every frame")
         ticks = [] if None in times else clock.steady_ticks(cast(list[int], times))
         orientation = _orientation_of(first)
-        width = max(1, round(first.width * (fraction(video.stream.sample_aspect_ratio) or 1)))
-        check_frame_size(first.height, width)
+        if crop := _crop_of(video, path, (first.height, first.width)):
+            corrections["crop"] = 0
+        height, width = size_within(crop, (first.height, first.width))
+        width = max(1, round(width * (fraction(video.stream.sample_aspect_ratio) or 1)))
+        check_frame_size(height, width)
         obstacles = {
             "its container or codec": not indexed or _codec(video) not in _DECORD_CODECS,
             "its edit list": not all(packet.is_shown for packet in packets),
             "its rotation or mirroring": orientation != Orientation(),
+            "its crop": crop is not None,
             "its pixel format": first.format.name not in _DECORD_PIXEL_FORMATS,
             "its colours": not color.needs_tags_alone(first),
             "a file with several video streams": len(video.container.streams.video) > 1,
         }
         return MediaInfo(
             kind="video",
-            size_hw=orientation.swap((first.height, width)),
+            size_hw=orientation.swap((height, width)),
             num_frames=len(times),
             fps=_mean_rate(video.stream, ticks),
             frame_ticks=uneven_ticks(ticks) if ticks else None,
             tick=clock.tick,
             duration=odd_duration(ticks, clock.last_length(), clock.tick),
+            crop=crop,
             orientation=orientation,
             corrections=tuple(corrections.items()),
             interlaced=interlaced,
             indexed=indexed,
             decord_obstacle=next((name for name, found in obstacles.items() if found), None),
         )
+
+
+def _list_packets(video: Video) -> tuple[list[PacketEntry], bool]:
+    """Return the packets, and whether their headers leave room for interlaced frames."""
+    if _codec(video) != "h264":
+        return video.list_packets(), False
+    parameters = h264.ParameterSets(video.decoder.extradata or b"")
+    return video.list_packets(parameters.add), parameters.allow_fields()
+
+
+def _turns_interlaced(path: Path) -> bool:
+    try:
+        with open_video(path) as video:
+            return any(frame.interlaced_frame for frame in video.frames())
+    except Rejected as error:
+        if error.reason != Reason.DAMAGED:
+            raise
+        # Damage rejects only the samples that need those frames, and the reader checks each.
+        return False
+
+
+def _walk(frames: Iterable[av.VideoFrame]) -> tuple[list[int | None], int, int]:
+    """Return the timestamps, the first interlaced frame and the first in a new layout, or 0."""
+    times: list[int | None] = []
+    layout, first_interlaced, first_changed = None, 0, 0
+    for number, frame in enumerate(frames):
+        times.append(frame.pts)
+        layout = layout or layout_of(frame)
+        if not first_interlaced and frame.interlaced_frame:
+            first_interlaced = number
+        if not first_changed and layout_of(frame) != layout:
+            first_changed = number
+    return times, first_interlaced, first_changed
+
+
+def _crop_of(video: Video, path: Path, size_hw: Size) -> Margins | None:
+    if video.format not in ("mov", "matroska"):
+        return None
+    with path.open("rb") as file:
+        if video.format == "mov":
+            return boxes.track_crop(file, video.stream.id, size_hw)
+        number = [stream.index for stream in video.container.streams.video].index(
+            video.stream.index
+        )
+        return matroska.track_crop(file, number, size_hw)
 
 
 def _codec(video: Video) -> str:
