@@ -1,6 +1,6 @@
 """Read from the boxes of an MP4, MOV or AVIF file what PyAV and Pillow do not pass on."""
 
-import os
+import io
 import struct
 from collections.abc import Iterator
 from fractions import Fraction
@@ -28,6 +28,34 @@ def track_crop(file: BinaryIO, track_id: int, size_hw: Size) -> Margins | None:
     return None
 
 
+def picture_properties(file: BinaryIO, name: bytes) -> list[bytes]:
+    """Return the contents of the main picture's properties of this name."""
+    found = []
+    for meta in _find(file, _whole(file), b"meta"):
+        main = b"".join(_read(file, span)[4:] for span in _find(file, meta, b"pitm"))
+        numbers = [
+            number
+            for span in _find(file, meta, b"iprp", b"ipma")
+            for number in _associated(_read(file, span), int.from_bytes(main))
+        ]
+        for store in _find(file, meta, b"iprp", b"ipco"):
+            for number, (kind, span) in enumerate(_children(file, store), start=1):
+                if kind == name and number in numbers:
+                    found.append(_read(file, span))
+    return found
+
+
+def _associated(ipma: bytes, item: int) -> Iterator[int]:
+    """Yield the numbers of an item's properties. The top bit of each marks it as essential."""
+    id_size, number_size = 4 if ipma[0] else 2, 2 if ipma[3] & 1 else 1
+    entries = io.BytesIO(ipma[8:])
+    while owner := entries.read(id_size):
+        for _ in range(int.from_bytes(entries.read(1))):
+            number = int.from_bytes(entries.read(number_size)) % (1 << 8 * number_size - 1)
+            if int.from_bytes(owner) == item:
+                yield number
+
+
 def aperture_crop(clap: bytes, size_hw: Size) -> Margins | None:
     """Return what a clean aperture hides. It is a size, and its centre's shift, as fractions."""
     if len(clap) < 32:
@@ -41,7 +69,7 @@ def aperture_crop(clap: bytes, size_hw: Size) -> Margins | None:
 
 
 def _whole(file: BinaryIO) -> Span:
-    return 0, file.seek(0, os.SEEK_END)
+    return 0, file.seek(0, io.SEEK_END)
 
 
 def _read(file: BinaryIO, span: Span) -> bytes:

@@ -128,6 +128,10 @@ def open_video(path: Path, threads: int = 1) -> Iterator[Video]:
 
 
 def _main_stream(container: InputContainer) -> av.VideoStream:
+    if container.format.name.endswith("_pipe"):  # how FFmpeg names its readers of stills
+        name = container.format.name.removesuffix("_pipe").upper()
+        message = f"is a picture ({name}) that is broken, or of a kind that is not read."
+        raise Rejected(f"{message} Save it as PNG.", Reason.UNSUPPORTED)
     streams = [s for s in container.streams.video if not s.disposition & _COVER_ART]
     if not streams:
         raise Rejected("has no video stream. Take it off the list.", Reason.NOT_MEDIA)

@@ -25,7 +25,10 @@ def probe_frames(folder: Path) -> MediaInfo:
     frames = list_frames(folder)
     if not frames:
         raise Rejected("is a folder with no pictures in it. List a media file.", Reason.NOT_MEDIA)
-    return MediaInfo(kind="frames", size_hw=_probe(frames[0]).size_hw, num_frames=len(frames))
+    first = _probe(frames[0])
+    return MediaInfo(
+        kind="frames", size_hw=first.size_hw, num_frames=len(frames), corrections=first.corrections
+    )
 
 
 def read_frames(folder: Path, info: MediaInfo, request: FrameRequest) -> Iterator[Scaled]:

@@ -60,6 +60,7 @@ class MediaInfo:
     # Each fault of an earlier release that spoilt this file's pixels, and the first frame that it
     # spoilt. They enter the keys of the clips that reach that frame, so never rename one.
     corrections: tuple[tuple[str, int], ...] = ()
+    gamut: int | None = None  # the primaries (ITU-T H.273) that a picture is converted from
     # The rest describes videos alone.
     interlaced: bool = False
     indexed: bool = False  # each packet is one frame, which its timestamp identifies

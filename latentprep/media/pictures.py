@@ -1,6 +1,5 @@
 """Probe and read stills and animated pictures with Pillow."""
 
-import io
 import logging
 import struct
 from collections.abc import Iterator
@@ -8,21 +7,25 @@ from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import BinaryIO, cast
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from latentprep.errors import Reason, Rejected
+from latentprep.media import boxes, picture_color, tiff
 from latentprep.media.container import check_jpeg
 from latentprep.media.info import (
     MAX_PIXELS,
     FrameRequest,
+    Margins,
     MediaInfo,
     Orientation,
     Scaled,
     Scaling,
     check_frame_size,
+    size_within,
     too_large,
 )
 from latentprep.media.timing import time_animation
@@ -56,10 +59,14 @@ _DECODE_ERRORS = (
 
 def probe_picture(path: Path, head: bytes) -> MediaInfo | None:
     """Describe the file, or return None if it is not a picture. `head` is its first bytes."""
+    tiff.check_not_raw(path, head)
     try:
         with _open(path) as image:
+            gamut, crop = _gamut_and_crop(image)
+            levels = tiff.odd_black_and_white(image)
             orientation = _orientation_of(image, path)
-            size_hw = orientation.swap((image.height, image.width))
+            size_hw = orientation.swap(size_within(crop, (image.height, image.width)))
+            fallback = _has_fallback(image) and _would_show_fallback(image)
             delays_ms = _frame_delays(image)
             if isinstance(image, JpegImagePlugin.JpegImageFile):
                 check_jpeg(path.read_bytes())
@@ -68,14 +75,17 @@ def probe_picture(path: Path, head: bytes) -> MediaInfo | None:
             message = "is a HEIC picture. To read it, run: pip install pillow-heif"
             raise Rejected(message, Reason.UNSUPPORTED) from error
         return None
-    if len(delays_ms) < 2:
-        return MediaInfo(kind="still", size_hw=size_hw, num_frames=1, orientation=orientation)
+    corrections = {"gamut": gamut, "crop": crop, "levels": levels, "fallback": fallback}
+    is_animated = len(delays_ms) > 1
     return MediaInfo(
-        kind="animation",
+        kind="animation" if is_animated else "still",
         size_hw=size_hw,
-        num_frames=len(delays_ms),
+        num_frames=len(delays_ms) or 1,
+        crop=crop,
         orientation=orientation,
-        **time_animation(delays_ms),
+        corrections=tuple((name, 0) for name, applies in corrections.items() if applies),
+        gamut=gamut,
+        **time_animation(delays_ms) if is_animated else {},
     )
 
 
@@ -84,10 +94,15 @@ def read_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[
         if isinstance(image, JpegImagePlugin.JpegImageFile):
             yield {scaling: _read_jpeg(path, info, scaling) for scaling in request.scalings[0]}
             return
+        if has_fallback := _has_fallback(image):
+            _skip_fallback(image)
         for index, scalings in request.scalings.items():
             if info.kind == "animation":
-                image.seek(index + _first_shown_frame(image))
-            srgb = _to_srgb(image, path)
+                image.seek(index + has_fallback)
+            srgb = picture_color.to_srgb(image, info.gamut, path)
+            if info.crop:
+                top, bottom, left, right = info.crop
+                srgb = srgb.crop((left, top, srgb.width - right, srgb.height - bottom))
             yield {scaling: _resize(srgb, info, scaling) for scaling in scalings}
 
 
@@ -96,7 +111,19 @@ def _read_jpeg(path: Path, info: MediaInfo, scaling: Scaling) -> NDArray[np.uint
     height, width = info.orientation.swap(scaling[0])
     with _open(path) as image:
         draft = image.draft(None, (2 * width, 2 * height))
-        return _resize(_to_srgb(image, path), info, scaling, box=draft and draft[1])
+        try:
+            image.load()
+        except OSError as error:
+            if "truncated" not in str(error):
+                raise
+            # A progressive JPEG that is cut between two scans looks no different.
+            raise Rejected(
+                "stops without JPEG's end marker, so it may be cut off. If it looks whole, save "
+                "it again from an editor. Otherwise get a whole copy.",
+                Reason.DAMAGED,
+            ) from error
+        srgb = picture_color.to_srgb(image, info.gamut, path)
+        return _resize(srgb, info, scaling, box=draft and draft[1])
 
 
 def _resize(
@@ -125,7 +152,7 @@ def _formats() -> tuple[str, ...]:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Image.Image]:
+def _open(path: Path) -> Iterator[ImageFile.ImageFile]:
     try:
         with path.open("rb") as file, Image.open(file, formats=_formats()) as image:
             check_frame_size(image.height, image.width)
@@ -138,6 +165,14 @@ def _open(path: Path) -> Iterator[Image.Image]:
         if isinstance(error, OSError) and error.errno:  # the disk, not the data
             raise
         raise Rejected.damaged(error) from error
+
+
+def _gamut_and_crop(image: ImageFile.ImageFile) -> tuple[int | None, Margins | None]:
+    """Call this before the pixels are loaded, when Pillow lets go of the file."""
+    file = cast(BinaryIO, image.fp)
+    gamut = picture_color.wide_gamut(image, file)
+    claps = boxes.picture_properties(file, b"clap") if image.format == "AVIF" else []
+    return gamut, boxes.aperture_crop(claps[0], (image.height, image.width)) if claps else None
 
 
 def _orientation_of(image: Image.Image, path: Path) -> Orientation:
@@ -153,57 +188,41 @@ def _orientation_of(image: Image.Image, path: Path) -> Orientation:
     return _EXIF_ORIENTATIONS.get(code, Orientation())
 
 
-def _first_shown_frame(image: Image.Image) -> int:
+def _has_fallback(image: Image.Image) -> bool:
     """An APNG may open with a picture for viewers that cannot animate."""
-    return int(image.info.get("default_image", False))
+    return bool(image.info.get("default_image"))
+
+
+def _skip_fallback(image: Image.Image) -> None:
+    """Go to the first frame. It starts on an empty canvas, where Pillow would keep the fallback."""
+    assert isinstance(image, PngImagePlugin.PngImageFile)
+    clear = image.info.get("transparency", 0)
+    if isinstance(clear, bytes):  # an alpha for each colour of the palette
+        clear = clear.index(min(clear))
+    image.paste(clear, (0, 0, *image.size))
+    image.seek(1)
+    image.blend_op = PngImagePlugin.Blend.OP_SOURCE
+
+
+def _would_show_fallback(image: Image.Image) -> bool:
+    """Whether any of the fallback is seen unless `_skip_fallback` clears it."""
+    _skip_fallback(image)
+    is_blended = image.info.get("blend") == PngImagePlugin.Blend.OP_OVER
+    return (
+        getattr(image, "n_frames", 1) == 2
+        or image.info.get("bbox") != (0, 0, *image.size)
+        or image.info.get("disposal") == PngImagePlugin.Disposal.OP_PREVIOUS
+        or (is_blended and image.convert("RGBA").getchannel("A").getextrema() != (255, 255))
+    )
 
 
 def _frame_delays(image: Image.Image) -> list[float]:
     if image.format not in _ANIMATED_FORMATS or not getattr(image, "is_animated", False):
         return []
     delays_ms = []
-    for index in range(_first_shown_frame(image), getattr(image, "n_frames", 1)):
+    for index in range(_has_fallback(image), getattr(image, "n_frames", 1)):
         image.seek(index)
         image.load()
         delay_ms = image.info.get("duration", 0)
         delays_ms.append(delay_ms if delay_ms > 10 else 100)  # as browsers play them
     return delays_ms
-
-
-def _to_srgb(image: Image.Image, path: Path) -> Image.Image:
-    profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them
-        image = _to_eight_bits(image)
-    alpha = None
-    mode = image.mode if image.mode in ("CMYK", "LAB") else Image.getmodebase(image.mode)
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        alpha = image.getchannel("A")
-    image = image.convert("RGB" if mode == "P" else mode)
-    if profile:
-        image = _apply_profile(image, profile, path)
-    image = image.convert("RGB")
-    if alpha is None:
-        return image
-    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    values_HW, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
-    is_32_bit_tiff = image.mode == "I" and image.format == "TIFF"
-    if is_32_bit_tiff or not values_HW.max() <= 1.5 * white:
-        message = "holds numbers with no agreed black and white. Save it with 8 or 16 bits."
-        raise Rejected(message, Reason.UNSUPPORTED)
-    levels_HW = np.rint((values_HW * (255 / white)).clip(0, 255)).astype(np.uint8)
-    levels_HW[values_HW == image.info.get("transparency", np.nan)] = 255
-    return Image.fromarray(levels_HW)
-
-
-def _apply_profile(image: Image.Image, profile: bytes, path: Path) -> Image.Image:
-    srgb = ImageCms.createProfile("sRGB")
-    try:
-        source = ImageCms.getOpenProfile(io.BytesIO(profile))
-        return ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
-    except ImageCms.PyCMSError as error:
-        logger.warning("%s: its ICC profile is unusable (%s), so it is read as sRGB.", path, error)
-        return image

@@ -14,6 +14,7 @@ from latentprep.media.video_probe import probe_video
 # Raise this when a probe's result changes, so that remembered probes are taken again.
 PROBE_VERSION = 2
 
+_JPEG_XL_STARTS = b"\xff\x0a", b"\0\0\0\x0cJXL "
 _PLAYLIST = re.compile(
     rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat |\[playlist\]|(<\?xml[^>]*>\s*)?<MPD)"
 )
@@ -59,4 +60,7 @@ def _describe(path: Path) -> MediaInfo:
     if _PLAYLIST.match(head):
         message = "is a playlist, which is never followed. List the media files themselves."
         raise Rejected(message, Reason.NOT_LOCAL)
+    if head.startswith(_JPEG_XL_STARTS):
+        message = "is a JPEG XL picture, which is not read. Save it as PNG."
+        raise Rejected(message, Reason.UNSUPPORTED)
     return probe_picture(path, head) or probe_video(path)

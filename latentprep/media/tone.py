@@ -1,4 +1,4 @@
-"""Map HDR and wide-gamut video to standard range. Constants are from ITU-R BT.2100 and BT.2408."""
+"""Map HDR and wide gamuts to standard range. Constants are from ITU-R BT.2100 and BT.2408."""
 
 from functools import cache
 
@@ -27,8 +27,12 @@ _PEAK = 1000 / _WHITE_NITS  # light is counted in multiples of diffuse white
 _KNEE = 0.5  # light below this is left as it is
 
 
+def is_hdr(transfer: int) -> bool:
+    return transfer in (TRANSFER_PQ, TRANSFER_HLG)
+
+
 def is_needed(transfer: int, primaries: int) -> bool:
-    return transfer in (TRANSFER_PQ, TRANSFER_HLG) or primaries in _TO_BT709
+    return is_hdr(transfer) or primaries in _TO_BT709
 
 
 def to_standard_range(
@@ -38,10 +42,20 @@ def to_standard_range(
     light_HWC = _light_table(transfer)[signal_HWC]
     if primaries in _TO_BT709:
         light_HWC = light_HWC @ np.array(_TO_BT709[primaries], np.float32).T
-    if transfer in (TRANSFER_PQ, TRANSFER_HLG):
+    if is_hdr(transfer):
         light_HWC *= _highlight_gain(light_HWC)[..., None]
     levels_HWC: NDArray[np.float32] = np.rint(255 * light_HWC.clip(0, 1) ** (1 / _SDR_GAMMA))
     return levels_HWC.astype(np.uint8)
+
+
+def picture_to_srgb(signal_HWC: NDArray[np.uint8], primaries: int) -> NDArray[np.uint8]:
+    """Convert a still's wide gamut. Unlike video, stills follow sRGB's curve."""
+    signal = np.linspace(0, 1, 256, dtype=np.float32)
+    light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
+    light_HWC = (light[signal_HWC] @ np.array(_TO_BT709[primaries], np.float32).T).clip(0, 1)
+    curve_HWC = 1.055 * light_HWC ** (1 / 2.4) - 0.055
+    srgb_HWC: NDArray[np.float32] = np.where(light_HWC <= 0.0031308, 12.92 * light_HWC, curve_HWC)
+    return np.rint(255 * srgb_HWC).astype(np.uint8)
 
 
 def _highlight_gain(light_HWC: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -33,9 +33,6 @@ _DECORD_PIXEL_FORMATS = {"yuv420p", "yuv422p", "yuv444p", "gbrp", "bgr0"}
 
 def probe_video(path: Path) -> MediaInfo:
     with open_video(path) as video:
-        if video.format.endswith("_pipe"):  # how FFmpeg names its readers of stills
-            message = "is a picture that is broken, or of a kind that is not read. Save it as PNG."
-            raise Rejected(message, Reason.UNSUPPORTED)
         _check_complete(video, path)
         packets, may_have_fields = _list_packets(video)
         clock = Clock.of(video, path, packets)

@@ -1,0 +1,51 @@
+"""What a TIFF's tags say and Pillow ignores. Most cameras' raw files are TIFFs too."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, TiffImagePlugin
+
+from latentprep.errors import Reason, Rejected
+
+_SUBFILE_TYPE, _BITS, _PHOTOMETRIC, _SUB_PAGES, _DNG_VERSION = 254, 258, 262, 330, 50706
+_WHITE_IS_ZERO, _SENSOR_DATA = 0, (32803, 34892)  # photometric interpretations
+# Canon's two kinds, Olympus, Panasonic and Fujifilm.
+_RAW_START = re.compile(rb"II\*\0....CR\x02|....ftypcrx |IIR[OS]|MMOR|IIU\0|FUJIFILMCCD", re.DOTALL)
+
+
+def check_not_raw(path: Path, head: bytes) -> None:
+    """Raise for a file of which Pillow or FFmpeg would show only a preview."""
+    if _RAW_START.match(head):
+        raise _raw()
+    if not head.startswith((b"II*\0", b"MM\0*")) or len(head) < 8:
+        return
+    page = TiffImagePlugin.ImageFileDirectory_v2(head[:8])
+    with path.open("rb") as file:
+        file.seek(page.next)
+        page.load(file)
+    if _DNG_VERSION in page or page.get(_PHOTOMETRIC) in _SENSOR_DATA:
+        raise _raw()
+    if page.get(_SUBFILE_TYPE) == 1 and (_SUB_PAGES in page or page.next):  # a reduced copy
+        raise Rejected(
+            "opens with a preview, as a camera's raw file does. Export the full picture as JPEG "
+            "or PNG.",
+            Reason.UNSUPPORTED,
+        )
+
+
+def odd_black_and_white(image: Image.Image) -> tuple[int, int] | None:
+    """Return the values of black and white in a deep grey TIFF, unless they are the usual ones."""
+    tags: Mapping[int, Any] = getattr(image, "tag_v2", {})
+    if not tags or not image.mode.startswith(("I;16", "F")):
+        return None
+    highest = 1 if image.mode == "F" else 2 ** tags[_BITS][0] - 1
+    if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
+        return highest, 0
+    return None if highest in (1, 65535) else (0, highest)
+
+
+def _raw() -> Rejected:
+    message = "is a camera's raw file. Develop it, and export it as JPEG or PNG."
+    return Rejected(message, Reason.UNSUPPORTED)
