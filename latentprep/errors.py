@@ -1,5 +1,6 @@
 """The three ways in which work stops: a wrong request, a failed run and one unusable input."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -50,7 +51,17 @@ class Rejected(ValueError):
     def from_os_error(cls, error: OSError) -> "Rejected":
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             return cls("no such file. Check the path as it is listed.", Reason.MISSING)
+        if error.errno in (errno.ENOMEM, errno.EAGAIN):
+            return cls.shortage()
         return cls(f"cannot be read ({error.strerror}). Check its permissions and its disk.")
+
+    @classmethod
+    def shortage(cls) -> "Rejected":
+        return cls(
+            "could not be decoded while memory or threads were short. Free some, or lower "
+            "--dataloader_num_workers, and run again. If plenty was free, export the file again.",
+            Reason.DECODER_CRASHED,
+        )
 
     @classmethod
     def changed(cls) -> "Rejected":
@@ -68,6 +79,8 @@ def blaming_the_file() -> Iterator[None]:
         yield
     except Rejected:
         raise
+    except MemoryError as error:
+        raise Rejected.shortage() from error
     except OSError as error:
         raise Rejected.from_os_error(error) from error
     except Exception as error:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from latentprep.errors import Reason, Rejected
 from latentprep.media import tone
+from latentprep.media.container import SHORTAGES
 from latentprep.media.info import Resampling, Size
 
 # Code points of ITU-T H.273.
@@ -56,7 +57,7 @@ class RgbScaler:
             return self._reformatter.reformat(
                 frame, width, height, pixel_format, interpolation=self._flags, threads=1
             )
-        except MemoryError:
+        except SHORTAGES:
             raise
         except av.FFmpegError as error:
             raise Rejected(

@@ -16,6 +16,8 @@ from av.stream import Disposition
 from latentprep.errors import Reason, Rejected
 from latentprep.media.info import MAX_PIXELS, check_frame_size
 
+SHORTAGES = MemoryError, BlockingIOError  # the second is how a thread fails to start
+_MISSING_FEATURES = av.error.PatchWelcomeError, av.error.NotImplementedError
 _COVER_ART = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
 # FFmpeg's own VP8 and VP9 decoders drop WebM's alpha plane.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
@@ -67,6 +69,8 @@ class Video:
         entries = []
         for packet in self.packets():
             is_keyframe = packet.is_keyframe
+            if is_keyframe and packet.has_sidedata("encryption_info"):
+                raise Rejected("is encrypted. List a copy that is not.", Reason.UNSUPPORTED)
             if is_keyframe and on_keyframe:
                 on_keyframe(packet)
             flags = is_keyframe, not packet.is_discard, packet.is_corrupt
@@ -87,13 +91,19 @@ class Video:
     def _decode_packet(self, packet: "av.Packet[Any] | None") -> list[av.VideoFrame]:
         try:
             frames = self.decoder.decode(packet)
-        except MemoryError:
-            raise
         except av.FFmpegError as error:
-            raise Rejected.damaged(f"decoding fails: {error.strerror}") from error
+            raise _blame(error, f"decoding fails: {error.strerror}") from error
         if any(frame.is_corrupt for frame in frames):
             raise Rejected.damaged("a frame cannot be decoded whole")
         return frames
+
+
+def _blame(error: av.FFmpegError, damage: str | None) -> Exception:
+    if isinstance(error, SHORTAGES):
+        return MemoryError(error.strerror)
+    if isinstance(error, _MISSING_FEATURES):
+        return Rejected("uses a feature that FFmpeg lacks. Export it as H.264.", Reason.UNSUPPORTED)
+    return Rejected.damaged(damage)
 
 
 def lost_packets() -> Rejected:
@@ -110,6 +120,8 @@ def open_video(path: Path, threads: int = 1) -> Iterator[Video]:
                 file, "r", container_options={"protocol_whitelist": "none"}, **_ANY_TAGS
             )
         except av.FFmpegError as error:
+            if isinstance(error, (*SHORTAGES, *_MISSING_FEATURES)):
+                raise _blame(error, error.strerror) from error
             file.seek(0)
             problem = (
                 f"has a broken or lost header ({error.strerror}). Download it again."
@@ -121,10 +133,8 @@ def open_video(path: Path, threads: int = 1) -> Iterator[Video]:
             stream = _main_stream(container)
             try:
                 yield Video(container, stream, _strict_decoder(stream, threads))
-            except MemoryError:
-                raise
             except av.FFmpegError as error:
-                raise Rejected.damaged(error.strerror) from error
+                raise _blame(error, error.strerror) from error
 
 
 def _main_stream(container: InputContainer) -> av.VideoStream:

@@ -39,12 +39,15 @@ def _read_all(
             str(path.absolute()), height=height, width=width * widening, num_threads=threads
         )
         if len(reader) != info.num_frames:
-            raise _failure(f"it counts {len(reader)} frames of {info.num_frames}")
+            raise _failure(
+                f"it counts {len(reader)} frames of {info.num_frames}", Reason.WRONG_DECODER
+            )
         # One by one: get_batch and skip_frames seek, and land on wrong frames in an open GOP.
         for _ in range(info.num_frames):
             yield _narrowed(reader.next().asnumpy(), widening)
     except (decord.DECORDError, RuntimeError, StopIteration) as error:
-        raise _failure(str(error).strip()) from error
+        # Its errors do not tell the file from the disk or the memory, so none of them lasts.
+        raise _failure(str(error).strip(), Reason.DECODER_CRASHED) from error
 
 
 def _narrowed(pixels_HWC: NDArray[np.uint8], factor: int) -> NDArray[np.uint8]:
@@ -53,5 +56,5 @@ def _narrowed(pixels_HWC: NDArray[np.uint8], factor: int) -> NDArray[np.uint8]:
     return np.asarray(Image.fromarray(pixels_HWC).reduce((factor, 1)))
 
 
-def _failure(detail: str) -> Rejected:
-    return Rejected(f"decord fails on it ({detail}). Use --decoder auto.", Reason.WRONG_DECODER)
+def _failure(detail: str, reason: Reason) -> Rejected:
+    return Rejected(f"decord fails on it ({detail}). Use --decoder auto.", reason)

@@ -52,5 +52,6 @@ def _probe(path: Path) -> MediaInfo:
     except Rejected as error:
         raise error.about(path.name) from error
     if info is None:
-        raise Rejected.damaged(f"its frame {path.name} is no picture")
+        message = f"its frame {path.name} is no picture that can be read. Replace or remove it."
+        raise Rejected(message, Reason.DAMAGED)
     return info

@@ -11,6 +11,7 @@ from PIL import Image, ImageCms
 
 from latentprep.errors import Reason, Rejected
 from latentprep.media import boxes, tiff, tone
+from latentprep.media.shortage import check_room
 
 logger = logging.getLogger(__name__)
 
@@ -104,5 +105,6 @@ def _apply_profile(image: Image.Image, profile: bytes, path: Path) -> Image.Imag
         source = ImageCms.getOpenProfile(io.BytesIO(profile))
         return ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
     except ImageCms.PyCMSError as error:
+        check_room()  # a shortage gives the same error, and must not give other colours
         logger.warning("%s: its ICC profile is unusable (%s), so it is read as sRGB.", path, error)
         return image

@@ -1,6 +1,7 @@
 """Probe and read stills and animated pictures with Pillow."""
 
 import logging
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from latentprep.errors import Reason, Rejected
+from latentprep.hashing import hash_file
 from latentprep.media import boxes, picture_color, tiff
 from latentprep.media.container import check_jpeg
 from latentprep.media.info import (
@@ -55,6 +57,7 @@ _DECODE_ERRORS = (
     RuntimeError,
     struct.error,
 )
+_MISSING_FEATURE = re.compile("unsupported|not (supported|implemented|available)", re.IGNORECASE)
 
 
 def probe_picture(path: Path, head: bytes) -> MediaInfo | None:
@@ -162,9 +165,17 @@ def _open(path: Path) -> Iterator[ImageFile.ImageFile]:
     except Image.DecompressionBombError as error:
         raise too_large(f"more than {2 * MAX_PIXELS // 10**6} megapixels") from error
     except _DECODE_ERRORS as error:
-        if isinstance(error, OSError) and error.errno:  # the disk, not the data
+        if _is_from_the_disk(error):
             raise
+        hash_file(path)  # libtiff reports a disk's error as bad data, and this raises it as it is
+        if _MISSING_FEATURE.search(str(error)):
+            message = f"is a picture of a kind that is not read ({error}). Save it as PNG."
+            raise Rejected(message, Reason.UNSUPPORTED) from error
         raise Rejected.damaged(error) from error
+
+
+def _is_from_the_disk(error: Exception) -> bool:
+    return isinstance(error, OSError) and bool(error.errno)
 
 
 def _gamut_and_crop(image: ImageFile.ImageFile) -> tuple[int | None, Margins | None]:
@@ -183,6 +194,8 @@ def _orientation_of(image: Image.Image, path: Path) -> Orientation:
     try:
         code = image.getexif().get(ExifTags.Base.Orientation, 1)
     except _DECODE_ERRORS as error:
+        if _is_from_the_disk(error):
+            raise
         logger.warning("%s: its EXIF is unusable (%s), so it is read as stored.", path, error)
         code = 1
     return _EXIF_ORIENTATIONS.get(code, Orientation())

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from latentprep.errors import Reason, Rejected, blaming_the_file
@@ -9,6 +10,7 @@ from latentprep.hashing import Stamp, hash_file, stamp_of
 from latentprep.media.frame_folder import list_frames, probe_frames
 from latentprep.media.info import MediaInfo, Source
 from latentprep.media.pictures import probe_picture
+from latentprep.media.shortage import DOUBTFUL_REASONS, ruling_out_a_shortage
 from latentprep.media.video_probe import probe_video
 
 # Raise this when a probe's result changes, so that remembered probes are taken again.
@@ -25,7 +27,7 @@ def probe(path: Path) -> Source:
     with blaming_the_file():
         stamp = stamp_of(path)
         if path.is_dir():
-            info = probe_frames(path)
+            info = _with_a_second_try(probe_frames, path)
             hashes = "".join(map(hash_file, list_frames(path)))
             sha256 = hashlib.sha256(hashes.encode()).hexdigest()
         else:
@@ -63,4 +65,14 @@ def _describe(path: Path) -> MediaInfo:
     if head.startswith(_JPEG_XL_STARTS):
         message = "is a JPEG XL picture, which is not read. Save it as PNG."
         raise Rejected(message, Reason.UNSUPPORTED)
-    return probe_picture(path, head) or probe_video(path)
+    return _with_a_second_try(lambda _: probe_picture(path, head) or probe_video(path), path)
+
+
+def _with_a_second_try(describe: Callable[[Path], MediaInfo], path: Path) -> MediaInfo:
+    try:
+        return describe(path)
+    except Rejected as error:
+        if error.reason not in DOUBTFUL_REASONS:
+            raise
+    with ruling_out_a_shortage():
+        return describe(path)

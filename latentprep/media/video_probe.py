@@ -60,7 +60,8 @@ def probe_video(path: Path) -> MediaInfo:
                 interlaced, corrections["fields"] = True, first_interlaced
 
         if not times:
-            raise Rejected.damaged("its edit list hides every frame")
+            message = "has an edit list that hides every frame. Cut it from its source again."
+            raise Rejected(message, Reason.UNSUPPORTED)
         ticks = [] if None in times else clock.steady_ticks(cast(list[int], times))
         orientation = _orientation_of(first)
         if crop := _crop_of(video, path, (first.height, first.width)):
