@@ -21,7 +21,7 @@ from latentprep.run.recall import _LASTING_REASONS
 from tests.cards import H264, card, cards, noise, numbers_on, write_video
 from tests.test_odd_pictures import SRGB_PROFILE
 from tests.test_pictures import save
-from tests.test_video import DECODERS, read
+from tests.test_video import DECODERS, X265, read
 
 # Reads a file with ever more memory to spare, each time in a new process, and prints the outcome.
 SQUEEZE = """
@@ -190,3 +190,25 @@ def test_a_whole_file_that_is_not_read_is_not_called_damaged(tmp_path, write):
 
     assert caught.value.reason == "unsupported"
     assert "Download" not in str(caught.value)
+
+
+# Older torchvision turns FFmpeg's log on, and each line of it then waits for Python's lock.
+ABANDON = """
+import sys, av.logging
+from pathlib import Path
+from latentprep.media.container import open_video
+
+av.logging.set_level(av.logging.DEBUG)
+for _ in range(50):
+    with open_video(Path(sys.argv[1]), threads=4) as video:
+        next(video.frames())
+"""
+
+
+def test_a_decoder_that_is_left_while_its_threads_log_does_not_hang(tmp_path):
+    path = write_video(tmp_path / "a.mp4", noise(0, 12, 256, 384), f"{X265} -pix_fmt yuv420p")
+
+    command = [sys.executable, "-c", ABANDON, path]
+    subprocess.run(
+        command, cwd=Path(__file__).parents[1], capture_output=True, check=True, timeout=60
+    )

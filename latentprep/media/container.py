@@ -131,10 +131,14 @@ def open_video(path: Path, threads: int = 1) -> Iterator[Video]:
             raise Rejected(problem, Reason.NOT_MEDIA) from error
         with container:
             stream = _main_stream(container)
+            decoder = _strict_decoder(stream, threads)
             try:
-                yield Video(container, stream, _strict_decoder(stream, threads))
+                yield Video(container, stream, decoder)
             except av.FFmpegError as error:
                 raise _blame(error, error.strerror) from error
+            finally:
+                # PyAV frees a decoder with Python's lock held, which a thread that logs waits for.
+                decoder.flush_buffers()
 
 
 def _main_stream(container: InputContainer) -> av.VideoStream:
