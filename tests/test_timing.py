@@ -74,10 +74,15 @@ def test_a_last_frame_counts_only_if_it_is_held(tmp_path, name, reordering, seco
     assert probe(path).info.fps == 24
 
 
-def test_a_pause_among_reordered_frames_is_not_taken_for_the_last_frames(tmp_path):
-    pause = "-vf setpts='(N+48*gte(N,8))/24/TB' -fps_mode vfr -x264-params b-adapt=0"
+@pytest.mark.parametrize(
+    "muxing", ["", "-movflags frag_keyframe+empty_moov", "-output_ts_offset 7"]
+)
+@pytest.mark.parametrize("frame", [1, 8, 11])
+def test_a_pause_among_reordered_frames_is_not_taken_for_the_last_frames(tmp_path, frame, muxing):
+    pause = f"-vf setpts='(N+48*gte(N,{frame}))/24/TB' -fps_mode vfr -x264-params b-adapt=0"
+    path = write_video(tmp_path / "a.mp4", cards(12), f"{pause} {muxing}")
 
-    assert len(shown_at_8_fps(write_video(tmp_path / "a.mp4", cards(12), pause))) == 20
+    assert len(shown_at_8_fps(path)) == 20
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from statistics import median_low
 
@@ -14,6 +14,7 @@ from latentprep.media.timing import usual_step
 # As in the ffmpeg command. In other containers, a long step is a frame that is held on screen.
 _MAY_JUMP = {"mpeg", "mpegts", "dhav", "live_flv"}
 _JUMP_SECONDS, _RESTART_SECONDS = 10, Fraction(1, 10)
+_REORDERED = 64  # the last frame to show is among this many last packets
 _PARSER_LAG = 3  # FFmpeg marks a break in a transport stream up to this many packets early
 
 
@@ -22,14 +23,19 @@ class Clock:
     path: Path
     container: str
     tick: Fraction  # in seconds
-    end: int | None  # according to the header
+    end: int  # according to the header, or 0
+    spare: int  # what the header's duration leaves for the last packet
     packets: Sequence[PacketEntry]
 
     @classmethod
     def of(cls, video: Video, path: Path, packets: Sequence[PacketEntry]) -> "Clock":
         stream = video.stream
-        end = stream.duration and (stream.start_time or 0) + stream.duration
-        return cls(path, video.format, fraction(stream.time_base) or Fraction(1), end, packets)
+        duration, index = stream.duration or 0, stream.index_entries
+        end = duration and (stream.start_time or 0) + duration
+        spare = duration - index[len(index) - 1].timestamp + index[0].timestamp if len(index) else 0
+        return cls(
+            path, video.format, fraction(stream.time_base) or Fraction(1), end, spare, packets
+        )
 
     @cached_property
     def restarts(self) -> bool:
@@ -41,12 +47,12 @@ class Clock:
         """By position, how long after all earlier frames each keyframe is shown."""
         steps, latest = {}, None
         for position, packet in enumerate(self.packets):
-            if packet.pts is None or not packet.is_shown:
+            if (pts := packet.pts) is None or not packet.is_shown:
                 continue
             if packet.is_keyframe and latest is not None:
-                steps[position] = packet.pts - latest
-            if packet.is_keyframe or latest is None or packet.pts > latest:
-                latest = packet.pts
+                steps[position] = pts - latest
+            if packet.is_keyframe or latest is None or pts > latest:
+                latest = pts
         return steps
 
     def check_losses(self) -> None:
@@ -75,13 +81,15 @@ class Clock:
 
     def last_length(self) -> int:
         """Return the ticks for which the last frame stays, or 0 if the file does not say."""
-        shown = [(p.pts, p.duration) for p in self.packets if p.is_shown and p.pts is not None]
+        backwards = (p for p in reversed(self.packets) if p.is_shown)
+        shown = [(p.pts, p.duration) for p in islice(backwards, _REORDERED) if p.pts is not None]
         if not shown or self.restarts or self.container not in ("mov", "matroska"):
             return 0
         start, length = last = max(shown)
         if self.container == "mov":
-            # Its durations go by decoding order, and an edit list may cut the last one short.
-            longest = max(length for _, length in shown[shown.index(last) :])
+            # Its durations go by decoding order, and FFmpeg 9 drops that of a reordered last
+            # packet. An edit list may cut the last frame short.
+            longest = max(self.spare, *(length for _, length in shown[: shown.index(last) + 1]))
             return min(longest, self.end - start) if self.end else 0
         # A track's default duration says nothing of this frame.
         return 0 if length == median_low(length for _, length in shown) else length

@@ -29,6 +29,8 @@ def usual_step(ticks: Sequence[int]) -> int:
 
 def odd_duration(ticks: Sequence[int], last_length: int, tick: Fraction) -> Fraction | None:
     """Return the whole length in seconds, if the last frame is held for far longer than usual."""
+    if last_length * tick <= _SHORTEST_HOLD_SECONDS:  # settles most videos
+        return None
     usual = usual_step(ticks)
     is_held = last_length > 2 * usual > 0 and (last_length - usual) * tick > _SHORTEST_HOLD_SECONDS
     return (ticks[-1] - ticks[0] + last_length) * tick if is_held else None
