@@ -1,5 +1,6 @@
 """A folder of format 1 keeps opening. Change the code to pass this, and never the folder."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from dataset import TrainingLoader, VideoDataset
+from latentprep.media.info import MediaInfo
 from tests.jobs import Run, snapshot, tool
 
 SCALE = 1.15258426
@@ -61,3 +63,14 @@ def test_a_rerun_encodes_nothing_and_changes_no_row(old, capsys, work):
     assert work["models"] == work["latents"] == 0
     changed = {name for name, data in snapshot(old.folder).items() if data != before.get(name)}
     assert changed <= {"dataset_info.json", "rejected.jsonl"}  # whose wording may improve
+
+
+def test_a_remembered_probe_is_still_understood():
+    remembered = """{"kind": "video", "size_hw": [16, 16], "num_frames": 9, "fps": "24",
+        "frame_ticks": null, "tick": "1/1000", "interlaced": false, "indexed": true,
+        "orientation": {"transpose": false, "flip_x": false, "flip_y": false},
+        "decord_obstacle": null}"""
+
+    info = MediaInfo.from_json(json.loads(remembered))
+
+    assert (info.fps, info.num_frames, info.corrections) == (24, 9, ())

@@ -145,3 +145,14 @@ def test_hunyuanvideo_in_windows_or_whole(tmp_path, prepare, capsys, encoder):
 
 def test_whole_clips_are_for_hunyuanvideo_alone(root, prepare):
     assert "--whole_clips has no meaning for cogvideox" in prepare(root, "--whole_clips").log
+
+
+def test_a_raw_file_in_a_folder_is_reported(tmp_path, prepare):
+    (tmp_path / "data").mkdir()
+    picture = Image.new("RGB", (48, 32))
+    picture.save(tmp_path / "data/a.jpg")
+    picture.save(tmp_path / "data/a.DNG", "TIFF", tiffinfo={50706: b"\1\4\0\0"})
+
+    run = prepare(tmp_path / "data", tensors=False)
+
+    assert (len(run.rows), run.rejected) == (1, {"a.DNG": "unsupported"})

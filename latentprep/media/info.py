@@ -77,9 +77,10 @@ class MediaInfo:
             "fps": fields["fps"] and _fraction(fields["fps"]),
             "frame_ticks": fields["frame_ticks"] and tuple(fields["frame_ticks"]),
             "tick": _fraction(fields["tick"]),
-            "duration": fields["duration"] and _fraction(fields["duration"]),
-            "crop": fields["crop"] and tuple(fields["crop"]),
-            "corrections": tuple(map(tuple, fields["corrections"])),
+            # An earlier release's probes lack these.
+            "duration": fields.get("duration") and _fraction(fields["duration"]),
+            "crop": fields.get("crop") and tuple(fields["crop"]),
+            "corrections": tuple(map(tuple, fields.get("corrections", ()))),
             "orientation": Orientation(**fields["orientation"]),
         }
         return cls(**(fields | typed))

@@ -21,7 +21,8 @@ _CAPTION_SUFFIXES = (".txt", ".caption")
 _MEDIA_NAME = re.compile(
     r".*\.(3g[p2]|a?png|asf|avif?|bmp|dv|f[4l]v|gif|hei[cf]|jfif|jp[2g]|jpeg|jxl|m2?ts|m[24]v|mkv"
     r"|mov|mp4|mpe?g|mxf|nut|ogv|qt|tiff?|ts|vob|web[mp]|wmv|y4m"
-    r"|dpx|exr|h26[45]|hevc|ivf|p[gp]m|rm(vb)?|tga)",
+    r"|dpx|exr|h26[45]|hevc|ivf|p[gp]m|rm(vb)?|tga"
+    r"|arw|cr[23]|dng|nef|orf|pef|raf|rw2)",  # a camera's raw files, so that they are reported
     re.IGNORECASE | re.DOTALL,
 )
 _NEVER_MEDIA_SUFFIXES = (*_CAPTION_SUFFIXES, ".m4a", ".mka", ".part", ".crdownload", ".lrv", ".thm")
