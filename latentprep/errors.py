@@ -5,6 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 
+BAD_INSTALLATION = (
+    "The installation is at fault, and not your files. To get the tested versions, run this in "
+    "latentprep's folder: pip install -r requirements.txt -c constraints.txt"
+)
+
 
 class UsageError(ValueError):
     """A wrong flag, list or folder. The command prints the message and exits with status 2."""
@@ -81,9 +86,9 @@ def blaming_the_file() -> Iterator[None]:
         raise
     except MemoryError as error:
         raise Rejected.shortage() from error
-    except OSError as error:
-        raise Rejected.from_os_error(error) from error
     except Exception as error:
+        if isinstance(error, OSError) and error.errno:  # without one, it is a library's own
+            raise Rejected.from_os_error(error) from error
         raise Rejected(
             f"its decoder failed ({type(error).__name__}: {error}). If memory was short, run "
             "again. Otherwise export the file again.",

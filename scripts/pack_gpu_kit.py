@@ -5,7 +5,10 @@ Name as further arguments any of these that it lacks.
 """
 
 import argparse
+import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 from environment import REPOSITORY, run
 
@@ -17,6 +20,12 @@ _PACKAGES = (
 _PLATFORMS = ("manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 29)))
 
 
+def _locked(package: str) -> str:
+    """Take the lowest locked version, which every Python has. pip would go by this one's."""
+    pins = (REPOSITORY / "constraints.txt").read_text().split()
+    return next((pin for pin in pins if pin.startswith(f"{package}==")), package)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("packages", nargs="*", metavar="PACKAGE")
@@ -24,14 +33,26 @@ def main() -> None:
     parser.add_argument("--machine", default="x86_64", help="the host's (default: %(default)s)")
     flags = parser.parse_args()
 
-    for old in _KIT.glob("*.whl"):  # two versions of one package would stop the installation
-        old.unlink()
-    run(
-        *(sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"),
-        *(f"--platform={platform}_{flags.machine}" for platform in _PLATFORMS),
-        *(f"--python-version={flags.python}", "--constraint", REPOSITORY / "constraints.txt"),
-        *("--dest", _KIT, *_PACKAGES.split(), *flags.packages),
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        run(
+            *(
+                sys.executable,
+                "-m",
+                "pip",
+                "download",
+                "--quiet",
+                "--no-deps",
+                "--only-binary=:all:",
+            ),
+            *(f"--platform={platform}_{flags.machine}" for platform in _PLATFORMS),
+            *(f"--python-version={flags.python}", "--dest", folder),
+            *map(_locked, [*_PACKAGES.split(), *flags.packages]),
+        )
+        _KIT.mkdir(exist_ok=True)
+        for old in _KIT.glob("*.whl"):  # two versions of one package would stop the installation
+            old.unlink()
+        for wheel in Path(folder).iterdir():
+            shutil.move(wheel, _KIT)
     mebibytes = sum(wheel.stat().st_size for wheel in _KIT.glob("*.whl")) / 2**20
     print(
         f"{_KIT} holds {mebibytes:.1f} MiB. Copy it with the clone, and run scripts/gpu_check.sh."

@@ -22,14 +22,13 @@ _SHORT_SET = (
     "tests/test_tokenizer.py",
     "tests/test_video.py",
 )
-_TEST_TOOLS = ("hypothesis", "imageio-ffmpeg", "pip", "pytest", "setuptools", "webdataset")
 
 
 def main(end: str, arguments: list[str]) -> None:
     uv, venv = (set_up(for_tests=True), "-m", "uv", "--quiet"), REPOSITORY / f".venv-{end}"
     version, resolution = _ENDS[end]
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    tools = [one for one in project["optional-dependencies"]["dev"] if one.startswith(_TEST_TOOLS)]
+    tools = project["optional-dependencies"]["dev"]
     install, python = (*uv, "pip", "install", "--python", venv), python_in(venv)
 
     run(*uv, "venv", "--clear", "--seed", "--python", version, venv)
@@ -41,6 +40,8 @@ def main(end: str, arguments: list[str]) -> None:
         f"from importlib.metadata import version; print(*[(n, version(n)) for n in {libraries}])"
     )
     run(python, "-c", report)
+    if end == "newest":  # scripts/test.py sees the types of one Python and one system alone
+        run(python, "-m", "mypy", "--platform=win32", cwd=REPOSITORY)
     pytest = "pytest", "--numprocesses=2", "--dist=loadfile", *(arguments or _SHORT_SET)
     run(python, "-m", *pytest, cwd=REPOSITORY, OMP_NUM_THREADS="1")
 

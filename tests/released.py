@@ -11,9 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
+from safetensors import safe_open
+
 import dataset
 from latentprep.cli.main import main
 from latentprep.models.checkpoint import Part
+from latentprep.models.request import ModelRequest
+from latentprep.models.resolve import Resolver
+from latentprep.models.tuning import Tuning
 from tests.families import CASES, save
 from tests.jobs import read_rows, words
 
@@ -101,11 +106,54 @@ def keys_of(job, folder):
         flags,
         ["--model_id", save(case, folder / "model")],
     ]
-    # The files that save_pretrained writes vary with the libraries. Format 1 pins real hashes.
-    with mock.patch.object(Part, "identity", property(lambda part: part.subfolder)):
+    with _named_parts():
         assert main(words(arguments)) == 0
     records = read_rows(folder / "out/index/files.jsonl")
     return {r["path"]: r["key"] for r in records if not r["path"].endswith(".txt")}
+
+
+def tf32_identity(folder):
+    """What a GPU puts into the keys of fp32 latents."""
+    with _named_parts():
+        resolver = Resolver(ModelRequest(model_id=str(save("wan", folder / "model"))))
+        model = resolver.model({}, pixels=True, first_frames=False)
+        return Tuning().apply(model, "cuda").vae.identity
+
+
+def llamagen_key(folder):
+    model = save("pixart", folder / "model")
+    shutil.copytree(model / "tokenizer", model / "text_encoder", dirs_exist_ok=True)
+    (folder / "lines").mkdir()
+    (folder / "lines/a.jsonl").write_text('{"text": ["a fox"]}')
+    flags = "--data_path lines --t5_path out --data_start 0 --data_end 0 --device cpu"
+    with _named_parts():
+        assert (
+            main(
+                words(["encode-text", flags, "--t5_model_path model --t5_model_type text_encoder"])
+            )
+            == 0
+        )
+    return read_rows(folder / "out/.latentprep/0.jsonl")[0]["key"]
+
+
+def musubi_key(folder):
+    write_inputs(folder)
+    (folder / "set.toml").write_text(
+        "[[datasets]]\nvideo_directory='clips'\ncaption_extension='.txt'"
+    )
+    flags = (
+        "--dataset_config set.toml --device cpu --model_id",
+        save("hunyuanvideo", folder / "model"),
+    )
+    with _named_parts():
+        assert main(words(["encode-text", *flags])) == 0
+    with safe_open(folder / "clips/a_hv_te.safetensors", "pt") as file:
+        return file.metadata()["latentprep_key"]
+
+
+def _named_parts():
+    """The files that save_pretrained writes vary with the libraries. Format 1 pins real hashes."""
+    return mock.patch.object(Part, "identity", property(lambda part: part.subfolder))
 
 
 def open_loader(name, folder):
@@ -113,6 +161,9 @@ def open_loader(name, folder):
     if name == "cache":
         return dataset.TrainingLoader(FORMAT1 / "out", **options)
     write_inputs(folder)
+    if name == "clips":
+        sizes = {"resolutions": [32], "frame_buckets": [5], "clip_mode": "chunk", "target_fps": 24}
+        return dataset.TrainingLoader.from_sources(folder / "clips", **sizes, **options)
     if name == "everydream":
         inputs = {"dataset_config": folder / "stills", "family": "sd15"}
         return dataset.TrainingLoader.from_sources(**inputs, **options)

@@ -12,6 +12,7 @@ from latentprep.errors import RunError
 from latentprep.media import installation
 from latentprep.run.rank import _check_decoders_in_a_worker
 from tests.cards import cards, write_video
+from tests.jobs import launch
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +67,25 @@ def test_a_library_that_fails_in_every_worker(root, prepare, tmp_path, monkeypat
     assert f"error: av {av.__version__}" in run.log
     assert "The installation is at fault" in run.log
     assert "Traceback" not in run.log
+
+
+def test_a_decord_that_cannot_load_its_library(tmp_path, prepare, monkeypatch):
+    decord = pytest.importorskip("decord")
+    write_video(tmp_path / "data/a.mp4", cards(9))
+    monkeypatch.setattr(decord, "VideoReader", fail_with(OSError("libdecord.so: cannot open")))
+
+    run = prepare(tmp_path / "data", "--decoder decord", tensors=False)
+
+    assert (run.status, f"error: decord {decord.__version__} cannot" in run.log) == (1, True)
+
+
+def test_a_library_that_cannot_be_imported(root, tmp_path):
+    (tmp_path / "av.py").write_text("raise ImportError('DLL load failed')")
+
+    run = launch(0, root, tmp_path / "out", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+
+    assert run.status == 1
+    assert run.log.startswith(f"error: av {av.__version__} cannot be imported (DLL load failed).")
 
 
 def test_the_datasets_blame_no_file_either(root, monkeypatch):

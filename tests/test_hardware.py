@@ -207,3 +207,14 @@ def test_a_text_encoder_goes_to_its_device_or_waits_its_turn(
     monkeypatch.undo()
     error = relative_error(result["sequence"], stock.embedding(checkpoint, "a fox"))
     assert error < (0.1 if fp8 else 1e-4)
+
+
+def test_a_foreign_cudnn_is_a_warning(monkeypatch, caplog):
+    def version():
+        raise RuntimeError("cuDNN version incompatibility")
+
+    monkeypatch.setattr(torch.backends.cudnn, "version", version)
+
+    hardware_warnings.warn_of_conv3d()
+
+    assert "cuDNN version incompatibility" in caplog.text

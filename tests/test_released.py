@@ -19,6 +19,13 @@ def test_keys_and_ids(job, tmp_path, monkeypatch):
     assert released.keys_of(job, tmp_path) == RELEASED["keys"][job]
 
 
+@pytest.mark.parametrize("name", RELEASED["other keys"])
+def test_other_keys(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    assert getattr(released, name)(tmp_path) == RELEASED["other keys"][name]
+
+
 @pytest.mark.parametrize("name", RELEASED["loaders"])
 def test_a_saved_state_resumes(name, tmp_path):
     loader, saved = released.open_loader(name, tmp_path), RELEASED["loaders"][name]

@@ -93,7 +93,7 @@ def test_a_caption_gets_a_new_key_exactly_if_transformers_5_gave_other_ids(wan):
     def check(pieces):
         caption = "".join(pieces).strip()
         differs = ours((caption, False))[0] != named(prompt_clean(caption)).input_ids
-        assert bool(encoder.corrections(caption)) == differs
+        assert bool(encoder.corrections(caption, {})) == differs
 
     check()
 
@@ -103,3 +103,10 @@ def test_a_file_that_was_saved_with_the_fault_is_warned_of(encode, tmp_path):
     write_umt5_tokenizer(folder / "tokenizer", unk_id=2, byte_fallback=False)
 
     assert "turns characters outside its vocabulary into <s>" in encode(folder).log
+
+
+def test_a_rerun_tokenizes_nothing(wan, encode, monkeypatch):
+    encode(wan)
+    monkeypatch.delattr(tokenizer, "_own_and_rebuilt")
+
+    assert "0 encoded, 5 reused" in encode(wan).log

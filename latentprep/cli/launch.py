@@ -5,10 +5,12 @@ import logging
 import sqlite3
 import sys
 from collections.abc import Callable
+from importlib import metadata
+from traceback import walk_tb
 from typing import TYPE_CHECKING
 
 from latentprep.cli.signals import Terminated
-from latentprep.errors import RunError, UsageError
+from latentprep.errors import BAD_INSTALLATION, RunError, UsageError
 
 if TYPE_CHECKING:
     from latentprep.run.ranks import Ranks
@@ -69,6 +71,8 @@ def _report(error: BaseException, who: str) -> None:
     elif isinstance(error, KeyboardInterrupt):
         cause = "Stopped by SIGTERM" if isinstance(error, Terminated) else "Interrupted"
         logger.error("%s. %s", cause, _HOW_TO_GO_ON)
+    elif isinstance(error, ImportError) and (library := _library_behind(error)):
+        logger.error("%s cannot be imported (%s). %s", library, error, BAD_INSTALLATION)
     elif isinstance(error, sqlite3.OperationalError):
         advice = "Make room there, or point TMPDIR at a larger local disk."
         logger.error("The temporary folder failed (%s). %s %s", error, advice, _HOW_TO_GO_ON)
@@ -80,3 +84,13 @@ def _report(error: BaseException, who: str) -> None:
         logger.error("%s: %s. %s %s", where, error.strerror, advice, _HOW_TO_GO_ON)
     else:
         logger.error("%s failed. %s", who, _HOW_TO_GO_ON, exc_info=error)
+
+
+def _library_behind(error: ImportError) -> str | None:
+    """Name the library that we tried to import, with its version."""
+    modules = [frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)]
+    packages = (module.partition(".")[0] for module in (*modules, error.name) if module)
+    package = next((name for name in packages if name not in ("latentprep", "importlib")), None)
+    for name in metadata.packages_distributions().get(package or "", ()):
+        return f"{name} {metadata.version(name)}"
+    return package

@@ -11,7 +11,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from latentprep.errors import Reason, Rejected, RunError
+from latentprep.errors import BAD_INSTALLATION, Reason, Rejected, RunError
 from latentprep.media.info import Decoder, FrameRequest, Scaling
 from latentprep.media.probe import probe
 from latentprep.media.read import read_frames
@@ -48,11 +48,7 @@ def describe_decoders(decoder: Decoder = "pyav") -> str:
 
 
 def broken_installation(libraries: str, cause: str) -> RunError:
-    return RunError(
-        f"{libraries} cannot decode a sample that is known to be good ({cause}). The "
-        "installation is at fault, and not your files. To get the tested versions, run this in "
-        "latentprep's folder: pip install -r requirements.txt -c constraints.txt"
-    )
+    return RunError(f"{libraries} cannot decode a known good sample ({cause}). {BAD_INSTALLATION}")
 
 
 def _check(decoder: Decoder, make_sample: Callable[[], bytes]) -> None:

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ class Part:
 
     checkpoint: "Checkpoint"
     subfolder: str
-    hashes: dict[str, str]  # by file name
+    hashes: dict[str, str] = field(hash=False)  # by file name
     stamps: str | None  # of a local folder's files, when they were hashed
 
     @property

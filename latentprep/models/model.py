@@ -33,8 +33,8 @@ class Model:
         encoders = [encoder.identity for encoder in self.text_encoders]
         return digest(encoders, self.family.denoiser_takes_mask)
 
-    def text_corrections(self, caption: str) -> list[str]:
-        return [name for encoder in self.text_encoders for name in encoder.corrections(caption)]
+    def text_corrections(self, caption: str, memo: Memo) -> list[str]:
+        return [name for one in self.text_encoders for name in one.corrections(caption, memo)]
 
     @property
     def has_text_extras(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from latentprep.hashing import digest
+from latentprep.models.checkpoint import Memo
 from latentprep.models.cleaning import clean
 from latentprep.models.devices import CPU, is_out_of_memory, release_memory, turn_on_this_node
 from latentprep.models.family import Template, TextRecipe
@@ -39,9 +40,9 @@ class TextEncoder:
         settings = self.recipe.for_key(), self.max_tokens, self.dtype, self.fp8
         return digest(self.tokenizer.part.identity, self.weights.identity, *settings)
 
-    def corrections(self, caption: str) -> list[str]:
+    def corrections(self, caption: str, memo: Memo) -> list[str]:
         """Name what an earlier release got wrong for this caption. Its key must hold these."""
-        return ["own token ids"] if self.tokenizer.was_misread(caption) else []
+        return ["own token ids"] if self.tokenizer.was_misread(caption, memo) else []
 
     @property
     def _stops_early(self) -> bool:

@@ -41,7 +41,10 @@ class Tokenizer:
         key = digest("safe characters", part.identity)
         if key not in memo:  # remembered, so that a finished folder needs no download
             memo[key] = _safe_characters(part)
-        return cls(part, recipe, None if memo[key] is None else frozenset(memo[key]))
+        if memo[key] is None:
+            return cls(part, recipe)
+        spaces = " \n\t" if recipe.cleaning else " "  # cleaning turns the others into this
+        return cls(part, recipe, frozenset(memo[key] + spaces))
 
     def load(self) -> Any:
         import transformers
@@ -63,31 +66,39 @@ class Tokenizer:
             )
         return loaded
 
-    def was_misread(self, caption: str) -> bool:
+    def was_misread(self, caption: str, memo: Memo) -> bool:
         """Whether the class that the checkpoint names gives other ids, under transformers 5."""
         if self.safe_characters is None or self.safe_characters.issuperset(caption):
             return False
-        text = clean(caption, self.recipe.cleaning)
-        own, rebuilt = _own_and_rebuilt(self.part.fetch() / _FILE, self.part.identity)
-        return bool(own.encode(text).ids != rebuilt.encode(text).ids)
+        key = digest("was misread", self.part.identity, self.recipe.cleaning, caption)
+        if key not in memo:  # it takes as long as all the rest of planning a sample
+            own, rebuilt = _own_and_rebuilt(self.part)
+            text = clean(caption, self.recipe.cleaning)
+            memo[key] = own.encode(text).ids != rebuilt.encode(text).ids
+        return bool(memo[key])
+
+
+def _read(part: Part) -> dict[str, Any]:
+    return part.checkpoint.read_json(Path(part.subfolder, _FILE).as_posix())
 
 
 def _safe_characters(part: Part) -> str | None:
-    model = part.checkpoint.read_json(Path(part.subfolder, _FILE).as_posix()).get("model", {})
+    model = _read(part).get("model", {})
     if model.get("type", "Unigram") != "Unigram" or all(
         model.get(name, value) == value for name, value in _REBUILT_MODEL.items()
     ):
         return None
-    return " " + "".join(piece for piece, _ in model["vocab"] if piece in _PLAIN)
+    return "".join(piece for piece, _ in model["vocab"] if piece in _PLAIN)
 
 
 @lru_cache(maxsize=1)
-def _own_and_rebuilt(file: Path, _identity: str) -> tuple[Any, Any]:
+def _own_and_rebuilt(part: Part) -> tuple[Any, Any]:
     """The second is made here, since a key must not depend on the installed transformers."""
     import tokenizers
     from tokenizers.pre_tokenizers import Metaspace, Sequence, WhitespaceSplit
 
-    described = json.loads(file.read_bytes()) | {"truncation": None, "padding": None}
+    described = _read(part)
+    described.update(truncation=None, padding=None)
     own = tokenizers.Tokenizer.from_str(json.dumps(described))
     described["model"] |= _REBUILT_MODEL
     rebuilt = tokenizers.Tokenizer.from_str(json.dumps(described))

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 
@@ -257,7 +257,7 @@ class Coordinator:
             vae=model.vae.identity if model.vae else None,
             text_encoder=model.text_identity,
             image_encoder=model.image_encoder.identity if model.image_encoder else None,
-            text_corrections=lru_cache(maxsize=64)(model.text_corrections),  # clips share captions
+            text_corrections=partial(model.text_corrections, memo=self._folder.memo),
             text_extras=model.has_text_extras,
             image_template=options.model.image_template,
             grey_clip=model.family.first_frame == "grey clip",

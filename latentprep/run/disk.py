@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import shutil
+import sys
 from pathlib import Path
 from random import Random
 
@@ -63,7 +64,7 @@ class DiskNeed:
             )
         num_files = self._num_files + 2 * num_new_rows
         if (
-            os.name == "posix"
+            sys.platform != "win32"
             and (disk := os.statvfs(folder)).f_files
             and num_files > disk.f_favail
         ):

@@ -26,7 +26,13 @@ def explain_cpu() -> None:
 
 def warn_of_conv3d() -> None:
     """Call this before video goes through a VAE in half precision on CUDA."""
-    cudnn, release = torch.backends.cudnn.version() or 0, torch.__version__.partition("+")[0]
+    if torch.version.hip:  # which has MIOpen in place of cuDNN
+        return
+    try:
+        cudnn, release = torch.backends.cudnn.version() or 0, torch.__version__.partition("+")[0]
+    except RuntimeError as error:  # another cuDNN comes first on the library path
+        logger.warning("%s", error)
+        return
     if cudnn in _FAULTY_CUDNN and torch.__version__ < "2.9":
         fault = "can give wrong results for"
     elif cudnn in _FAULTY_CUDNN or (release == "2.9.0" and cudnn >= _FAULTY_CUDNN.start):

@@ -70,7 +70,7 @@ def extract(options: LlamaGenOptions, ranks: Ranks) -> int:
     encoder, done = _open_encoder(options), receipts.read()
     identity, jobs, problems = encoder.identity, dict[str, _Job](), []
     for line in lines:
-        key = digest(identity, line.caption, *encoder.corrections(line.caption))
+        key = digest(identity, line.caption, *encoder.corrections(line.caption, {}))
         if line.problem:
             problems.append(f"{line.place}: {line.problem}")
             # What is there belongs to an older line, and LlamaGen's reader skips a missing file.

@@ -48,8 +48,8 @@ class DuplicateFinder:
         return originals
 
     def _look_alikes(self) -> Iterator[list[int]]:
-        prints = np.frombuffer(self._fingerprints, np.uint8)
-        prints = prints.reshape(-1, COLOUR_BYTES + PATTERN_BYTES)
+        joined = np.frombuffer(self._fingerprints, np.uint8)
+        prints = joined.reshape(-1, COLOUR_BYTES + PATTERN_BYTES)
         colours, patterns = prints[:, :COLOUR_BYTES].astype(np.int16), prints[:, COLOUR_BYTES:]
         contents, motions = np.array(self._contents), np.array(self._motions)
         for order in _orders(colours, patterns):
