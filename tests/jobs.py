@@ -113,8 +113,10 @@ def tool(capsys, *arguments):
 
 def write_lists(root, captions_by_path):
     root.mkdir(parents=True, exist_ok=True)
-    (root / "videos.txt").write_text("".join(f"{path}\n" for path in captions_by_path))
-    (root / "prompts.txt").write_text("".join(f"{text}\n" for text in captions_by_path.values()))
+    (root / "videos.txt").write_text("".join(f"{path}\n" for path in captions_by_path), "utf-8")
+    (root / "prompts.txt").write_text(
+        "".join(f"{text}\n" for text in captions_by_path.values()), "utf-8"
+    )
 
 
 def write_dataset(root, count):

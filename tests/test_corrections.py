@@ -87,3 +87,12 @@ def test_clips_that_end_before_a_change_of_size_keep_their_keys(tmp_path):
 
     assert not is_renewed(path, (0, last_small - 1))
     assert is_renewed(path, (0, last_small))  # the deinterlacer made it with a look at the next
+
+
+def test_a_later_frame_of_a_folder_is_corrected_too(tmp_path):
+    for number in range(2):
+        save(tmp_path / f"{number}.png", card(number), "PNG")
+    stills.white_is_zero_tiff(tmp_path / "2.tif")
+    stills.write_tiff(tmp_path / "3.tif", bytes(256), {50706: 1})  # a camera's raw file
+
+    assert probe(tmp_path).info.corrections == (("levels", 2), ("refused", 3))

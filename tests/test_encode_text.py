@@ -8,17 +8,21 @@ import subprocess
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, T5EncoderModel
 
 from latentprep.cli.main import main
+from latentprep.media import tiff
 from latentprep.models.cleaning import clean
+from latentprep.run import recall
 from tests import stock
 from tests.cards import LOSSLESS, noise, write_video
 from tests.families import CAPTIONS, pipeline_of, save, stock_text
 from tests.jobs import Run, command, relative_error, snapshot, words, write_lists
 from tests.test_families import assert_text_matches
+from tests.test_odd_pictures import white_is_zero_tiff
 from tests.test_sources import put
 
 TEXT = {"name": "encode-text"}
@@ -97,6 +101,23 @@ class TestOurOwnFolder:
 
         assert [row["source"] for row in run.rows] == ["0.mkv", "2.mkv"]
         assert run.rejected == {"1.mkv": "damaged"}
+
+    @pytest.mark.parametrize("was_misread", [True, False])
+    def test_a_latent_that_an_earlier_release_got_wrong(
+        self, tmp_path, prepare, monkeypatch, was_misread
+    ):
+        put(tmp_path, {"data/a.txt": "grey"})
+        white_is_zero_tiff(tmp_path / "data/a.tif")
+        Image.fromarray(noise(0, 1)[0]).save(tmp_path / "data/b.png")
+        with monkeypatch.context() as as_released:
+            if was_misread:
+                as_released.setattr(tiff, "odd_black_and_white", lambda _: None)
+                as_released.setattr(recall, "_readers", lambda: "earlier")
+            prepare(tmp_path / "data")
+
+        run = prepare(tmp_path / "data", **TEXT)
+
+        assert run.rejected == ({"a.tif": "not_encoded"} if was_misread else {})
 
     @pytest.mark.parametrize("has_media", [True, False])
     @pytest.mark.parametrize(

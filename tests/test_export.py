@@ -1,5 +1,6 @@
 """What all exports promise: resume, nothing stale, nothing of the user's lost, and refusals."""
 
+import json
 import os
 import shlex
 import shutil
@@ -113,7 +114,7 @@ class TestResume:
         shutil.copytree(export(wan, "musubi").folder, copy, copy_function=shutil.copyfile)
 
         assert "1 files written, 6 reused" in export(wan, "musubi", to=copy).log
-        assert str(copy) in (copy / "dataset.toml").read_text()
+        assert json.dumps(str(copy))[:-1] in (copy / "dataset.toml").read_text()
 
     def test_a_draw_is_the_same_each_time(self, shared_cache, export, tmp_path):
         cache = shared_cache("hunyuanvideo")
@@ -203,6 +204,8 @@ def run_the_fix(refusal, monkeypatch):
     """Have a shell split the printed command, and run that here, where a VAE would be seen."""
     assert refusal.status == 2, refusal.log
     assert not refusal.folder.exists()
+    if sys.platform == "win32":
+        pytest.skip("the command is for PowerShell there")
     line = f"printf '%s\\0' {refusal.log.splitlines()[-1]}"
     printed = subprocess.run(["bash", "-c", line], capture_output=True, check=True).stdout
     python, script, *arguments = os.fsdecode(printed).split("\0")[:-1]

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import stat
+import sys
 from hashlib import sha256
 
 import pytest
@@ -12,6 +13,7 @@ from PIL import Image
 
 from dataset import TrainingLoader, VideoDataset
 from latentprep.errors import RunError, UsageError
+from latentprep.store.folder import OutputFolder
 from tests.cards import noise
 from tests.jobs import link, need_linux, snapshot, tool
 
@@ -111,6 +113,37 @@ class TestPruningOverAQuarter:
 
         (clips.parent / "unmounted").rename(clips / "mount")
         assert "0 encoded, 20 reused" in run_job("--prune").log
+
+    @pytest.mark.parametrize("how", ["moved away", "repaired", "never written", "of a release"])
+    def test_whatever_became_of_the_manifest(self, clips, prepare, capsys, monkeypatch, how):
+        flags = "--max_sequence_length 4 --no_save_videos"
+        with monkeypatch.context() as stopped:
+            if how == "never written":
+                stopped.setattr(OutputFolder, "publish", lambda *_: sys.exit(1))
+            run = prepare(clips, flags)
+        if how == "of a release":
+            (run.folder / "index/sources.jsonl").unlink()
+        if how == "moved away":
+            (run.folder / "data.jsonl").unlink()
+        elif how != "never written":
+            for row in run.rows[2:]:
+                (run.folder / row["prompt_embed"]).unlink()
+            assert "unlisted 18 rows" in tool(capsys, "verify", run.folder, "--repair")[1]
+        unmount(clips)
+
+        assert "18 of the 20 sources" in prepare(clips, flags, "--prune").log
+        assert len(list(run.folder.glob("video_latents/*"))) == 20
+
+    @pytest.mark.parametrize("is_in_place", [False, True])
+    def test_other_files_of_the_same_names(self, clips, prepare, tmp_path, is_in_place):
+        prepare(clips, **NO_TENSORS)
+        other = clips if is_in_place else shutil.copytree(clips, tmp_path / "other")
+        for number, path in enumerate(other.rglob("*.png"), 100):
+            Image.fromarray(noise(number, 1)[0]).save(path)
+
+        run = prepare(other, "--prune", **NO_TENSORS)
+
+        assert (run.status, "20 of the 20" in run.log) == ((0, False) if is_in_place else (1, True))
 
     def test_a_quarter_may_go_each_time(self, clips, run_job):
         run_job()

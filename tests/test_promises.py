@@ -342,12 +342,12 @@ class TestManifestStaysWhole:
     def test_a_run_that_dies_at_any_rename(self, root, prepare, tmp_path, monkeypatch):
         start = prepare(root, out=tmp_path / "start", tensors=False).folder
         write_lists(root, {"2.mkv": "edited", "0.mkv": "clip number 0"})
-        flags = "--save_image_latents --prune --num_artifact_workers 1"
+        flags = "--save_image_latents --prune --allow_shrink --num_artifact_workers 1"
         unbroken = shutil.copytree(start, tmp_path / "unbroken")
         expected = snapshot(prepare(root, flags, out=unbroken, tensors=False).folder)
         rename = Path.replace
 
-        for moment in itertools.count():
+        for moment in range(100):
             out, renames = shutil.copytree(start, tmp_path / str(moment)), itertools.count()
 
             def dying(source, target, moment=moment, renames=renames):
@@ -370,7 +370,7 @@ class TestManifestStaysWhole:
             assert snapshot(prepare(root, flags, out=out, tensors=False).folder) == expected
             if run.status == 0:
                 break
-        assert moment > 15
+        assert 15 < moment < 99
 
 
 class TestResultIsIndependentOfTheRun:

@@ -9,6 +9,7 @@ from latentprep.media import pictures
 from latentprep.media.info import FrameRequest, MediaInfo, Scaled
 
 _PICTURE_NAME = re.compile(r"[^.].*\.(avif|bmp|jpe?g|png|tiff?|webp)", re.IGNORECASE)
+_JPEG_START = b"\xff\xd8\xff"
 
 
 def list_frames(folder: Path) -> list[Path]:
@@ -25,10 +26,24 @@ def probe_frames(folder: Path) -> MediaInfo:
     frames = list_frames(folder)
     if not frames:
         raise Rejected("is a folder with no pictures in it. List a media file.", Reason.NOT_MEDIA)
-    first = _probe(frames[0])
+    size_hw, corrections = _probe(frames[0]).size_hw, dict[str, int]()
+    for index, frame in enumerate(frames):
+        for name in _corrections_of(frame):
+            corrections.setdefault(name, index)
     return MediaInfo(
-        kind="frames", size_hw=first.size_hw, num_frames=len(frames), corrections=first.corrections
+        kind="frames", size_hw=size_hw, num_frames=len(frames), corrections=(*corrections.items(),)
     )
+
+
+def _corrections_of(frame: Path) -> list[str]:
+    if frame.is_file() and _head_of(frame).startswith(_JPEG_START):  # none was ever misread
+        return []
+    try:
+        return [name for name, _ in _probe(frame).corrections]
+    except Rejected as error:  # raised again if a clip needs this frame
+        if error.reason == Reason.DECODER_CRASHED:
+            raise
+        return ["refused"] if error.reason == Reason.UNSUPPORTED else []
 
 
 def read_frames(folder: Path, info: MediaInfo, request: FrameRequest) -> Iterator[Scaled]:
@@ -48,10 +63,15 @@ def read_frames(folder: Path, info: MediaInfo, request: FrameRequest) -> Iterato
 
 def _probe(path: Path) -> MediaInfo:
     try:
-        info = pictures.probe_picture(path, head=b"") if path.is_file() else None
+        info = pictures.probe_picture(path, _head_of(path)) if path.is_file() else None
     except Rejected as error:
         raise error.about(path.name) from error
     if info is None:
         message = f"its frame {path.name} is no picture that can be read. Replace or remove it."
         raise Rejected(message, Reason.DAMAGED)
     return info
+
+
+def _head_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(256)

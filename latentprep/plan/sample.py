@@ -69,6 +69,10 @@ def pixel_key(source: Source, clip: Clip, decoder: Decoder) -> str:
     return digest("pixels", PIXEL_VERSION, source.sha256, decoder, *layout, *corrections)
 
 
+def pixel_file_key(maker: str, pixels: str, num_frames: int) -> str:
+    return digest(maker, pixels, num_frames)
+
+
 def tag_order(number: int) -> str:
     return f"tags_{number}"
 
@@ -90,7 +94,7 @@ def pixel_files(sample: Sample, outputs: Outputs) -> Iterator[File]:
         num_frames = num_frames or len(clip.frames)
         is_own = clip is sample.clip
         pixels = own_pixels if is_own else pixel_key(sample.source, clip, sample.decoder)
-        key = digest(maker, pixels, num_frames)
+        key = pixel_file_key(maker, pixels, num_frames)
         return File(kind, key, variant, clip=clip, num_frames=num_frames)
 
     mirrored = {MIRRORED: sample.clip.mirrored()} if sample.settings.flip_chance else {}

@@ -118,6 +118,8 @@ class Coordinator:
         self._guard.check(plan)
         if self._receipt:
             self._receipt.withdraw()
+        if plan.unfinished:
+            self._folder.ledger.add(plan.unfinished_sources())
         if self._options.regenerate_cache:
             self._folder.index.forget(plan.work.keys)
             self._regeneration.begin()
@@ -140,7 +142,6 @@ class Coordinator:
             num_rejected=len(plan.rejected),
             advice=self._advice(plan, has_lost_rows=bool(failures)),
         )
-        self._guard.record_dropped(plan)
         folder.publish(self._rows(plan, outcome), self._rejected_rows(plan), self._info(empty))
         self._regeneration.end()
         folder.memo.save()
@@ -153,7 +154,7 @@ class Coordinator:
         outcome.pruned = options.prune and bool(outcome.num_rows)
         if outcome.pruned:
             index.prune(unnamed())
-            self._guard.forget_dropped()
+            folder.ledger.replace(folder.listed_sources())
         if outcome.pruned and not options.text_only:  # which has not looked at the VAE's entries
             folder.memo.drop_unused()
             folder.memo.save()

@@ -3,19 +3,21 @@
 import logging
 import os
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from latentprep.errors import Reason, RunError
 from latentprep.run.options import Options
 from latentprep.run.plan import Plan
 from latentprep.run.summary import describe_rejections
-from latentprep.sources.item import Listing
-from latentprep.store.files import json_lines, read_json_lines, write_atomically
+from latentprep.sources.item import Item, Listing
 from latentprep.store.folder import MAX_LOST_SHARE, OutputFolder
-from latentprep.store.index import INDEX_FOLDER
-from latentprep.store.rows import Row
+from latentprep.store.ledger import CachedSource, listed_as
+from latentprep.store.scratch import DiskDict
 
 logger = logging.getLogger(__name__)
+
+Name = tuple[str, str]  # a source as it is listed, and its dataset
 
 _MAX_PRUNED_SHARE = 0.25
 # These come from the options or the captions, and are no sign that the source has gone.
@@ -34,12 +36,10 @@ _CHOSEN_REASONS = {
 class ShrinkGuard:
     def __init__(self, options: Options, listing: Listing, folder: OutputFolder) -> None:
         self._options, self._listing, self._folder = options, listing, folder
-        # Sources that earlier runs left without a row, and whose files have not been pruned.
-        self._dropped_file = folder.root / INDEX_FOLDER / "dropped.jsonl"
-        self._cached: set[str] = set()
+        self._cached: set[Name] = set()
         had_tensors = False
         for row in folder.rows():
-            self._cached.add(row["source"])
+            self._cached.add((row["source"], row.get("dataset") or ""))
             had_tensors = had_tensors or bool(row.get("video_latent"))
         self._drops_tensors = had_tensors and not options.uses_model
         if self._drops_tensors:
@@ -48,17 +48,17 @@ class ShrinkGuard:
                 "--save_latents_and_embeddings. A run with that flag lists them again.",
                 options.output_dir,
             )
-        unlisted = self._cached - {item.source for item in listing.items}
+        unlisted = self._cached - set(map(_name_of, listing.items))
         if unlisted:
             logger.warning(
                 "%d sources cached before are no longer listed, such as %s.",
                 len(unlisted),
-                min(unlisted),
+                min(unlisted)[0],
             )
         is_unmounted = cache(_is_unmounted)
         self._vanished = {
-            source
-            for source in unlisted
+            (source, dataset)
+            for source, dataset in unlisted
             for prefix, path in listing.folders
             if source.startswith(prefix) and is_unmounted((path / source[len(prefix) :]).parent)
         }
@@ -71,27 +71,18 @@ class ShrinkGuard:
                 f"pruned. To go on, add --allow_shrink.\n{rejections}".strip()
             )
 
-    def record_dropped(self, plan: Plan) -> None:
-        """Call this before the manifest is replaced, so that a later --prune is guarded too."""
-        if dropped := self._dropped(plan):
-            rows = ({"source": source, "sha256": sha256} for source, sha256 in dropped.items())
-            write_atomically(self._dropped_file, json_lines(rows))
-        else:
-            self.forget_dropped()
-
-    def forget_dropped(self) -> None:
-        self._dropped_file.unlink(missing_ok=True)
-
     def _problem(self, plan: Plan) -> str | None:
         lost = self._vanished | self._cached.intersection(
-            self._listing.items[position].source
+            _name_of(self._listing.items[position])
             for position, error in plan.rejected.pairs()
             if error.reason not in _CHOSEN_REASONS
         )
         if len(lost) > MAX_LOST_SHARE * len(self._cached):
+            reasons = {error.reason for _, error in plan.rejected.pairs()}
+            is_gone = bool(self._vanished or reasons & {Reason.MISSING, Reason.UNREADABLE})
             return (
                 f"{len(lost)} of the {len(self._cached)} sources cached here cannot be read, such "
-                f"as {min(lost)}. Is a disk not mounted?"
+                f"as {min(lost)[0]}.{' Is a disk not mounted?' * is_gone}"
             )
         if self._cached and not plan.accepted:
             return "every input is rejected this time."
@@ -99,36 +90,41 @@ class ShrinkGuard:
             return None
         if self._drops_tensors:
             return "without --save_latents_and_embeddings, --prune would delete every tensor."
-        dropped = self._dropped(plan)
-        total = len(self._cached) + len(dropped.keys() - self._cached)
-        if len(dropped) > _MAX_PRUNED_SHARE * total:
+        cached = self._sources_with_files()
+        total = len(cached)
+        _remove_those_with_a_row(cached, plan)
+        if len(cached) > _MAX_PRUNED_SHARE * total:
+            example = min(source.source for _, source in cached.pairs())
             return (
-                f"--prune would delete all files of {len(dropped)} of the {total} sources cached "
-                f"here, such as {min(dropped)}. Check the inputs' paths, and that their disks are "
+                f"--prune would delete all files of {len(cached)} of the {total} sources cached "
+                f"here, such as {example}. Check the inputs' paths, and that their disks are "
                 "mounted."
             )
         return None
 
-    def _dropped(self, plan: Plan) -> dict[str, str | None]:
-        """Return the content hash of each cached source that has no row, under any name."""
-        earlier = read_json_lines(self._dropped_file, skip_damaged=True)
-        dropped = {row["source"]: row["sha256"] for row in earlier}
-        names = self._cached | dropped.keys()
-        names.difference_update(self._listing.items[position].source for position in plan.accepted)
-        if not names:
-            return {}
-        dropped |= {r["source"]: _content(r) for r in self._folder.rows() if r["source"] in names}
-        contents = {dropped[name] for name in names if name in dropped}
-        renamed = contents.intersection(_content(planned.row) for _, planned in plan.rows())
-        return {
-            name: sha256
-            for name in sorted(names)
-            if (sha256 := dropped.get(name)) is None or sha256 not in renamed
-        }
+    def _sources_with_files(self) -> DiskDict[str, CachedSource]:
+        """Not the manifest's alone: a run without --prune, or a repair, may have shortened it."""
+        folder, cached = self._folder, DiskDict[str, CachedSource]()
+        sources = chain(folder.ledger, folder.listed_sources())
+        cached.update((one.place, one) for one in sources if one.key and one.key in folder.index)
+        return cached
 
 
-def _content(row: Row) -> str | None:
-    return str(row["origin"]["sha256"]) if row["origin"] else None
+def _remove_those_with_a_row(cached: DiskDict[str, CachedSource], plan: Plan) -> None:
+    """A source keeps its row if it was edited in its place, or moved with its content."""
+    contents = set()
+    for _, planned in plan.rows():
+        source = CachedSource.of(planned.row)
+        cached.pop(source.place, None)
+        cached.pop(listed_as(planned.row), None)
+        contents.add(hash(source.sha256))
+    for place, source in cached.pairs():
+        if source.sha256 and hash(source.sha256) in contents:
+            del cached[place]
+
+
+def _name_of(item: Item) -> Name:
+    return item.source, item.dataset or ""
 
 
 def _is_unmounted(folder: Path) -> bool:

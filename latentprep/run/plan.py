@@ -8,6 +8,7 @@ from latentprep.errors import Rejected
 from latentprep.plan.sample import File, Outputs, Sample, text_files
 from latentprep.run.advice import Advice
 from latentprep.run.work import Work
+from latentprep.store.ledger import CachedSource, main_file
 from latentprep.store.rows import Draft, Namer, Row
 from latentprep.store.scratch import DiskDict
 
@@ -57,6 +58,11 @@ class Plan:
 
     def rows(self) -> Iterator[tuple[int, PlannedRow]]:
         return ((position, row) for position, rows in self.accepted.pairs() for row in rows)
+
+    def unfinished_sources(self) -> Iterator[CachedSource]:
+        for position in self.unfinished:
+            row, keys_by_path, _ = self.accepted[position][0]
+            yield CachedSource.of(row, keys_by_path.get(main_file(row)))
 
     def empty_caption_files(self) -> list[File]:
         """Return what trainers swap in for caption dropout."""

@@ -12,7 +12,7 @@ from latentprep.hashing import digest
 from latentprep.media.info import MediaInfo, Source
 from latentprep.plan.captions import final_caption, shuffled_captions
 from latentprep.plan.clip import plan_clips
-from latentprep.plan.sample import TEXT_KINDS, File, text_files
+from latentprep.plan.sample import TEXT_KINDS, File, pixel_file_key, pixel_key, text_files
 from latentprep.plan.settings import recorded_flags, resolve
 from latentprep.run.plan import Plan
 from latentprep.run.recall import Recall
@@ -20,6 +20,7 @@ from latentprep.sources.item import Choices, Item
 from latentprep.store.folder import OutputFolder
 from latentprep.store.rows import Draft, Row, named_files
 from latentprep.store.scratch import DiskDict
+from latentprep.tools.recorded import recorded_clip
 
 _STILL_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".bmp", ".tif", ".tiff")
 _CAPTION_REASONS = (Reason.BAD_CAPTION, Reason.NO_CAPTION, Reason.NON_FINITE)
@@ -69,7 +70,8 @@ class _OldClips:
 
     def __init__(self, folder: OutputFolder, catalog: Catalog, recall: Recall) -> None:
         self._geometry, self._recall = catalog.geometry, recall
-        self._flags = recorded_flags(folder.info()["options"])
+        self._info, self._index = folder.info(), folder.index
+        self._flags = recorded_flags(self._info["options"])
         self._rows: DiskDict[str, list[Row]] = DiskDict()
         for name, rows in groupby(folder.rows(), lambda row: digest(row["dataset"], row["source"])):
             self._rows[name] = [*self._rows.get(name, ()), *rows]
@@ -86,6 +88,8 @@ class _OldClips:
         rows = self._rows.get(digest(item.dataset, item.source), [])
         if not rows or (source and source.sha256 != rows[0]["origin"]["sha256"]):
             return []
+        if source and source.info.corrections and not all(self._is_right(r, source) for r in rows):
+            return []
         by_clip = {_clip_of(row): row for row in rows}
         if (item.dataset, item.source) not in self._listed_in_several_ways and _are_shared(rows):
             return list(by_clip.values())
@@ -98,6 +102,15 @@ class _OldClips:
             return []
         wanted = [(c.frames, c.start, c.resized_hw, c.size_hw, settings.flip_chance) for c in clips]
         return [by_clip[clip] for clip in wanted] if by_clip.keys() >= set(wanted) else []
+
+    def _is_right(self, row: Row, source: Source) -> bool:
+        """An earlier release may have misread the source."""
+        if not row["video_latent"]:
+            return True
+        clip = recorded_clip(row)
+        pixels = pixel_key(source, clip, row["origin"]["decoder"])
+        key = pixel_file_key(self._info["latents"]["identity"], pixels, len(clip.frames))
+        return self._index.key_of(row["video_latent"]) == key
 
     @cached_property
     def _known_media(self) -> DiskDict[str, MediaInfo]:

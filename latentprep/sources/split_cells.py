@@ -1,11 +1,14 @@
 """Notice a caption that an unquoted delimiter has split, where its tail fills the next column."""
 
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from latentprep.errors import UsageError
 from latentprep.sources.columns import Columns
+
+logger = logging.getLogger(__name__)
 
 Record = tuple[int, list[str]]  # its first line's number, and its cells
 
@@ -27,18 +30,19 @@ def refuse_split_cells(
     # A split before the path's column shifts the path too, so the row is rejected as missing.
     exposed = [at for at in range(min(media), max(captions) + 1) if at not in media]
     widths = {len(cells) for _, cells in records if any(cells) and cells != header}
-    if not exposed or widths <= {len(header)}:
+    if not exposed or not widths:
         return
     narrowest = min(len(header), *widths)
     num_named = named_width(header)
     usual = min((width for width in widths if width >= num_named), default=num_named)
 
-    lines = text.split("\n")
+    has_warned, lines = False, text.split("\n")
     ends = [line for line, _ in records[1:]] + [len(lines) + 1]
     for (line, cells), end in zip(records, ends, strict=True):
-        if len(cells) <= narrowest or cells == header:
+        is_wide = len(cells) > narrowest
+        if cells == header or (has_warned and not is_wide):
             continue
-        has_surplus = usual < len(cells) != len(header)
+        has_surplus = is_wide and usual < len(cells) != len(header)
         for at in exposed:
             if at + 1 >= len(cells) or at + 1 in media or not (cells[at] and cells[at + 1]):
                 continue
@@ -52,6 +56,14 @@ def refuse_split_cells(
                 continue
             # Prose has a space after its comma. So has a padded table, but after every one.
             is_prose = tail.startswith(" ") and not head.startswith(" ")
+            if is_prose and not is_wide:
+                logger.warning(
+                    "%s: in line %d, %r is read as the next column, and not as the rest of %r. If "
+                    "that is wrong, put double quotes around each cell that holds %r.",
+                    *(table, line, cells[at + 1][:40], cells[at][-40:], delimiter),
+                )
+                has_warned = True
+                break
             if is_suspect or is_prose:
                 raise UsageError(
                     f"{table}: line {line} has more cells than the header or other rows, so "

@@ -24,6 +24,7 @@ from latentprep.store.files import (
     write_atomically,
 )
 from latentprep.store.index import INDEX_FOLDER, Index
+from latentprep.store.ledger import CachedSource, Ledger, main_file
 from latentprep.store.lock import locked
 from latentprep.store.memo import Memo
 from latentprep.store.rows import Row, check_names, empty_caption_files, listed_path, named_files
@@ -47,6 +48,7 @@ class OutputFolder:
     def __init__(self, root: Path) -> None:
         _check_is_ours(root)
         self.root = root
+        self.ledger = Ledger(root / INDEX_FOLDER / "sources.jsonl")
 
     @classmethod
     def existing(cls, root: Path) -> "OutputFolder":
@@ -80,6 +82,8 @@ class OutputFolder:
             for name in _TOP_FILES:
                 partial_of(root / name).unlink(missing_ok=True)  # of a job that was killed
             folder.index.collect_staged()
+            if not folder.ledger.exists():  # in a folder of an earlier release
+                folder.ledger.replace(folder.listed_sources())
             yield folder
 
     def rows(self) -> Iterator[Row]:
@@ -95,6 +99,9 @@ class OutputFolder:
                     "without encoding again."
                 ) from error
             yield row
+
+    def listed_sources(self) -> Iterator[CachedSource]:
+        return (CachedSource.of(row, self.index.key_of(main_file(row))) for row in self.rows())
 
     def has_pixels(self) -> bool:
         """Whether its rows are of clips, and not of text alone."""

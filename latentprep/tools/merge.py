@@ -47,6 +47,7 @@ def merge(roots: Sequence[Path], output_dir: Path, *, allow_shrink: bool) -> int
             (row for _, row in part.pairs()) for part in (joined.rows, joined.rejected)
         )
         folder.publish(rows, rejected, info | {"shard": None, "merged_folders": len(infos)})
+        folder.ledger.add(folder.listed_sources())
     counts = f"{len(joined.rows)} samples in {output_dir / MANIFEST_FILE}"
     print(printable(f"{counts}, from {len(infos)} folders. {len(joined.rejected)} were rejected."))
     return int(not joined.rows)
