@@ -78,7 +78,7 @@ def _for_bash(word: str) -> str:
 
 
 def _for_powershell(word: str) -> str:
-    if re.fullmatch(r"(--)?[A-Za-z]\w*", word, re.ASCII):
+    if re.fullmatch(r"(--)?[A-Za-z]\w*|[1-9]\d*", word, re.ASCII):
         return word
     if word.isprintable():
         return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'"  # all close a string

@@ -56,10 +56,10 @@ class Job:
             self.kill(signal_number)
         return self.finish()
 
-    def kill(self, signal_number=signal.SIGKILL):
+    def kill(self, signal_number=None):
         for process in self.processes:
             if process.is_alive():
-                os.kill(process.pid, signal_number)
+                os.kill(process.pid, signal_number or signal.SIGKILL)
 
 
 def start(root, out, *flags, ranks=1, rigs=None, own_flags=None, together=False):

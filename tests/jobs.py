@@ -48,13 +48,17 @@ class Run:
 
 def need_linux():
     if sys.platform != "linux":
-        pytest.skip("several ranks, and the signals that test them, are for Linux")
+        pytest.skip("needs Linux, as several ranks do")
 
 
 def link(path, target):
-    if sys.platform == "win32":
-        pytest.skip("symbolic links need a privilege there")
-    path.symlink_to(target)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.symlink_to(target, target_is_directory=(path.parent / target).is_dir())
+    except OSError as error:
+        pytest.skip(f"no links here: {error}")
+    if not path.is_symlink():
+        pytest.skip("no links here, as under Wine")
 
 
 def wait_until(condition, seconds=120):

@@ -27,8 +27,9 @@ pytest_plugins = ["tests.export_fixtures"]
 
 def contents(folder):
     """Safetensors orders its header at random, and the TOML names the folder."""
+    in_toml = json.dumps(str(folder))[1:-1].encode()
     return {
-        name: sorted(data) if name.endswith(".safetensors") else data.replace(bytes(folder), b"")
+        name: sorted(data) if name.endswith(".safetensors") else data.replace(in_toml, b"")
         for name, data in exported_files(folder).items()
     }
 
@@ -193,7 +194,7 @@ class TestOtherFiles:
 
         run = export(change_the_cache(tmp_path), "musubi")
 
-        assert f"would read them too: 4, such as {folder}/videos_96x64/" in run.log
+        assert f"would read them too: 4, such as {folder / 'videos_96x64'}" in run.log
 
     def test_a_second_export_is_kept_out(self, wan, export):
         with filelock.FileLock(export(wan, "parquet").folder / ".latentprep/lock"):

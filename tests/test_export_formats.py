@@ -3,6 +3,7 @@
 import json
 import shutil
 import tomllib
+from contextlib import chdir
 
 import numpy as np
 import pyarrow.parquet
@@ -217,7 +218,8 @@ def test_webdataset_is_read_back_by_its_library(many_rows, export):
     for shard in index["shards"]:
         path = run.folder / shard["path"]
         assert path.stat().st_size == shard["bytes"] <= 150_000
-        samples = list(webdataset.WebDataset(str(path), shardshuffle=False).decode())
+        with chdir(run.folder):  # it takes a drive's letter for a protocol
+            samples = list(webdataset.WebDataset(shard["path"], shardshuffle=False).decode())
         assert len(samples) == shard["num_samples"]
         for sample in samples:
             row = unseen.pop(sample["__key__"])

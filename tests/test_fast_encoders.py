@@ -209,6 +209,7 @@ def test_new_sizes_do_not_recompile(name, monkeypatch):
     assert 0 < graphs == counter.frame_count
 
 
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch, but no GPU")
 @pytest.mark.parametrize("name", MAKERS)
 def test_every_tensor_stays_on_the_device_and_in_its_dtype(name):
     vae, length = deepcopy(stock_vae(name)), min(17, max(LENGTHS[name]))

@@ -27,7 +27,7 @@ from latentprep.run.prefixes import Work
 from tests import forks, stock
 from tests.cards import LOSSLESS, noise, write_video
 from tests.families import SMALL, save, stock_moments
-from tests.jobs import SMALL_BUCKETS, command, relative_error, write_dataset
+from tests.jobs import REPOSITORY, SMALL_BUCKETS, command, relative_error, write_dataset
 from tests.vaes import CPU
 
 may_fall_back = pytest.mark.filterwarnings("default:The fast encoder failed")
@@ -114,7 +114,7 @@ def test_the_suite_forbids_the_fallback_in_a_forked_rank(root, checkpoint, tmp_p
 def test_the_suite_forbids_the_fallback_under_torchrun(root, checkpoint, tmp_path):
     script = tmp_path / "broken.py"
     script.write_text(
-        "import sys\nfrom latentprep.cli.main import main\n"
+        f"import sys\nsys.path.append({str(REPOSITORY)!r})\nfrom latentprep.cli.main import main\n"
         "from latentprep.models.fast.cogvideox import CogVideoX\n"
         "CogVideoX._encode_chunk = None\nsys.exit(main(sys.argv[1:]))"
     )

@@ -22,6 +22,7 @@ from tests.jobs import (
     Run,
     command,
     is_gone,
+    need_linux,
     read_rows,
     relative_error,
     snapshot,
@@ -42,7 +43,7 @@ def update(tmp_path_factory):
     assert start(root, base / "old").finish().status == 0
     write_lists(root, {f"{n}.mkv": f"{'new' if n % 2 else 'old'} {n}" for n in range(1, 6)})
     unbroken = shutil.copytree(base / "old", base / "unbroken")
-    assert start(root, unbroken, "--save_image_latents --prune").finish().status == 0
+    assert start(root, unbroken, "--save_image_latents --prune --allow_shrink").finish().status == 0
     return root, base / "old", snapshot(unbroken)
 
 
@@ -62,7 +63,7 @@ class TestKill:
     def test_at_any_moment(self, update, seed):
         root, old, expected = update
         out, rng = shutil.copytree(old, old.with_name(f"out{seed}")), Random(seed)
-        ranks, flags = rng.choice([1, 2]), "--save_image_latents --prune"
+        ranks, flags = rng.choice([1, 2]), "--save_image_latents --prune --allow_shrink"
         # The leader makes over 140 changes, most of them in the merge.
         victim, moment = (1, seed % 5) if ranks == 2 and seed % 3 == 0 else (0, 5 * seed)
         rigs_by_rank = {victim: partial(rigs.die_at, moment, out)}
@@ -269,6 +270,7 @@ class TestDisk:
         assert "3 samples" in with_room
 
     def test_data_is_synced_before_the_manifest_that_names_it(self, root, prepare, monkeypatch):
+        need_linux()
         synced, before_manifest, fsync, rename = [], set(), os.fsync, Path.replace
 
         def watch_rename(source, target):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.jobs import REPOSITORY, SMALL_BUCKETS, read_rows, words
+from tests.jobs import REPOSITORY, SMALL_BUCKETS, need_linux, read_rows, words
 
 
 def run(*arguments, **options):
@@ -18,6 +18,7 @@ def run(*arguments, **options):
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_copy_runs_the_main_job(tmp_path, root, origin):
+    need_linux()
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(REPOSITORY / "latentprep", source / "latentprep")
     for name in ("pyproject.toml", "requirements.txt", "README.md", ".gitignore"):

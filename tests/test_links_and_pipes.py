@@ -13,16 +13,9 @@ from latentprep.sources.configs.recognise import list_configs
 from latentprep.sources.llamagen import read_lines
 from tests.cards import card
 from tests.folder_readers import READERS, read_with
+from tests.jobs import link
 from tests.test_configs import picture
 from tests.test_sources import listed, pairs, put
-
-
-def link(path, target):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        path.symlink_to(target, target_is_directory=(path.parent / target).is_dir())
-    except OSError as error:
-        pytest.skip(f"no links here: {error}")
 
 
 @pytest.fixture(params=["loop", "pipe", "device"])

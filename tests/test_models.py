@@ -2,6 +2,7 @@ import shutil
 
 import huggingface_hub
 import numpy as np
+import pytest
 import torch
 
 from latentprep.models.checkpoint import Checkpoint, model_files, tokenizer_files
@@ -25,6 +26,7 @@ def test_only_one_set_of_weights_is_chosen():
     assert model_files(["config.json", *others]) == ["config.json", "pytorch_model.bin"]
 
 
+@pytest.mark.skipif(huggingface_hub.constants.HF_HUB_OFFLINE, reason="needs the Hub")
 def test_a_hub_model_is_recognised_without_its_weights(tmp_path, monkeypatch):
     cached = Checkpoint.open(FLAN, "config.json").part("", model_files, {})
     copy = shutil.copytree(cached.fetch(), tmp_path / "copy")

@@ -14,7 +14,17 @@ import pytest
 from latentprep.run.ranks import Ranks
 from tests import rigs
 from tests.forks import free_port, staged_files, start
-from tests.jobs import REPOSITORY, SMALL_BUCKETS, Run, command, snapshot, wait_until, write_dataset
+from tests.jobs import (
+    REPOSITORY,
+    SMALL_BUCKETS,
+    Run,
+    command,
+    link,
+    need_linux,
+    snapshot,
+    wait_until,
+    write_dataset,
+)
 
 HOST = "127.0.0.1"
 
@@ -103,7 +113,7 @@ class TestAgreement:
         assert "does not see the file that rank 0 sees" in run.log
 
     def test_a_node_may_have_its_own_mount_point_and_tuning(self, root, tmp_path):
-        (tmp_path / "mount").symlink_to(tmp_path)
+        link(tmp_path / "mount", tmp_path)
         own = {1: ["--batch_size 2 --num_artifact_workers 1 --output_dir", tmp_path / "mount/out"]}
 
         run = start(root, tmp_path / "out", ranks=2, own_flags=own).finish()
@@ -174,6 +184,7 @@ def test_tasks_are_offered_only_a_little_ahead_and_in_order():
 
 
 def test_the_slurm_launcher_runs_an_array_task(eight_clips, tmp_path, checkpoint):
+    need_linux()
     tools = tmp_path / "bin"
     tools.mkdir()
     scripts = {

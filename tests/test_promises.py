@@ -21,7 +21,7 @@ from latentprep.store.folder import OutputFolder
 from latentprep.store.index import Wanted
 from tests import stock
 from tests.cards import LOSSLESS, cards, noise, write_holed_video, write_video
-from tests.jobs import read_rows, relative_error, snapshot, write_dataset, write_lists
+from tests.jobs import link, read_rows, relative_error, snapshot, write_dataset, write_lists
 
 
 def edit_weights(folder, change):
@@ -210,12 +210,12 @@ class TestNothingTwice:
         assert not first.samefile(second)
 
     def test_links_go_on_from_a_copy_once_a_file_has_too_many(self, tmp_path, monkeypatch):
-        link, paths = os.link, [f"same/{number}.txt" for number in range(2000)]
+        hard_link, paths = os.link, [f"same/{number}.txt" for number in range(2000)]
 
         def limited_link(source, target):
             if Path(source).stat().st_nlink >= 1000:
                 raise OSError(errno.EMLINK, "Too many links")
-            link(source, target)
+            hard_link(source, target)
 
         monkeypatch.setattr(os, "link", limited_link)
         with OutputFolder.open(tmp_path) as folder:
@@ -301,7 +301,7 @@ class TestManifestStaysWhole:
         clips = tmp_path / "clips"
         write_video(clips / "top.mp4", cards(9))
         if is_link:
-            (clips / "disk").symlink_to(root)
+            link(clips / "disk", root)
         else:
             root = root.rename(clips / "disk")
         before = snapshot(prepare(clips).folder)
@@ -397,7 +397,7 @@ class TestEveryInputIsAccountedFor:
         root = write_dataset(tmp_path / "data", 2)
         write_video(root / "short.mp4", cards(5))
         (root / "empty.mp4").touch()
-        os.mkfifo(root / "pipe.mp4")
+        getattr(os, "mkfifo", Path.touch)(root / "pipe.mp4")
         bad = {
             "gone.mp4": "missing",
             "short.mp4": "too_short",

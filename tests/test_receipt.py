@@ -11,7 +11,7 @@ from latentprep.run.coordinator import Coordinator
 from latentprep.store.files import partial_of
 from tests import forks
 from tests.cards import LOSSLESS, noise, write_holed_video, write_video
-from tests.jobs import snapshot, tool, write_lists
+from tests.jobs import link, snapshot, tool, write_lists
 
 
 @pytest.fixture
@@ -131,12 +131,12 @@ def test_text_that_was_refreshed_is_put_back(root, prepare):
 
 
 def test_a_link_that_was_turned_away_during_the_probe(root, prepare, monkeypatch, tmp_path):
-    link, probe = root / "link.mkv", tasks.try_probe
-    write_lists(root, {link.name: "x"})
+    path, probe = root / "link.mkv", tasks.try_probe
+    write_lists(root, {path.name: "x"})
 
     def point_to(name):
-        link.unlink(missing_ok=True)
-        link.symlink_to(name)
+        path.unlink(missing_ok=True)
+        link(path, name)
 
     point_to("0.mkv")
     with monkeypatch.context() as patch:

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from latentprep.errors import UsageError
 from latentprep.sources.columns import Columns
 from latentprep.sources.discover import list_items
+from tests.jobs import link
 
 PAIRS = [("a.mp4", "a café at dawn, it’s raining"), ("b.mp4", "NA"), ("c.mp4", "007")]
 CSV = 'video,caption\na.mp4,"a café at dawn, it’s raining"\nb.mp4,NA\nc.mp4,007\n'
@@ -312,7 +313,7 @@ def test_caption_files(tmp_path, caplog):
         "sub/dataset_info.json": '{"builder_name": "other"}',
     }
     put(tmp_path, dict.fromkeys(media + litter, "") | files)
-    (tmp_path / "sub/loop").symlink_to(tmp_path)
+    link(tmp_path / "sub/loop", tmp_path)
 
     assert dict(pairs(tmp_path)) == {
         "B.MP4": "upper",

@@ -33,6 +33,7 @@ time.sleep(100)
 subprocess.run([sys.executable, "-c", child])
 """
 WORDS = ["--id_token", "it's $HOME; `ls` & (more)", "a\tb\n雪", "C:\\a b\\c.txt", "‘x’", "--a=1.5"]
+WORDS += ["512", "007", "1e3"]
 
 
 def test_a_file_that_was_overwritten_with_its_old_date_has_a_new_stamp(tmp_path):

@@ -1,5 +1,3 @@
-import os
-import signal
 import time
 
 import psutil
@@ -12,7 +10,7 @@ from latentprep.run.workers import WorkerPool
 def square_twice(number):
     yield number**2
     if number == 2:
-        os.kill(os.getpid(), signal.SIGKILL)
+        psutil.Process().kill()
     if number == 99:
         raise KeyError("a bug")
     yield -(number**2)
