@@ -33,7 +33,15 @@ from tests.cards import (
     play,
     write_video,
 )
-from tests.jobs import REPOSITORY, command, relative_error, snapshot, write_dataset, write_lists
+from tests.jobs import (
+    REPOSITORY,
+    command,
+    need_linux,
+    relative_error,
+    snapshot,
+    write_dataset,
+    write_lists,
+)
 
 
 def test_defaults_are_those_of_cogvideox_factory():
@@ -299,6 +307,7 @@ def test_output_inside_the_data_folder_is_not_taken_for_input(tmp_path, prepare)
 
 
 def test_odd_file_names_stay_text(tmp_path, prepare):
+    need_linux()  # for such names
     root = tmp_path / "data"
     names = ["100%d \x1b[31m.mp4", os.fsdecode(b"caf\xe9.mp4"), "猫" * 80 + ".mp4", "-.mp4"]
     clip = write_video(tmp_path / "clip.mp4", cards(9))

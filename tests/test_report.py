@@ -177,6 +177,8 @@ def test_sources_that_are_gone_or_changed_are_not_shown(tmp_path, prepare, repor
 
 def test_captions_and_names_stay_text_and_the_page_needs_no_network(root, prepare, report):
     caption, name = '</p><script>x = "$style"</script> & 猫', '<b class="x">&amp;.mkv'
+    if sys.platform == "win32":
+        pytest.skip("no file has such a name there")
     (root / "0.mkv").rename(root / name)
     write_lists(root, {name: caption, "<i>absent.mkv": "a"})
 
@@ -249,7 +251,7 @@ def test_decoding_gives_the_psnr_of_the_stock_vae(root, prepare, report, checkpo
     assert "from its lossy copy" in shown.cards("decoded")["0.mkv"].text
     assert "No PSNR" in shown.cards("decoded")["1.mkv"].text
     assert "lossy copy" not in shown.cards("decoded")["1.mkv"].text
-    assert run.rows[2]["video_latent"] in shown.log
+    assert str(run.folder / run.rows[2]["video_latent"]) in shown.log
     assert "From 2 latents" in shown.texts("#latents .note")[0]
 
 

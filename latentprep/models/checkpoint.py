@@ -94,7 +94,7 @@ class Checkpoint:
             if revision:
                 raise UsageError(f"{model_id}: is a folder, so it has no --revision. Remove it.")
             return cls.local(Path(model_id))
-        if Path(model_id).is_absolute() or model_id.endswith((".safetensors", ".ckpt", ".pt")):
+        if Path(model_id).anchor or model_id.endswith((".safetensors", ".ckpt", ".pt")):
             raise UsageError(f"{model_id}: no such model. Check the path.")
         snapshot = _find_snapshot(model_id, landmarks, revision)
         try:
