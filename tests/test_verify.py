@@ -110,7 +110,7 @@ def test_reencode_finds_what_no_checksum_can(root, prepare, capsys):
     status, log = tool(capsys, "verify", run.folder, "--reencode 9")
 
     assert status == 1
-    assert f"{run.rows[2]['video_latent']}: is 0.001 off" in log
+    assert f"{run.folder / run.rows[2]['video_latent']}: is 0.001 off" in log
     assert ": 1 bad" in log
     shutil.rmtree(root)
     assert (
