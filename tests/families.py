@@ -65,6 +65,7 @@ def llama():
 def qwen():
     rope = {"type": "mrope", "mrope_section": [1, 1, 2]}
     config = transformers.Qwen2_5_VLConfig(
+        vision_start_token_id=151652,
         text_config={"vocab_size": WORDS, "num_key_value_heads": 2, "rope_scaling": rope, **SMALL},
         vision_config={
             "depth": 1,
@@ -195,7 +196,9 @@ CASES = {
     ),
     "qwen-image": Case(
         "QwenImagePipeline",
-        lambda: diffusers.AutoencoderKLQwenImage(base_dim=4, num_res_blocks=1),
+        lambda: diffusers.AutoencoderKLQwenImage(
+            base_dim=4, num_res_blocks=1, dim_mult=[1, 2, 4, 4]
+        ),
         (qwen,),
         by_statistics,
         "embeds mask",

@@ -192,6 +192,7 @@ def test_diffusers_own_objects_stay_as_they_were():
     assert type(load(vae, stock=True).encoder) is Encoder
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="2.6 recompiles, and cuts graphs")
 @pytest.mark.parametrize("name", ["hunyuanvideo", "wan"])
 def test_new_sizes_do_not_recompile(name, monkeypatch):
     counter = CompileCounterWithBackend("eager")
@@ -209,7 +210,9 @@ def test_new_sizes_do_not_recompile(name, monkeypatch):
     assert 0 < graphs == counter.frame_count
 
 
-@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch, but no GPU")
+@pytest.mark.skipif(
+    not torch.version.cuda or torch.__version__ < "2.11", reason="needs a recent CUDA build, no GPU"
+)
 @pytest.mark.parametrize("name", MAKERS)
 def test_every_tensor_stays_on_the_device_and_in_its_dtype(name):
     vae, length = deepcopy(stock_vae(name)), min(17, max(LENGTHS[name]))

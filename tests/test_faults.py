@@ -15,6 +15,7 @@ import pytest
 
 from latentprep.cli.signals import Terminated, stopping_on_signals
 from latentprep.run import tasks
+from latentprep.run.source_state import SourceState
 from tests import rigs
 from tests.forks import staged_files, start
 from tests.jobs import (
@@ -218,7 +219,8 @@ class TestDecoders:
             prepare(root, flags, tensors=False)
 
         assert 60 < seen[0].default_timeout < seen[-1].default_timeout
-        short, long = (tasks.ProbeTask(root, (size, 0, 0)) for size in (10**3, 10**9))
+        states = (SourceState((size, 0, 0), "", 0, 0) for size in (10**3, 10**9))
+        short, long = (tasks.ProbeTask(root, state) for state in states)
         assert 60 < short.default_timeout < 61 < 3600 < long.default_timeout
 
     def test_a_source_that_disappears(self, root, prepare, monkeypatch):

@@ -39,10 +39,14 @@ def test_a_hub_model_is_recognised_without_its_weights(tmp_path, monkeypatch):
     assert [path.name for path in (tmp_path / "empty").glob("*/snapshots/*/*")] == ["config.json"]
 
 
-def test_a_cached_model_works_offline(monkeypatch, caplog):
+def test_a_cached_model_works_offline(monkeypatch, caplog, request):
     online = Checkpoint.open(FLAN, "config.json").part("", model_files, {})
     online.fetch()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    # Before 1.0, a session that exists stays online.
+    reset_sessions = getattr(huggingface_hub.utils, "reset_sessions", lambda: None)
+    reset_sessions()
+    request.addfinalizer(reset_sessions)
 
     assert (
         Checkpoint.open(FLAN, "config.json").part("", model_files, {}).identity == online.identity

@@ -39,7 +39,9 @@ MAKERS = {
         spatial_compression_ratio=32,
         temporal_compression_ratio=8,
     ),
-    "qwen-image": lambda: diffusers.AutoencoderKLQwenImage(base_dim=4, num_res_blocks=1),
+    "qwen-image": lambda: diffusers.AutoencoderKLQwenImage(
+        base_dim=4, num_res_blocks=1, dim_mult=[1, 2, 4, 4]
+    ),
     "kl": lambda: diffusers.AutoencoderKL(
         **BLOCKS | {"block_out_channels": (8, 16, 16, 64)},
         down_block_types=("DownEncoderBlock2D",) * 4,

@@ -8,15 +8,17 @@ import sys
 from pathlib import Path
 from random import Random
 
+import torch
 from tqdm import tqdm
 
 from latentprep.models.model import Model
 from latentprep.models.text import Prompt
 from latentprep.plan.sample import File
+from latentprep.run.writers import tensor_bytes
 
 logger = logging.getLogger(__name__)
 
-_TENSOR_FILE_OVERHEAD = 1500  # bytes of torch.save's container
+_TENSOR_FILE_OVERHEAD = len(tensor_bytes(torch.empty(0)))  # it varies with torch's version
 _MEDIA_BYTES_PER_PIXEL = {"video": 0.05, "image": 1.5}  # typical; it depends on the content
 _MAX_TOKENIZED = 2000  # captions; their lengths stand for all
 _ROW_BYTES = 12_000  # a block for each of its two text files, and its lines in our lists
