@@ -183,7 +183,7 @@ def heads(tmp_path, prepare):
 
     def run(family, *flags, lengths=([9, 17, 25],), extraction='"head"'):
         tables = (
-            f'[[datasets]]\nvideo_directory = "{tmp_path / "data"}"\ntarget_frames = {each}\n'
+            f'[[datasets]]\nvideo_directory = "{(tmp_path / "data").as_posix()}"\ntarget_frames = {each}\n'
             f"frame_extraction = {extraction}\n"
             for each in lengths
         )

@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import shutil
+import sys
 from hashlib import sha256
 from pathlib import Path
 
@@ -403,7 +404,7 @@ class TestEveryInputIsAccountedFor:
             "short.mp4": "too_short",
             "empty.mp4": "not_media",
             "pipe.mp4": "not_media",
-            "x" * 300: "unreadable",
+            "x" * 300: "missing" if sys.platform == "win32" else "unreadable",
             "rtsp://camera/1": "not_local",
         }
         write_lists(root, {"0.mkv": "first"} | bad | {"1.mkv": "last"})
