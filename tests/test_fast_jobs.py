@@ -183,8 +183,8 @@ def heads(tmp_path, prepare):
 
     def run(family, *flags, lengths=([9, 17, 25],), extraction='"head"'):
         tables = (
-            f'[[datasets]]\nvideo_directory = "{(tmp_path / "data").as_posix()}"\ntarget_frames = {each}\n'
-            f"frame_extraction = {extraction}\n"
+            f'[[datasets]]\nvideo_directory = "{(tmp_path / "data").as_posix()}"\n'
+            f"target_frames = {each}\nframe_extraction = {extraction}\n"
             for each in lengths
         )
         config = tmp_path / "dataset.toml"
