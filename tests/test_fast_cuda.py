@@ -48,11 +48,6 @@ def test_latents_equal_diffusers_on_the_cpu(name, dtype, tolerance):
     assert worst_error(name, dtype=dtype) < tolerance
 
 
-@pytest.mark.parametrize("name", ["hunyuanvideo", "wan"])
-def test_compiled(name):
-    assert worst_error(name, compile=True) < 1e-4
-
-
 def test_a_job(tmp_path):
     for number in range(5):
         write_lossless(tmp_path / f"data/{number}.mkv", noise(number))
@@ -70,3 +65,9 @@ def test_a_job(tmp_path):
     expected = stock_text("hunyuanvideo", "a caption")
     embedding = run.load(run.rows[0], "prompt_embed")
     assert relative_error(embedding, expected["embeds"][expected["mask"]]) < 1e-4
+
+
+# Last, because a first compilation can use up the time that scripts/gpu_check.sh allows.
+@pytest.mark.parametrize("name", ["hunyuanvideo", "wan"])
+def test_compiled(name):
+    assert worst_error(name, compile=True) < 1e-4
