@@ -29,6 +29,11 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
+def real_path(path: str | os.PathLike[str]) -> Path:
+    """Like `Path.resolve`, which before Python 3.13 raises on a link that loops."""
+    return Path(os.path.realpath(path))
+
+
 def change_time_ns(path: Path, status: os.stat_result) -> int:
     """Return when a file's content or entry last changed. No program can set this time back."""
     if sys.platform == "win32":

@@ -15,14 +15,9 @@ from latentprep.errors import BAD_INSTALLATION, Reason, Rejected, RunError
 from latentprep.media.info import Decoder, FrameRequest, Scaling
 from latentprep.media.probe import probe
 from latentprep.media.read import read_frames
+from latentprep.media.shortage import DOUBTFUL_REASONS
 
-_DECODER_FAILURES = {
-    Reason.DAMAGED,
-    Reason.DECODER_CRASHED,
-    Reason.NOT_MEDIA,
-    Reason.UNSUPPORTED,
-    Reason.WRONG_DECODER,
-}
+_DECODER_FAILURES = DOUBTFUL_REASONS | {Reason.DECODER_CRASHED}
 _PACKAGES = {"pyav": "av", "pillow": "pillow", "decord": "decord"}
 _SIDE, _GREY, _NUM_FRAMES = 64, 128, 3
 

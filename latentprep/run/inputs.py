@@ -1,7 +1,6 @@
 """List the inputs that the options name, and check their settings."""
 
 import logging
-import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from latentprep.sources.columns import Columns
 from latentprep.sources.configs.recognise import list_config, list_configs
 from latentprep.sources.discover import list_items
 from latentprep.sources.item import Listing
+from latentprep.systems import real_path
 
 logger = logging.getLogger(__name__)
 
@@ -21,9 +21,9 @@ logger = logging.getLogger(__name__)
 def list_inputs(options: Options) -> Listing:
     if ("decoder", "decord") in options.planning and not find_spec("decord"):
         raise UsageError("--decoder decord: decord is not installed. Use --decoder auto.")
-    out = Path(os.path.realpath(options.output_dir))  # `resolve` raises on a link that loops
+    out = real_path(options.output_dir)
     for folder in filter(None, (options.data_root, *options.dataset_config)):
-        if Path(os.path.realpath(folder)) in (out, out / "videos", out / "images"):
+        if real_path(folder) in (out, out / "videos", out / "images"):
             raise UsageError(
                 f"{folder}: is both an input and a folder of --output_dir, so the results would "
                 "mix with the inputs. Use another --output_dir."

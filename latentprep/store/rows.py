@@ -25,6 +25,7 @@ from latentprep.plan.sample import (
 )
 from latentprep.sources.item import Item
 from latentprep.store.files import stays_inside
+from latentprep.systems import real_path
 
 Row = dict[str, Any]
 
@@ -49,11 +50,11 @@ class WayTo:
     """Gives the way from an output folder to a file."""
 
     def __init__(self, root: Path) -> None:
-        start = Path(os.path.realpath(root))
+        start = real_path(root)
 
         @lru_cache(maxsize=4096)
         def to_folder(folder: str) -> str:
-            end = Path(os.path.realpath(folder))  # `resolve` raises on a link that loops
+            end = real_path(folder)
             is_reachable = end.anchor == start.anchor  # Windows has no way between drives
             return (Path(os.path.relpath(end, start)) if is_reachable else end).as_posix()
 

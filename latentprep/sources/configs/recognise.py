@@ -1,7 +1,6 @@
 """Tell from a config's content whose it is, and list its inputs."""
 
 import logging
-import os
 import tomllib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,13 +12,14 @@ from latentprep.sources.configs import diffusion_pipe, everydream, keys, musubi
 from latentprep.sources.item import Item, Listing
 from latentprep.sources.json_rows import json_document, looks_like_json
 from latentprep.sources.text import read_text
+from latentprep.systems import real_path
 
 logger = logging.getLogger(__name__)
 
 
 def list_configs(configs: Sequence[Path], encoding: str | None) -> Listing:
     """List each config's inputs, under the config's stem as their dataset's name."""
-    real_paths = [Path(os.path.realpath(config)) for config in configs]  # resolve raises on loops
+    real_paths = [real_path(config) for config in configs]
     stems = [
         real.name if config.is_dir() else config.stem
         for config, real in zip(configs, real_paths, strict=True)
