@@ -10,9 +10,9 @@ from diffusers import AutoencoderKLCogVideoX
 from torchvision.transforms.functional import resize
 from transformers import AutoTokenizer, T5EncoderModel
 
+from latentprep.media.clips import Shape
 from latentprep.media.write import mp4_bytes
 from latentprep.models.demo import TEXT_MODEL_ID, VAE_CONFIG
-from latentprep.plan.clip import Shape
 
 
 def read_clip(path: Path, shape: Shape, lean: bool = True) -> torch.Tensor:

@@ -15,12 +15,12 @@ from transformers import AutoTokenizer, T5EncoderModel
 from benchmarks import baseline
 from benchmarks.measure import cost_of, make_clip, print_row, run_parts
 from latentprep.cli.main import main as latentprep
-from latentprep.data.catalog import read_clips
-from latentprep.geometry import COGVIDEOX
+from latentprep.media.clips import read_clips
 from latentprep.media.info import Decoder
 from latentprep.media.probe import probe
 from latentprep.models.demo import TEXT_MODEL_ID
 from latentprep.plan.clip import plan_clips
+from latentprep.plan.geometry import COGVIDEOX
 from latentprep.plan.settings import resolve
 
 FULL_SHAPE = (49, 480, 720)

@@ -13,12 +13,12 @@ import av
 
 from benchmarks.measure import cost_of, make_clip, print_row, run_parts
 from latentprep.cli.main import main as latentprep
-from latentprep.data.catalog import read_clips
-from latentprep.geometry import COGVIDEOX
+from latentprep.media.clips import read_clips
 from latentprep.media.probe import probe
 from latentprep.media.read import choose_decoder
 from latentprep.media.statistics import measure
 from latentprep.plan.clip import plan_clips
+from latentprep.plan.geometry import COGVIDEOX
 from latentprep.plan.settings import resolve
 from latentprep.store.files import json_lines, read_json_lines, write_atomically
 from latentprep.store.rows import Row

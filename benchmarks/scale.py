@@ -19,13 +19,13 @@ import psutil
 from PIL import Image
 
 from benchmarks.measure import make_clip, print_row, run_parts
-from latentprep.geometry import COGVIDEOX
+from latentprep.engine.decode_pool import WorkerPool
+from latentprep.engine.tasks import ClipJob, DecodedClip, SourceTask, decode_source
 from latentprep.media.probe import probe
 from latentprep.plan.clip import plan_clips
+from latentprep.plan.geometry import COGVIDEOX
 from latentprep.plan.sample import File
 from latentprep.plan.settings import resolve
-from latentprep.run.tasks import ClipJob, DecodedClip, SourceTask, decode_source
-from latentprep.run.workers import WorkerPool
 
 _CAPTION = "A slow pan along violet hills at dawn, with mist in the valley and birds overhead. " * 3
 _FLAGS = (
@@ -142,7 +142,7 @@ def measure_claims(folder: Path) -> None:
 
 def _claim(place: dict[str, str], task: SourceTask, count: int) -> tuple[int, float]:
     """Make the requests that a rank makes for each source: its claim, and its progress."""
-    from latentprep.run.ranks import Ranks
+    from latentprep.engine.ranks import Ranks
 
     os.environ.update(place)
     ranks, claimed = Ranks(), 0

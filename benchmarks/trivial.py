@@ -22,9 +22,9 @@ import torch
 
 from benchmarks.measure import status_megabytes
 from latentprep.cli.main import main
-from latentprep.hashing import stamp_of
+from latentprep.core.hashing import stamp_of
 from latentprep.media.info import MediaInfo, Source
-from latentprep.run import job  # noqa: F401 - imported before the clock starts
+from latentprep.prepare import job  # noqa: F401 - imported before the clock starts
 
 _INFO = MediaInfo(kind="video", size_hw=(1080, 1920), num_frames=200, fps=Fraction(30))
 
@@ -50,11 +50,11 @@ _REAL: dict[str, object] = {
     ),
 }
 _HOLLOW = _REAL | {
-    "latentprep.run.tasks.try_probe": _probe,
-    "latentprep.run.tasks.read_clips": _read_clips,
-    "latentprep.run.pixel_pass.mp4_bytes": lambda *_: b"",
-    "latentprep.run.pixel_pass.tensor_bytes": lambda _: b"",
-    "latentprep.run.text_pass.tensor_bytes": lambda _: b"",
+    "latentprep.engine.tasks.try_probe": _probe,
+    "latentprep.engine.tasks.read_clips": _read_clips,
+    "latentprep.engine.pixel_pass.mp4_bytes": lambda *_: b"",
+    "latentprep.engine.pixel_pass.tensor_bytes": lambda _: b"",
+    "latentprep.engine.text_pass.tensor_bytes": lambda _: b"",
     "os.fsync": lambda _: None,
 }
 

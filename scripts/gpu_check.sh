@@ -29,7 +29,7 @@ step() { # NAME, the second of this script by which it must end, and Python's ar
         failed+=("$1 (status $?)")
 }
 step job 150 -m benchmarks.seeded_job "$CHECKED_DEVICE" ${clips:+"$clips"}
-step tests 380 -m pytest -q -p no:cacheprovider tests/test_fast_cuda.py
+step tests 380 -m pytest -q -p no:cacheprovider tests/models/test_fast_cuda.py
 step benchmark 580 -m benchmarks.vae "${CHECKED_DEVICE/cpu/rehearsal}"
 
 if ((${#failed[@]})); then

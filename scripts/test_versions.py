@@ -12,15 +12,15 @@ from environment import REPOSITORY, python_in, run, set_up
 
 _ENDS = {"oldest": ("3.11", "lowest-direct"), "newest": ("3.14", "highest")}
 _SHORT_SET = (
-    "tests/test_families.py::test_tensors_equal_the_pipeline",
-    "tests/test_format1.py",
-    "tests/test_overrides.py",
-    "tests/test_pictures.py",
-    "tests/test_ranks.py::test_tensors_equal_stock_diffusers[launch-3-4]",
-    "tests/test_released.py",
-    "tests/test_systems.py",
-    "tests/test_tokenizer.py",
-    "tests/test_video.py",
+    "tests/models/test_families.py::test_tensors_equal_the_pipeline",
+    "tests/end_to_end/test_format1.py",
+    "tests/models/test_overrides.py",
+    "tests/media/test_pictures.py",
+    "tests/engine/test_ranks.py::test_tensors_equal_stock_diffusers[launch-3-4]",
+    "tests/end_to_end/test_released.py",
+    "tests/core/test_systems.py",
+    "tests/models/test_tokenizer.py",
+    "tests/media/test_video.py",
 )
 
 

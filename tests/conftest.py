@@ -12,7 +12,7 @@ from latentprep.cli.main import main
 from latentprep.media import container, pictures
 from latentprep.models.pixels import LoadedVae
 from latentprep.models.weights import StoredWeights
-from tests.jobs import SMALL_BUCKETS, Run, words, write_dataset
+from tests.support.commands import SMALL_BUCKETS, Run, words, write_dataset
 
 FALLBACK = "The fast encoder failed"
 

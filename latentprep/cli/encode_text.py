@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from latentprep import __version__
 from latentprep.cli import prepare, values
 from latentprep.cli.launch import run_on_all_ranks
 from latentprep.cli.model import take_model
 from latentprep.cli.parser import Parser, flags_in
+from latentprep.core.version import __version__
 from latentprep.sources.llamagen import CAPTION_KEYS
 
 _USES = """This command has three uses. Add --help to one for its flags:
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str], prog: str) -> int:
     if {"--t5_path", "--data_path"} & set(flags_in(arguments)):
         flags = vars(_llamagen_parser(prog).parse(arguments))
         del flags["global_seed"]
-        from latentprep.run.llamagen import LlamaGenOptions, extract
+        from latentprep.prepare.text_only.llamagen import LlamaGenOptions, extract
 
         return run_on_all_ranks(partial(extract, LlamaGenOptions(**flags)))
     parser = _musubi_parser(prog)
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str], prog: str) -> int:
     flags = vars(parser.parse(arguments))
     del flags["keep_cache"]
     model = take_model(flags)
-    from latentprep.run.musubi import MusubiOptions, cache_text
+    from latentprep.prepare.text_only.musubi import MusubiOptions, cache_text
 
     return run_on_all_ranks(partial(cache_text, MusubiOptions(model=model, **flags)))
 

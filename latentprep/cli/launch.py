@@ -10,10 +10,10 @@ from traceback import walk_tb
 from typing import TYPE_CHECKING
 
 from latentprep.cli.signals import Terminated
-from latentprep.errors import BAD_INSTALLATION, RunError, UsageError
+from latentprep.core.errors import BAD_INSTALLATION, RunError, UsageError
 
 if TYPE_CHECKING:
-    from latentprep.run.ranks import Ranks
+    from latentprep.engine.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _HOW_TO_GO_ON = "Finished work is kept: run the same command to go on."
 def run_on_all_ranks(job: Callable[["Ranks"], int]) -> int:
     from torch.distributed import DistError
 
-    from latentprep.run.ranks import Ranks
+    from latentprep.engine.ranks import Ranks
 
     try:
         ranks = Ranks()
@@ -38,7 +38,7 @@ def run_on_all_ranks(job: Callable[["Ranks"], int]) -> int:
 
 
 def _run_rank(job: Callable[["Ranks"], int], ranks: "Ranks") -> int:
-    from latentprep.run.ranks import PeerFailed
+    from latentprep.engine.ranks import PeerFailed
 
     try:
         return job(ranks)

@@ -3,12 +3,12 @@
 import sys
 from collections.abc import Sequence
 
-from latentprep import __version__
 from latentprep.cli import encode_text, export, merge, prepare, report, verify
 from latentprep.cli.launch import run_alone
 from latentprep.cli.parser import Parser
 from latentprep.cli.signals import stopping_on_signals
-from latentprep.console import show_messages
+from latentprep.core.console import show_messages
+from latentprep.core.version import __version__
 
 _COMMANDS = {
     "prepare": (prepare.main, "turn media and captions into tensors"),

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from latentprep import __version__
 from latentprep.cli import values
 from latentprep.cli.launch import run_on_all_ranks
 from latentprep.cli.model import add_model, take_model
 from latentprep.cli.parser import Parser
 from latentprep.cli.planning import add_planning, take_planning
 from latentprep.cli.tuning import add_tuning, take_tuning
-from latentprep.run.options import Options
+from latentprep.core.version import __version__
+from latentprep.prepare.options import Options
 
 _EVERYTHING = "Turn videos, pictures and captions into VAE latents and text embeddings."
 _TEXT_ONLY = (
@@ -20,7 +20,7 @@ _TEXT_ONLY = (
 
 def main(arguments: Sequence[str], prog: str, text_only: bool = False) -> int:
     options = parse_options(arguments, prog, text_only)
-    from latentprep.run.job import Job  # torch takes seconds to import, and --help needs none
+    from latentprep.prepare.job import Job  # torch takes seconds to import, and --help needs none
 
     return run_on_all_ranks(lambda ranks: Job(options, ranks).run())
 

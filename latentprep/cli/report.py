@@ -40,7 +40,7 @@ def main(arguments: Sequence[str], prog: str) -> int:
 
     decoding = None
     if flags.decode:
-        from latentprep.run.hardware import choose_device  # imports torch
+        from latentprep.models.hardware import choose_device  # imports torch
 
         decoding = Decoding(flags.decode, choose_device(flags.device, local_rank=0))
     write_report(flags.folder, flags.samples, decoding)

@@ -5,7 +5,7 @@ from typing import Any
 
 from latentprep.cli import values
 from latentprep.cli.parser import Parser
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.models.tuning import Tuning
 
 

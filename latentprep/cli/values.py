@@ -6,8 +6,8 @@ from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
 
-from latentprep.errors import UsageError
-from latentprep.systems import local_path
+from latentprep.core.errors import UsageError
+from latentprep.core.systems import local_path
 
 
 def whole_number(minimum: int) -> Callable[[str], int]:

@@ -13,7 +13,7 @@ import av
 from av.container import InputContainer
 from av.stream import Disposition
 
-from latentprep.errors import Reason, Rejected
+from latentprep.core.errors import Reason, Rejected
 from latentprep.media.info import MAX_PIXELS, check_frame_size
 
 SHORTAGES = MemoryError, BlockingIOError  # the second is how a thread fails to start

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from latentprep.errors import Reason, Rejected
+from latentprep.core.errors import Reason, Rejected
 from latentprep.media import pyav_reader
 from latentprep.media.info import FrameRequest, MediaInfo, Scaled, Size
 

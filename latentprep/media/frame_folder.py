@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from latentprep.errors import Reason, Rejected
+from latentprep.core.errors import Reason, Rejected
 from latentprep.media import pictures
 from latentprep.media.info import FrameRequest, MediaInfo, Scaled
 

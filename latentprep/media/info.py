@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from latentprep.errors import Reason, Rejected
-from latentprep.hashing import Stamp
+from latentprep.core.errors import Reason, Rejected
+from latentprep.core.hashing import Stamp
 
 MAX_PIXELS = 200_000_000
 

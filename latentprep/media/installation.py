@@ -11,8 +11,8 @@ import av
 import numpy as np
 from PIL import Image
 
-from latentprep.errors import BAD_INSTALLATION, Reason, Rejected, RunError
-from latentprep.media.info import Decoder, FrameRequest, Scaling
+from latentprep.core.errors import BAD_INSTALLATION, Reason, Rejected, RunError
+from latentprep.media.info import Decoder, FrameRequest, Scaling, Source
 from latentprep.media.probe import probe
 from latentprep.media.read import read_frames
 from latentprep.media.shortage import DOUBTFUL_REASONS
@@ -90,3 +90,11 @@ def _picture(picture_format: str) -> bytes:
     buffer = io.BytesIO()
     Image.new("RGB", (_SIDE, _SIDE), (_GREY,) * 3).save(buffer, picture_format)
     return buffer.getvalue()
+
+
+def try_probe(path: Path) -> Source | Rejected:
+    try:
+        return probe(path)
+    except Rejected as error:
+        check_blame(error)
+        return Rejected(str(error), error.reason)  # without the frames that its traceback holds

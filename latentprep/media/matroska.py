@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from latentprep.errors import Rejected
+from latentprep.core.errors import Rejected
 from latentprep.media.info import Margins, Size, margins_around, size_within
 
 _SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675

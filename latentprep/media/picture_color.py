@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageCms
 
-from latentprep.errors import Reason, Rejected
+from latentprep.core.errors import Reason, Rejected
 from latentprep.media import boxes, tiff, tone
 from latentprep.media.shortage import check_room
 

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
-from latentprep.errors import Reason, Rejected
-from latentprep.hashing import hash_file
+from latentprep.core.errors import Reason, Rejected
+from latentprep.core.hashing import hash_file
 from latentprep.media import boxes, picture_color, tiff
 from latentprep.media.container import check_jpeg
 from latentprep.media.info import (

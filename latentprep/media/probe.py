@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from latentprep.errors import Reason, Rejected, blaming_the_file
-from latentprep.hashing import Stamp, hash_file, stamp_of
+from latentprep.core.errors import Reason, Rejected, blaming_the_file
+from latentprep.core.hashing import Stamp, hash_file, stamp_of
 from latentprep.media.frame_folder import list_frames, probe_frames
 from latentprep.media.info import MediaInfo, Source
 from latentprep.media.pictures import probe_picture

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import av
 
-from latentprep.errors import Reason, Rejected
+from latentprep.core.errors import Reason, Rejected
 from latentprep.media.color import RgbScaler
 from latentprep.media.container import PacketEntry, Video, open_video
 from latentprep.media.filters import cropped, deinterlaced

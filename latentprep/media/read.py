@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from latentprep.errors import Reason, Rejected, blaming_the_file
+from latentprep.core.errors import Reason, Rejected, blaming_the_file
 from latentprep.media import decord_reader, frame_folder, pictures, pyav_reader
 from latentprep.media.info import Decoder, DecoderChoice, FrameRequest, MediaInfo, Scaled, Source
 from latentprep.media.probe import check_unchanged

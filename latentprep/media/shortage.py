@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from latentprep.errors import Reason, Rejected
+from latentprep.core.errors import Reason, Rejected
 
 # What a shortage can pass for.
 DOUBTFUL_REASONS = {Reason.DAMAGED, Reason.NOT_MEDIA, Reason.UNSUPPORTED, Reason.WRONG_DECODER}

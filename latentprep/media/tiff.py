@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image, TiffImagePlugin
 
-from latentprep.errors import Reason, Rejected
+from latentprep.core.errors import Reason, Rejected
 
 _SUBFILE_TYPE, _BITS, _PHOTOMETRIC, _SUB_PAGES, _DNG_VERSION = 254, 258, 262, 330, 50706
 _WHITE_IS_ZERO, _SENSOR_DATA = 0, (32803, 34892)  # photometric interpretations

@@ -9,7 +9,7 @@ from typing import cast
 
 import av
 
-from latentprep.errors import Reason, Rejected
+from latentprep.core.errors import Reason, Rejected
 from latentprep.media import boxes, color, h264, matroska
 from latentprep.media.clock import Clock
 from latentprep.media.container import PacketEntry, Video, fraction, open_video

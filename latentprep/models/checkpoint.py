@@ -11,8 +11,8 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub.errors import GatedRepoError
 
-from latentprep.errors import RunError, UsageError
-from latentprep.hashing import digest, hash_file, stamp_of
+from latentprep.core.errors import RunError, UsageError
+from latentprep.core.hashing import digest, hash_file, stamp_of
 
 logger = logging.getLogger(__name__)
 

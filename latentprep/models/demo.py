@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from latentprep.hashing import digest
+from latentprep.core.hashing import digest
 from latentprep.models.devices import CPU
 
 TEXT_MODEL_ID = "google/flan-t5-small"

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from latentprep.hashing import digest
+from latentprep.core.hashing import digest
 
 Pixels = NDArray[np.uint8]  # sRGB, [F, H, W, 3]
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from latentprep.geometry import Geometry
-from latentprep.hashing import fields_for_key
+from latentprep.core.hashing import fields_for_key
+from latentprep.plan.geometry import Geometry
 
 Config = Mapping[str, Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from latentprep.hashing import digest
+from latentprep.core.hashing import digest
 from latentprep.models.checkpoint import Memo
 from latentprep.models.family import Family, Scaling
 from latentprep.models.pixels import ImageEncoder, Vae

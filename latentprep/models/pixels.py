@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from PIL import Image
 
-from latentprep.hashing import digest
+from latentprep.core.hashing import digest
 from latentprep.models.checkpoint import Part
 from latentprep.models.devices import Copier, Pixels, kernel_flags
 from latentprep.models.fast.check import find_fast_encoder, proven

@@ -1,6 +1,6 @@
 """The families, and how a checkpoint's is recognised."""
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.models.families import (
     cogvideox,
     flux,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.models import demo
 from latentprep.models.checkpoint import Checkpoint, Memo, Part, model_files, only, tokenizer_files
 from latentprep.models.family import Config, Configs, Family, TextRecipe

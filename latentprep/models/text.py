@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from latentprep.hashing import digest
+from latentprep.core.hashing import digest
 from latentprep.models.checkpoint import Memo
 from latentprep.models.cleaning import clean
 from latentprep.models.devices import CPU, is_out_of_memory, release_memory, turn_on_this_node

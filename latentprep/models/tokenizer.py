@@ -12,8 +12,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from latentprep.errors import RunError
-from latentprep.hashing import digest
+from latentprep.core.errors import RunError
+from latentprep.core.hashing import digest
 from latentprep.models.checkpoint import Memo, Part
 from latentprep.models.cleaning import clean
 from latentprep.models.family import TextRecipe

@@ -14,8 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from latentprep.errors import RunError
-from latentprep.hashing import digest
+from latentprep.core.errors import RunError
+from latentprep.core.hashing import digest
 from latentprep.models.checkpoint import Part
 from latentprep.models.devices import CPU, is_out_of_memory
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.plan.settings import Settings
 from latentprep.plan.sizes import check_resolutions
 from latentprep.plan.spans import shortest_length

@@ -1,45 +1,15 @@
 """Which pixels make a sample. All of it is settled before a frame is decoded."""
 
-from dataclasses import dataclass, replace
-from fractions import Fraction
+from dataclasses import replace
 from random import Random
 
-from latentprep.errors import Reason, Rejected
-from latentprep.media.info import MediaInfo, Resampling, Scaling, Size, check_frame_size
+from latentprep.core.errors import Reason, Rejected
+from latentprep.media.clips import Clip
+from latentprep.media.info import MediaInfo, Size, check_frame_size
 from latentprep.plan.settings import Settings
 from latentprep.plan.sizes import choose_sizes, log_distance
 from latentprep.plan.spans import choose_spans, shortest_length
 from latentprep.plan.timeline import Timeline, retime
-
-Shape = tuple[int, int, int]  # frames, height, width
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Clip:
-    """Take these frames upright, resize them, crop them, then flip them."""
-
-    frames: tuple[int, ...]  # in display order; a still has (0,)
-    start: int  # the first frame's position after retiming
-    fps: Fraction | None  # the rate at which the frames were taken
-    resized_hw: Size
-    resampling: Resampling
-    crop_yx: tuple[int, int]  # the top left corner
-    size_hw: Size
-    flip: bool
-
-    @property
-    def shape(self) -> Shape:
-        return len(self.frames), *self.size_hw
-
-    @property
-    def scaling(self) -> Scaling:
-        return self.resized_hw, self.resampling
-
-    def first_frame(self) -> "Clip":
-        return replace(self, frames=self.frames[:1])
-
-    def mirrored(self) -> "Clip":
-        return replace(self, flip=not self.flip)
 
 
 def plan_clips(info: MediaInfo, settings: Settings, seed: str) -> list[Clip]:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from latentprep.hashing import digest
+from latentprep.core.hashing import digest
+from latentprep.media.clips import Clip
 from latentprep.media.info import Decoder, Source
-from latentprep.plan.clip import Clip
 from latentprep.plan.settings import Settings
 from latentprep.sources.item import Item
 

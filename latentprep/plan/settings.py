@@ -6,8 +6,8 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any, Literal
 
-from latentprep.geometry import Geometry
 from latentprep.media.info import DecoderChoice, Size
+from latentprep.plan.geometry import Geometry
 from latentprep.sources.item import Choices
 
 SIZE_BUCKETS = (256, 320, 384, 480, 512, 576, 720, 768, 960, 1024, 1280, 1536)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from functools import cache
 
-from latentprep.errors import Reason, Rejected, UsageError
+from latentprep.core.errors import Reason, Rejected, UsageError
 from latentprep.media.info import Size
 from latentprep.plan.settings import Settings
 

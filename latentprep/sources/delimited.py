@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.sources.columns import Columns, Row
 from latentprep.sources.split_cells import Record, named_width, refuse_split_cells
 from latentprep.sources.text import lines_of

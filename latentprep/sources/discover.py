@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.sources.columns import Columns
 from latentprep.sources.folders import Folder, read_folders
 from latentprep.sources.item import Listing

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 
 _WINDOWS_CANNOT_RESOLVE = 1921
 _SHELL_PIPES = Path("/dev/fd")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from latentprep.errors import Reason, Rejected, UsageError
+from latentprep.core.errors import Reason, Rejected, UsageError
 from latentprep.sources.files import why_unreadable
 from latentprep.sources.item import Item
 from latentprep.sources.masks import without_masks

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from latentprep.errors import Reason, Rejected
-from latentprep.marker import EMPTY_CAPTION_LINE
+from latentprep.core.errors import Reason, Rejected
+from latentprep.core.marker import EMPTY_CAPTION_LINE
 
 MAX_CAPTION_CHARACTERS = 100_000
 MAX_NESTING = 32

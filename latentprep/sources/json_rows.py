@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.sources.columns import Columns, Row
 from latentprep.sources.item import MAX_NESTING
 

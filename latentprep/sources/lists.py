@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.sources.item import Item, make_item
 from latentprep.sources.text import read_text
 

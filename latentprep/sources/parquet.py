@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.sources.columns import Columns, Row
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.sources.columns import Columns
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from latentprep.errors import Reason, Rejected, UsageError
+from latentprep.core.errors import Reason, Rejected, UsageError
 from latentprep.sources.columns import Columns, Row
 from latentprep.sources.delimited import parse_delimited
 from latentprep.sources.files import open_regular

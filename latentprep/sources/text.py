@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.sources.files import open_regular
 from latentprep.sources.item import MAX_CAPTION_CHARACTERS
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from latentprep.errors import UsageError
-from latentprep.marker import is_output_folder
+from latentprep.core.errors import UsageError
+from latentprep.core.marker import is_output_folder
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import MAX_NESTING
 

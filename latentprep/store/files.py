@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeVar
 
-from latentprep.errors import RunError
+from latentprep.core.errors import RunError
 
 logger = logging.getLogger(__name__)
 

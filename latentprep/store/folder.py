@@ -9,10 +9,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from latentprep import __version__
-from latentprep.errors import RunError, UsageError
-from latentprep.hashing import digest, hash_file
-from latentprep.marker import EMPTY_CAPTION_LINE, GENERATOR, INDEX_FILE, INFO_FILE, is_output_folder
+from latentprep.core.errors import RunError, UsageError
+from latentprep.core.hashing import digest, hash_file
+from latentprep.core.marker import (
+    EMPTY_CAPTION_LINE,
+    GENERATOR,
+    INDEX_FILE,
+    INFO_FILE,
+    is_output_folder,
+)
+from latentprep.core.version import __version__
 from latentprep.store.files import (
     json_lines,
     partial_of,

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
-from latentprep.errors import RunError
-from latentprep.hashing import digest, hash_file
+from latentprep.core.errors import RunError
+from latentprep.core.hashing import digest, hash_file
 from latentprep.store.files import (
     json_lines,
     partial_of,

@@ -10,8 +10,8 @@ from itertools import chain, filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
-from latentprep.errors import RunError
-from latentprep.marker import INDEX_FILE
+from latentprep.core.errors import RunError
+from latentprep.core.marker import INDEX_FILE
 from latentprep.store.files import (
     in_lists,
     in_threads,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import filelock
 
-from latentprep.errors import RunError
+from latentprep.core.errors import RunError
 
 
 @contextmanager

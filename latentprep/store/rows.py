@@ -11,7 +11,8 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from latentprep.hashing import digest
+from latentprep.core.hashing import digest
+from latentprep.core.systems import real_path
 from latentprep.plan.sample import (
     MIRRORED,
     TEXT_KINDS,
@@ -25,7 +26,6 @@ from latentprep.plan.sample import (
 )
 from latentprep.sources.item import Item
 from latentprep.store.files import stays_inside
-from latentprep.systems import real_path
 
 Row = dict[str, Any]
 

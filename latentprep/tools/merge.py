@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from latentprep.console import printable
-from latentprep.errors import RunError, UsageError
-from latentprep.hashing import hash_file
+from latentprep.core.console import printable
+from latentprep.core.errors import RunError, UsageError
+from latentprep.core.hashing import hash_file
 from latentprep.store.folder import MANIFEST_FILE, MAX_LOST_SHARE, OutputFolder
 from latentprep.store.index import DAMAGED_FOLDER, Wanted
 from latentprep.store.rows import Row, WayTo, empty_caption_files, named_files, texts_of

@@ -5,12 +5,12 @@ from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from latentprep.errors import Reason, Rejected, UsageError
+from latentprep.core.errors import Reason, Rejected, UsageError
+from latentprep.media.clips import Clip
 from latentprep.media.info import Source
 from latentprep.media.probe import probe
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
-from latentprep.plan.clip import Clip
 from latentprep.sources.item import locate
 from latentprep.store.folder import OutputFolder
 from latentprep.store.rows import Row

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from fractions import Fraction
 
-from latentprep.geometry import COGVIDEOX
 from latentprep.models.family import Configs, Family, Scaling, TextRecipe
+from latentprep.plan.geometry import COGVIDEOX
 
 PIPELINES = ("CogVideoXPipeline", "CogVideoXImageToVideoPipeline", "CogVideoXVideoToVideoPipeline")
 

@@ -2,9 +2,9 @@
 
 from fractions import Fraction
 
-from latentprep.errors import UsageError
-from latentprep.geometry import Geometry, lengths_up_to
+from latentprep.core.errors import UsageError
 from latentprep.models.family import Configs, Family, Scaling, Template, TextRecipe
+from latentprep.plan.geometry import Geometry, lengths_up_to
 
 PIPELINES = ("HunyuanVideoPipeline", "HunyuanVideoImageToVideoPipeline")
 WINDOW_FRAMES = 17

@@ -2,8 +2,8 @@
 
 from fractions import Fraction
 
-from latentprep.geometry import Geometry, lengths_up_to
 from latentprep.models.family import Configs, Family, TextRecipe
+from latentprep.plan.geometry import Geometry, lengths_up_to
 
 PIPELINES = ("LTXPipeline", "LTXImageToVideoPipeline", "LTXConditionPipeline")
 

@@ -1,7 +1,7 @@
 """Qwen-Image."""
 
-from latentprep.geometry import Geometry
 from latentprep.models.family import Configs, Family, Scaling, Template, TextRecipe
+from latentprep.plan.geometry import Geometry
 
 PIPELINES = ("QwenImagePipeline", "QwenImageImg2ImgPipeline")
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from latentprep.errors import Reason, Rejected, UsageError
+from latentprep.core.errors import Reason, Rejected, UsageError
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import Choices, Item, Listing

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import MAX_NESTING, Item, Listing, Tag, locate, make_item

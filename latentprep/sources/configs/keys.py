@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.sources.item import locate
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.sources.columns import Columns
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder

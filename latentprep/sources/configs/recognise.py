@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
+from latentprep.core.systems import real_path
 from latentprep.sources.configs import diffusion_pipe, everydream, keys, musubi
 from latentprep.sources.item import Item, Listing
 from latentprep.sources.json_rows import json_document, looks_like_json
 from latentprep.sources.text import read_text
-from latentprep.systems import real_path
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from latentprep.errors import RunError, UsageError
-from latentprep.hashing import Stamp, digest, stamp_of
-from latentprep.marker import INFO_FILE
+from latentprep.core.errors import RunError, UsageError
+from latentprep.core.hashing import Stamp, digest, stamp_of
+from latentprep.core.marker import INFO_FILE
 from latentprep.store.folder import MANIFEST_FILE, OutputFolder
 from latentprep.store.rows import Row, named_files
 from latentprep.tools.export.census import Census

@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 
-from latentprep.console import printable
+from latentprep.core.console import printable
 from latentprep.tools.export.cache import Cache
 from latentprep.tools.export.mirror import mirror
 from latentprep.tools.export.options import ExportOptions

@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 
 from tqdm import tqdm
 
-from latentprep.errors import RunError, UsageError
-from latentprep.hashing import digest
+from latentprep.core.errors import RunError, UsageError
+from latentprep.core.hashing import digest
 from latentprep.store.files import stays_inside, write_atomically
 from latentprep.store.foreign import RECEIPTS_FOLDER, Receipts
 from latentprep.store.lock import locked

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import latentprep
-from latentprep.errors import UsageError
-from latentprep.systems import command_line
+from latentprep.core.errors import UsageError
+from latentprep.core.systems import command_line
 from latentprep.tools.export.cache import Cache
 from latentprep.tools.recorded import text_options
 
@@ -75,7 +74,7 @@ def _advice(cache: Cache) -> str:
 
 
 def _command(options: dict[str, Any]) -> str:
-    script = Path(latentprep.__file__).parent.parent / "encode_text.py"  # only a clone has it
+    script = Path(__file__).parents[3] / "encode_text.py"  # only a clone has it
     program = [str(script)] if script.is_file() else ["-m", "latentprep", "encode-text"]
     flags = (
         word

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from latentprep.errors import UsageError
-from latentprep.hashing import digest
+from latentprep.core.errors import UsageError
+from latentprep.core.hashing import digest
 from latentprep.store.rows import Row
 from latentprep.tools.export.cache import Cache
 from latentprep.tools.export.census import Bucket

@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from latentprep.console import printable
-from latentprep.errors import Rejected, RunError
-from latentprep.hashing import stamp_of
+from latentprep.core.console import printable
+from latentprep.core.errors import Rejected, RunError
+from latentprep.core.hashing import stamp_of
 from latentprep.store.folder import MANIFEST_FILE, OutputFolder
 from latentprep.store.rows import Row
 from latentprep.tools.recorded import recorded_model

@@ -10,7 +10,7 @@ from functools import partial
 
 from tqdm import tqdm
 
-from latentprep.errors import Rejected, RunError, UsageError
+from latentprep.core.errors import Rejected, RunError, UsageError
 from latentprep.store.folder import OutputFolder
 from latentprep.store.rows import Row
 from latentprep.tools.recorded import recorded_text_encoder, text_options

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from latentprep.errors import Rejected, RunError
+from latentprep.core.errors import Rejected, RunError
 from latentprep.store.folder import OutputFolder
 from latentprep.store.rows import Row
 from latentprep.tools.report.pixels import Pixels, SourceReader, attempt, saved_clip

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable
 
-from latentprep.console import printable
+from latentprep.core.console import printable
 
 _VOID_TAGS = ("img", "input")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from latentprep import __version__
+from latentprep.core.version import __version__
 from latentprep.tools.report.markup import Markup, count_of, join, tag
 
 

@@ -7,12 +7,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from latentprep.data.catalog import read_clips
-from latentprep.errors import Rejected
+from latentprep.core.errors import Rejected
+from latentprep.media.clips import Clip, read_clips
 from latentprep.media.info import Size, Source
 from latentprep.media.probe import probe
 from latentprep.media.read import choose_decoder
-from latentprep.plan.clip import Clip
 from latentprep.store.folder import OutputFolder
 from latentprep.store.rows import Row
 from latentprep.tools.recorded import recorded_clip, recorded_source

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from latentprep.errors import UsageError
-from latentprep.marker import GENERATOR
+from latentprep.core.errors import UsageError
+from latentprep.core.marker import GENERATOR
 from latentprep.media.info import Size
 from latentprep.media.write import mp4_bytes, png_bytes
 from latentprep.store.files import json_lines, write_atomically

@@ -1,6 +1,6 @@
 """What the page calls each fault and each rejection, and what it says to do."""
 
-from latentprep.errors import Reason
+from latentprep.core.errors import Reason
 from latentprep.tools.report.facts import Fault
 
 TIMES = "\N{MULTIPLICATION SIGN}"

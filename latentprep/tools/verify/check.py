@@ -9,9 +9,9 @@ from random import Random
 
 from tqdm import tqdm
 
-from latentprep.console import printable
-from latentprep.errors import RunError, UsageError
-from latentprep.marker import INDEX_FILE
+from latentprep.core.console import printable
+from latentprep.core.errors import RunError, UsageError
+from latentprep.core.marker import INDEX_FILE
 from latentprep.store.files import in_lists, in_threads
 from latentprep.store.folder import MANIFEST_FILE, OutputFolder
 from latentprep.store.index import DAMAGED_FOLDER, is_our_path

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import torch
 
-from latentprep.data.catalog import read_clips
-from latentprep.errors import Rejected, RunError
+from latentprep.core.errors import Rejected, RunError
+from latentprep.media.clips import read_clips
 from latentprep.models.fast.check import TOLERANCES
-from latentprep.run.hardware import choose_device
+from latentprep.models.hardware import choose_device
 from latentprep.store.folder import OutputFolder
 from latentprep.store.rows import Row
 from latentprep.tools.recorded import recorded_clip, recorded_model, recorded_source

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch.nn.functional import pad
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.store.rows import Row
 from latentprep.tools.export.cache import Cache, narrowed
 from latentprep.tools.export.mirror import Output

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.models.families.hunyuan_video import WINDOW_FRAMES
 from latentprep.store.musubi import (
     HUNYUAN_VIDEO,

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from latentprep.errors import UsageError
+from latentprep.core.errors import UsageError
 from latentprep.store.rows import Row
 from latentprep.tools.export.cache import Cache
 from latentprep.tools.export.census import Bucket, is_still

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, hashing, the console and the differences between systems."""

@@ -1,1 +1,0 @@
-"""The torch datasets and their sampler."""

@@ -1,0 +1,1 @@
+"""Ranks, work claims, decode workers, batches and writers."""

@@ -1,0 +1,123 @@
+"""A network on a rank's device: loaded on first use, in fp32 if need be, and freed afterwards."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+
+from latentprep.core.errors import Reason, Rejected, RunError
+from latentprep.engine.progress import Stopwatch
+from latentprep.models.devices import found_no_kernel, is_out_of_memory, release_memory
+from latentprep.models.pixels import LoadedVae
+from latentprep.models.request import DtypeName
+
+logger = logging.getLogger(__name__)
+
+Result = dict[str, torch.Tensor]
+Outcomes = Callable[[], list[Result | Rejected]]
+
+
+class BatchTooLarge(RunError):
+    def __init__(self, shortage: str, size: int, remedy: str) -> None:
+        super().__init__(f"{shortage}, on a batch of {size}. {remedy}")
+        self.shortage, self.remedy = shortage, remedy
+
+
+class Loadable(Protocol):
+    @property
+    def dtype(self) -> DtypeName: ...
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Callable[..., list[Result]]: ...
+
+
+class Network:
+    def __init__(
+        self, name: str, part: Loadable, device: torch.device, stopwatch: Stopwatch
+    ) -> None:
+        self._name, self._part, self._device, self._stopwatch = name, part, device, stopwatch
+        self._stored_dtype = self._dtype = getattr(torch, part.dtype)
+        self._encode: Callable[..., list[Result]] | None = None
+
+    def __enter__(self) -> "Network":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._free()
+
+    def __call__(self, *inputs: Any) -> list[Result | Rejected]:
+        """Encode a batch. A member whose result is not finite gets a `Rejected` in its place."""
+        return self.start(*inputs)()
+
+    def start(self, *inputs: Any) -> Outcomes:
+        """Queue a batch on the device, and return what waits for its results."""
+        return partial(self._finish, inputs, self._dtype, self._launch(inputs))
+
+    def _finish(
+        self, inputs: tuple[Any, ...], dtype: torch.dtype, wait: Callable[[], list[Result]]
+    ) -> list[Result | Rejected]:
+        results = self._collect(wait)
+        if dtype != torch.float32 and not all(map(_is_finite, results)):
+            self._widen()
+            results = self._collect(self._launch(inputs))
+        fix = "Use bf16." if self._part.dtype == "float16" else "Check the model's weights."
+        problem = f"the {self._name} gives it a NaN or an infinity in {self._part.dtype}. {fix}"
+        return [r if _is_finite(r) else Rejected(problem, Reason.NON_FINITE) for r in results]
+
+    def _widen(self) -> None:
+        if self._dtype != torch.float32:  # an earlier batch may have done it
+            logger.warning(
+                "The %s gave a NaN or an infinity in %s. That batch is redone in float32, which "
+                "this rank then keeps using.",
+                *(self._name, self._part.dtype),
+            )
+            self._free()  # both would not fit
+            self._dtype = torch.float32
+
+    def _launch(self, inputs: tuple[Any, ...]) -> Callable[[], list[Result]]:
+        try:
+            if self._encode is None:
+                with self._stopwatch.time("loading models"):
+                    self._encode = self._part.load(self._device, self._dtype)
+            with self._stopwatch.time(self._name):
+                if isinstance(self._encode, LoadedVae):
+                    return self._encode.start(*inputs)
+                results = self._encode(*inputs)
+                return lambda: results
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                lack = "too little memory"
+            elif found_no_kernel(error):
+                lack = "too little memory, or no cuDNN kernel,"
+            else:
+                raise
+            shortage = f"{self._device} has {lack} for the {self._name} in {self._dtype}"
+            if self._encode is None:
+                raise RunError(f"{shortage}. {self._remedy()}") from error
+            raise BatchTooLarge(shortage, len(inputs[0]), self._remedy()) from error
+
+    def _remedy(self) -> str:
+        use = "Add --fp8_llm, or use" if self._name == "text encoder" else "Use"
+        bf16_helps = self._dtype == torch.float32 and self._stored_dtype != torch.bfloat16
+        return f"{use} {'--dtype bf16' if bf16_helps else 'a device with more memory'}."
+
+    def _collect(self, wait: Callable[[], list[Result]]) -> list[Result]:
+        with self._stopwatch.time(self._name):
+            results = wait()
+        return [
+            {
+                name: t.to(self._stored_dtype) if t.is_floating_point() else t
+                for name, t in r.items()
+            }
+            for r in results
+        ]
+
+    def _free(self) -> None:
+        if self._encode:
+            self._encode = None
+            release_memory()
+
+
+def _is_finite(result: Result) -> bool:
+    return all(tensor.isfinite().all() for tensor in result.values())

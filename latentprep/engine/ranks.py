@@ -1,0 +1,205 @@
+"""How ranks work together: through torch.distributed's store, and no collective.
+
+A collective has a deadline and waits for the slowest rank. Here a rank claims a task when it is
+free, and can idle for as long as the others need.
+"""
+
+import logging
+import os
+import pickle
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from latentprep.core.errors import RunError
+from latentprep.engine.rendezvous import connect
+
+logger = logging.getLogger(__name__)
+
+SILENCE_LIMIT_SECONDS = 600  # a live rank has a pulse however long its work takes
+
+_CHUNK_BYTES = 4 << 20  # the store takes 8 MiB in one value
+_SECONDS_BETWEEN_NOTICES = 900
+_FAILURE_KEY = "failure"
+
+
+class PeerFailed(Exception):
+    """Another rank has failed, and has said why."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.status = status
+
+
+class Ranks:
+    """This process's place among the ranks. Safe to share among threads."""
+
+    def __init__(self) -> None:
+        self._store, self.rank, self.world_size = connect()
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        # Many ranks ask less often, so that waiting never loads the store.
+        self._longest_pause = min(max(0.05, self.world_size / 500), 2)
+        self._num_collected: Counter[str] = Counter()
+        self._error: BaseException | None = None
+        self._left = threading.Event()
+        self._threads: list[threading.Thread] = []
+        if self.world_size > 1:
+            self._in_background(self._watch)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def announce(self, name: str, value: object) -> None:
+        """Leave a value for any rank to `receive`."""
+        data = pickle.dumps(value)
+        chunks = [data[n : n + _CHUNK_BYTES] for n in range(0, len(data), _CHUNK_BYTES)]
+        for number, chunk in enumerate(chunks[1:], 1):
+            self._store.set(f"{name}/{number}", chunk)  # type: ignore[arg-type]
+        self._store.set(name, b"%d %b" % (len(chunks), chunks[0]))  # type: ignore[arg-type]
+
+    def receive(self, name: str, *, last_reader: bool = False, notice: str = "") -> Any:
+        """Wait for a value, unless a rank fails first. A long wait logs `notice` now and then."""
+        since = time.monotonic()
+        for _ in self._polls():
+            if self._store.check([name]):
+                break
+            if notice and time.monotonic() - since > _SECONDS_BETWEEN_NOTICES:
+                logger.warning("%s", notice)
+                since = time.monotonic()
+        return self._read(name, last_reader)
+
+    def gather(self, name: str, value: Any) -> list[Any]:
+        """Return every rank's value on the leader. The others get none, and do not wait."""
+        if not self.is_leader:
+            self.announce(f"{name}/rank{self.rank}", value)
+            return []
+        values = [value]
+        for rank in range(1, self.world_size):
+            notice = f"Still waiting for rank {rank}, which is alive but busy."  # as on a stuck GPU
+            values.append(self.receive(f"{name}/rank{rank}", last_reader=True, notice=notice))
+        return values
+
+    def offer(self, queue: str, tasks: Iterable[object]) -> None:
+        """Let the ranks `claim` these, in order. A thread reads them a little ahead of need."""
+        lead = max(256, 16 * self.world_size)
+
+        def feed() -> None:
+            count = limit = 0
+            for task in tasks:
+                while count >= limit:
+                    limit = self.add(f"{queue}/claimed", 0) + lead
+                    if count >= limit and self._left.wait(0.02):
+                        return
+                self.announce(f"{queue}/task{count}", task)
+                count += 1
+            self._store.set(f"{queue}/count", str(count))
+
+        self._in_background(feed)
+
+    def claim(self, queue: str) -> Any | None:
+        """Return a task that no other rank has, or None when none is left."""
+        number = self.add(f"{queue}/claimed", 1) - 1
+        name, count = f"{queue}/task{number}", f"{queue}/count"
+        for _ in self._polls():
+            if self._store.check([name]):
+                return self._read(name, last_reader=True)
+            if self._store.check([count]) and number >= int(self._store.get(count)):
+                break
+        return None
+
+    def send(self, stream: str, value: object) -> None:
+        """Leave a value for the leader to `collect`."""
+        self.announce(f"{stream}/value{self.add(f'{stream}/sent', 1)}", value)
+
+    def finish_sending(self, stream: str) -> None:
+        self.add(f"{stream}/finished", 1)
+
+    def collect(self, stream: str, *, to_the_end: bool = False) -> Iterator[Any]:
+        """Yield what has been sent so far, or until every rank has finished sending."""
+        for _ in self._polls():
+            is_over = self.add(f"{stream}/finished", 0) == self.world_size
+            for number in range(self._num_collected[stream], self.add(f"{stream}/sent", 0)):
+                self._num_collected[stream] += 1
+                yield self.receive(f"{stream}/value{number + 1}", last_reader=True)
+            if is_over or not to_the_end:
+                return
+
+    def add(self, counter: str, amount: int) -> int:
+        """Add to a counter that all ranks share, and return its total."""
+        return self._store.add(counter, amount)
+
+    def is_first_to_fail(self) -> bool:
+        return self.add("failures", 1) == 1
+
+    def announce_failure(self, status: int) -> None:
+        self._store.set(_FAILURE_KEY, str(status))
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    def leave(self, patience_seconds: float = 5) -> None:
+        """Give the others time to save their work, since torchrun ends them when one fails."""
+        self._left.set()
+        for thread in self._threads:
+            thread.join(patience_seconds)
+        deadline = time.monotonic() + patience_seconds
+        try:
+            left = self.add("left", 1)
+            while left < self.world_size and time.monotonic() < deadline:
+                time.sleep(0.02)
+                left = self.add("left", 0)
+            if self.is_leader and self.world_size > 1:
+                time.sleep(0.1)  # it may hold the store, and torch logs a trace for a poll cut off
+        except dist.DistError:
+            return  # the store went away with the rank that held it, which was the last to wait
+
+    def _read(self, name: str, last_reader: bool) -> Any:
+        count, _, first = self._store.get(name).partition(b" ")
+        others = [f"{name}/{number}" for number in range(1, int(count))]
+        data = b"".join([first, *map(self._store.get, others)])
+        for key in (name, *others) if last_reader else ():
+            self._store.delete_key(key)
+        return pickle.loads(data)
+
+    def _polls(self) -> Iterator[None]:
+        """Yield at once, then after ever longer pauses, until a rank fails or this one leaves."""
+        pause = 0.001
+        while not self._left.is_set():
+            self.check()
+            yield
+            time.sleep(pause)
+            pause = min(2 * pause, self._longest_pause)
+
+    def _watch(self) -> None:
+        """Look out for failures, and for the next rank's pulse: a lost node cannot say so."""
+        neighbour, pause = (self.rank + 1) % self.world_size, 2 * self._longest_pause
+        last_pulse, silence = 0, 0.0
+        while not self._left.wait(pause):
+            if self._store.check([_FAILURE_KEY]):
+                raise PeerFailed(int(self._store.get(_FAILURE_KEY)))
+            self.add(f"pulse of {self.rank}", 1)
+            pulse = self.add(f"pulse of {neighbour}", 0)
+            # Counted in pauses, so that a job that was suspended as a whole goes on.
+            last_pulse, silence = pulse, silence + pause if pulse == last_pulse else 0
+            if silence > SILENCE_LIMIT_SECONDS:
+                raise RunError(
+                    f"Rank {neighbour} has given no sign of life for {SILENCE_LIMIT_SECONDS} s. "
+                    "Check its node. Finished work is kept: run the same command to go on."
+                )
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:  # noqa: BLE001 - raised again by check
+                self._error = self._error or error
+
+        self._threads.append(threading.Thread(target=run, daemon=True))
+        self._threads[-1].start()

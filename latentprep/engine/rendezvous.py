@@ -1,0 +1,54 @@
+"""Find the other ranks, in a part of the store that no earlier attempt has used."""
+
+import os
+import secrets
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from latentprep.core.errors import RunError
+from latentprep.engine.local_store import LocalStore
+
+STORE_TIMEOUT = timedelta(minutes=30)  # for the ranks to start, and for one request
+
+
+def connect() -> tuple[dist.Store | LocalStore, int, int]:
+    """Return the store, this rank and the number of ranks."""
+    if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2:
+        return LocalStore(), 0, 1
+    store, rank, world_size = next(dist.rendezvous("env://", timeout=STORE_TIMEOUT))
+    # torchrun's store outlives a restart, with the last attempt's keys in it. Its count of
+    # restarts cannot tell attempts apart, since each node keeps its own.
+    lobby = dist.PrefixStore("latentprep", store)
+    attempt = _ask(lobby, rank) if rank else _welcome(lobby, world_size)
+    return dist.PrefixStore(attempt, lobby), rank, world_size
+
+
+def _ask(lobby: dist.Store, rank: int) -> str:
+    ticket = secrets.token_hex(8)
+    lobby.set(f"ticket of {rank}", ticket)
+    deadline = time.monotonic() + STORE_TIMEOUT.total_seconds()
+    while not lobby.check([f"attempt for {ticket}"]):  # `get` would wait too, but deaf to signals
+        _pause(deadline, awaited_rank=0)
+    attempt = lobby.get(f"attempt for {ticket}").decode()
+    lobby.set(f"{attempt}/has {rank}", "")
+    return attempt
+
+
+def _welcome(lobby: dist.Store, world_size: int) -> str:
+    """Answer each rank's ticket until it has come in. An old ticket is answered in vain."""
+    attempt, outside = secrets.token_hex(8), list(range(1, world_size))
+    deadline = time.monotonic() + STORE_TIMEOUT.total_seconds()
+    while outside := [rank for rank in outside if not lobby.check([f"{attempt}/has {rank}"])]:
+        for name in (f"ticket of {rank}" for rank in outside):
+            if lobby.check([name]):
+                lobby.set(f"attempt for {lobby.get(name).decode()}", attempt)
+        _pause(deadline, outside[0])
+    return attempt
+
+
+def _pause(deadline: float, awaited_rank: int) -> None:
+    if time.monotonic() > deadline:
+        raise RunError(f"Rank {awaited_rank} did not start. See the log of its node.")
+    time.sleep(0.05)

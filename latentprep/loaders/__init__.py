@@ -1,0 +1,1 @@
+"""What trainers import: the datasets, their sampler and the training loader."""

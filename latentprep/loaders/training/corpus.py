@@ -1,0 +1,109 @@
+"""What the schedule needs from the data, and what it hands to a reader."""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentprep.core.errors import UsageError
+from latentprep.loaders.training.checks import amount, whole
+
+Batch = dict[str, Any]
+
+# The numbers in a row's `training`, each with its default and its upper bound.
+_NUMBERS = {
+    "repeats": (1, np.inf),
+    "subsample_ratio": (1, 1),
+    "rating": (1, np.inf),
+    "loss_scale": (1, np.inf),
+    "caption_dropout": (0, 1),
+}
+
+
+class Bucket(NamedTuple):
+    """Samples that may share a batch."""
+
+    shape: tuple[int, ...]  # frames, height, width
+    batch_size: int | None
+    batch_id: str | None
+
+    def __str__(self) -> str:
+        group = f" with batch_id {self.batch_id!r}" if self.batch_id else ""
+        return "x".join(map(str, self.shape)) + group
+
+
+class Traits(NamedTuple):
+    """All that the schedule knows of a sample."""
+
+    bucket: Bucket
+    numbers: array  # type: ignore[type-arg]  # in the order of _NUMBERS
+
+    @classmethod
+    def of(cls, shape: Iterable[int], training: Mapping[str, Any]) -> "Traits":
+        size, name = training.get("batch_size"), training.get("batch_id")
+        bucket = Bucket(
+            tuple(shape),
+            None if size is None else whole("batch_size", size),
+            None if name in (None, "", "default_batch") else str(name),  # EveryDream2's default
+        )
+        numbers = (
+            amount(key, training[key], most) if key in training else default
+            for key, (default, most) in _NUMBERS.items()
+        )
+        return cls(bucket, array("d", numbers))
+
+
+class Table:
+    """The traits of all samples, in flat arrays, which forked workers never copy."""
+
+    def __init__(self, samples: Iterable[Traits]) -> None:
+        buckets: dict[Bucket, int] = {}
+        bucket_of, rows = array("i"), array("d")
+        for bucket, numbers in samples:
+            bucket_of.append(buckets.setdefault(bucket, len(buckets)))
+            rows.extend(numbers)
+        self.buckets = list(buckets)
+        self.bucket_of: NDArray[np.int32] = np.asarray(bucket_of)
+        columns = np.asarray(rows).reshape(-1, len(_NUMBERS)).T
+        self.columns: dict[str, NDArray[np.float64]] = dict(zip(_NUMBERS, columns, strict=True))
+
+    def __len__(self) -> int:
+        return len(self.bucket_of)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Draw:
+    """One use of a sample. It is all that a worker knows of the data."""
+
+    record: Any  # from Corpus.record
+    seed: int  # of every random choice that a reader makes
+    augments: bool
+    drops_caption: bool
+
+
+Reader = Callable[[Sequence[Draw]], Batch]
+
+
+class Corpus(ABC):
+    """Samples by index. Only the trainer's thread calls `record`, and workers call `read`."""
+
+    table: Table
+    read: Reader
+    needs_processes = False  # as workers, since `read` cannot run in threads
+    identity: dict[str, Any]  # JSON scalars that change whenever the batches would
+
+    @abstractmethod
+    def record(self, index: int, seed: int) -> Any:
+        """Return what `read` needs to load a sample."""
+
+
+def check_dataset(wanted: str | None, found: Iterable[str | None], where: object) -> None:
+    found = set(found)
+    if wanted is not None and wanted not in found:
+        names = ", ".join(sorted(repr(name) for name in found if name))
+        advice = f"Use one of {names}." if names else "None has a name, so leave dataset out."
+        raise UsageError(f"{where}: has no dataset {wanted!r}. {advice}")

@@ -1,0 +1,227 @@
+"""The loader that a trainer iterates over."""
+
+import inspect
+import logging
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from latentprep.core.errors import UsageError
+from latentprep.core.systems import local_path
+from latentprep.loaders.training.cache import Cache, Folder, Folders
+from latentprep.loaders.training.checks import amount, whole
+from latentprep.loaders.training.corpus import Batch, Corpus
+from latentprep.loaders.training.jobs import Jobs, Position
+from latentprep.loaders.training.sampling import BatchSize, Sampling
+from latentprep.loaders.training.state import identify, position_in
+from latentprep.loaders.training.workers import read_jobs
+
+logger = logging.getLogger(__name__)
+
+
+class TrainingLoader:
+    """Endless micro-batches for one rank: bucketed, repeatable and resumable.
+
+    `folders` is an output folder, a list of them, or a mapping of folders to weights. A batch has
+    `latents` (float32 [B, C, f, h, w], scaled for the denoiser), `prompt_embeds`, `prompts`,
+    `loss_weights` and more. docs/training.md has all keys and arguments.
+    """
+
+    def __init__(
+        self,
+        folders: Folders | Corpus,
+        batch_size: BatchSize = None,
+        *,
+        image_batch_size: BatchSize = None,
+        grad_accum_steps: int = 1,
+        leftovers: Literal["pad", "repeat", "drop"] = "pad",
+        rank: int | None = None,
+        world_size: int | None = None,
+        seed: int = 0,
+        dataset: str | None = None,
+        latents: Literal["sample", "mean"] = "sample",
+        subsample_ratio: float | None = None,
+        caption_dropout: float | None = None,
+        rating_dropout: float = 0.0,
+        rating_dropout_epochs: int = 1,
+        evaluation: bool = False,
+        eval_quantile: float | None = None,
+        prepare_inputs: Callable[[Batch, float | None], Any] | None = None,
+        num_workers: int = 0,
+    ) -> None:
+        self._rank, world_size = _place(rank, world_size)
+        self._sampling = sampling = Sampling(
+            batch_size=batch_size,
+            image_batch_size=image_batch_size,
+            grad_accum_steps=grad_accum_steps,
+            world_size=world_size,
+            seed=seed,
+            leftovers=leftovers,
+            subsample_ratio=subsample_ratio,
+            caption_dropout=caption_dropout,
+            rating_dropout=rating_dropout,
+            rating_dropout_epochs=rating_dropout_epochs,
+            evaluation=evaluation,
+        )
+        self.eval_quantile = eval_quantile
+        self._prepare_inputs = prepare_inputs
+        self._num_workers = whole("num_workers", num_workers, 0)
+        corpus = folders if isinstance(folders, Corpus) else Cache(folders, dataset, latents)
+        self._corpus, self._jobs = corpus, Jobs(corpus, sampling, self._rank)
+        self._identity = identify(corpus, sampling, self._jobs)
+        self._position = Position()
+        # Empty while no worker runs. The finalizer keeps the iterator out of reference cycles,
+        # in which it would lose its queues first, and then wait seconds for each worker to stop.
+        self._running: list[Iterator[Batch]] = []
+        weakref.finalize(self, self._running.clear)
+        self._jobs.epoch(1)  # settings that leave no batch fail here
+
+    @classmethod
+    def from_sources(
+        cls,
+        data_root: Folder | None = None,
+        *,
+        dataset_file: Folder | None = None,
+        caption_column: str | None = None,
+        video_column: str | None = None,
+        dataset_config: Folder | Sequence[Folder] | None = None,
+        dataset: str | None = None,
+        model_id: Folder | None = None,
+        family: str | None = None,
+        crop_jitter: float = 0.02,
+        shuffle_tags: bool | None = None,
+        tokenizer: Callable[..., Any] | None = None,
+        transform_image: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        transform_caption: Callable[[str], str] | None = None,
+        save_crops_to: Folder | None = None,
+        **options: Any,
+    ) -> "TrainingLoader":
+        """Serve `pixels`, float32 [B, 3, F, H, W] in [-1, 1], straight from media.
+
+        `options` are the constructor's arguments, and the flags of prepare_dataset.py that plan
+        sizes, clips and captions, such as `resolutions=[512]`.
+        """
+        # Imported here, so that training from a cache loads no decoder.
+        from latentprep.loaders.training.media import (
+            Media,
+            geometry_of,
+            list_sources,
+            planning_flags,
+        )
+        from latentprep.loaders.training.media_reader import MediaReader
+        from latentprep.sources.columns import Columns
+
+        shared = inspect.signature(TrainingLoader).parameters.keys() - {"folders", "latents"}
+        planning = {name: options.pop(name) for name in sorted(options.keys() - shared)}
+        planning["shuffle_tags"] = None if shuffle_tags is None else int(shuffle_tags)
+        flags = planning_flags(planning)
+        reader = MediaReader(
+            crop_jitter=amount("crop_jitter", crop_jitter, 0.25),
+            tokenizer=tokenizer,
+            transform_image=transform_image,
+            transform_caption=transform_caption,
+            save_crops_to=local_path(save_crops_to) if save_crops_to else None,
+        )
+        columns = Columns.of(caption_column, video_column, default_caption="caption")
+        listing = list_sources(data_root, dataset_file, dataset_config, columns, dataset)
+        return cls(Media(listing, geometry_of(listing, model_id, family), flags, reader), **options)
+
+    @property
+    def epoch(self) -> int:
+        """Starts at 1, and rises as an epoch's last micro-batch is handed out."""
+        return self._position.epoch
+
+    @property
+    def num_dropped(self) -> int:
+        """The samples that `leftovers="drop"` leaves out of this epoch, on all ranks together."""
+        return self._jobs.epoch(self.epoch).num_dropped
+
+    @property
+    def eval_quantile(self) -> float | None:
+        """Goes to `prepare_inputs`, from the very next batch on."""
+        return self._eval_quantile
+
+    @eval_quantile.setter
+    def eval_quantile(self, value: float | None) -> None:
+        self._eval_quantile = None if value is None else amount("eval_quantile", value, 1)
+
+    def __len__(self) -> int:
+        """This rank's micro-batches in the whole of the current epoch."""
+        return len(self._jobs.epoch(self.epoch)) * self._sampling.grad_accum_steps
+
+    def __iter__(self) -> "TrainingLoader":
+        return self
+
+    def __next__(self) -> Any:
+        if self._rank == 0 and self._position == Position(self.epoch):
+            self._warn_of_dropped()
+        if not self._running:
+            jobs = self._jobs.starting_at(self._position)
+            self._running.append(read_jobs(self._corpus, jobs, self._num_workers))
+        try:
+            batch = next(self._running[0])
+            if self._prepare_inputs:
+                batch = self._prepare_inputs(batch, self.eval_quantile)
+            self._position = self._jobs.after(self._position)
+        except BaseException:
+            self.close()  # so that the next call tries the same batch
+            raise
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a few JSON values, the same on all ranks."""
+        return self._position._asdict() | self._identity
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue where that state was taken, or raise if this loader's sequence is another."""
+        self._move_to(position_in(state_dict, self._identity, self._jobs))
+
+    def sync_epoch(self, group: dist.ProcessGroup | None = None) -> None:
+        """Move to the furthest position in `group`. All its ranks must call this together."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return
+        states: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(states, self.state_dict(), group)
+        self._move_to(max(position_in(state, self._identity, self._jobs) for state in states))
+
+    def reset(self) -> None:
+        """Return to the start of epoch 1."""
+        self._move_to(Position())
+
+    def close(self) -> None:
+        """Stop the workers. Asking for another batch starts them again."""
+        self._running.clear()
+
+    def _move_to(self, position: Position) -> None:
+        if position != self._position:
+            self.close()
+            self._position = position
+
+    def _warn_of_dropped(self) -> None:
+        epoch = self._jobs.epoch(self.epoch)
+        if epoch.num_dropped:
+            names = ", ".join(sorted(set(map(str, epoch.vanished))))
+            logger.warning(
+                "Epoch %d drops %d of %d samples.%s",
+                epoch.number,
+                epoch.num_dropped,
+                len(epoch.order),
+                f" Buckets too small for one batch: {names}." if names else "",
+            )
+
+
+def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if rank is None and world_size is None:
+        if dist.is_available() and dist.is_initialized():
+            return dist.get_rank(), dist.get_world_size()
+        # Under torchrun before the group is made, all ranks must not read the same slice.
+        rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if rank is None or world_size is None:
+        raise UsageError("Give both rank and world_size, or neither.")
+    if whole("rank", rank, 0) >= whole("world_size", world_size):
+        raise UsageError(f"rank is {rank}, but must be below world_size, {world_size}.")
+    return int(rank), int(world_size)

@@ -1,0 +1,119 @@
+"""The samples that prepare_dataset.py would plan, served from their sources."""
+
+import hashlib
+import logging
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from latentprep.cli.parser import Parser
+from latentprep.cli.planning import add_planning, take_planning
+from latentprep.core.errors import Rejected, UsageError
+from latentprep.loaders.training.cache import Folder
+from latentprep.loaders.training.checks import one_of
+from latentprep.loaders.training.corpus import Corpus, Table, Traits, check_dataset
+from latentprep.loaders.training.media_reader import MediaReader
+from latentprep.loaders.training.state import spell_out
+from latentprep.media.installation import try_probe
+from latentprep.models.registry import FAMILIES
+from latentprep.models.request import ModelRequest
+from latentprep.models.resolve import Resolver
+from latentprep.plan.checks import check
+from latentprep.plan.geometry import Geometry
+from latentprep.plan.planner import Catalog
+from latentprep.plan.sample import Sample
+from latentprep.sources.columns import Columns
+from latentprep.sources.configs.recognise import list_configs
+from latentprep.sources.discover import list_items
+from latentprep.sources.item import Choices, Listing
+
+logger = logging.getLogger(__name__)
+
+
+class Media(Corpus):
+    needs_processes = True  # the caller's hooks hold the GIL, and draw from global generators
+
+    def __init__(
+        self, listing: Listing, geometry: Geometry, flags: Choices, read: MediaReader
+    ) -> None:
+        self._catalog = catalog = Catalog(
+            listing=listing, geometry=geometry, flags=flags, seed=None
+        )
+        self._content = hashlib.sha256()
+        for item in {item.config: item for item in listing.items}.values():
+            check(catalog.settings_of(item), f"The dataset {item.dataset}" if item.dataset else "")
+            self._content.update(spell_out(catalog.settings_of(item)).encode())
+        paths = catalog.unprobed_paths()
+        with ThreadPoolExecutor(max_workers=8) as pool:
+            catalog.probes.update(zip(paths, pool.map(try_probe, paths), strict=True))
+
+        self._items, self._clips = array("I"), array("I")
+        self.table, self.read = Table(self._scan()), read
+        if not len(self.table):
+            raise UsageError(f"{listing.layout}: no file can be used. The warnings above say why.")
+        self.identity = {"data": self._content.hexdigest()[:16], "crop_jitter": read.crop_jitter}
+
+    def record(self, index: int, seed: int) -> Sample:
+        return self._catalog.plan(self._items[index], seed)[self._clips[index]]
+
+    def _scan(self) -> Iterator[Traits]:
+        for index, item in enumerate(self._catalog.listing.items):
+            try:
+                samples = self._catalog.plan(index)
+            except Rejected as error:
+                logger.warning("Left out %s", error)
+                continue
+            for number, sample in enumerate(samples):
+                self._items.append(index)
+                self._clips.append(number)
+                facts = sample.source.sha256, sample.caption, sample.clip, item.tags, item.training
+                self._content.update(spell_out(facts).encode())
+                yield Traits.of(sample.clip.shape, dict(item.training))
+
+
+def geometry_of(listing: Listing, model_id: Folder | None, family: str | None) -> Geometry:
+    """Read a model's small config files, as the command does, and none of its weights."""
+    if family is not None:
+        one_of("family", family, list(FAMILIES))
+    request = ModelRequest(model_id=None if model_id is None else str(model_id), family=family)
+    return Resolver.for_listing(request, listing, has_weights=False).family_for_planning().geometry
+
+
+def list_sources(
+    data_root: Folder | None,
+    dataset_file: Folder | None,
+    dataset_config: Folder | Sequence[Folder] | None,
+    columns: Columns,
+    dataset: str | None,
+) -> Listing:
+    if data_root is not None and not dataset_config:
+        table = Path(dataset_file) if dataset_file else None
+        listing = list_items(Path(data_root), table, columns)
+    elif dataset_config and data_root is None and dataset_file is None:
+        is_many = isinstance(dataset_config, Sequence) and not isinstance(dataset_config, str)
+        configs: Any = dataset_config if is_many else [dataset_config]
+        listing = list_configs(list(map(Path, configs)), None)
+    else:
+        raise UsageError("Give either data_root, with or without dataset_file, or dataset_config.")
+    check_dataset(dataset, (item.dataset for item in listing.items), listing.layout)
+    return replace(listing, items=[i for i in listing.items if dataset in (None, i.dataset)])
+
+
+class _KeywordParser(Parser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"from_sources: {message.replace('--', '')}.")
+
+
+def planning_flags(keywords: Mapping[str, Any]) -> Choices:
+    """Read keywords as the command reads its flags of the same names."""
+    parser, words = _KeywordParser(add_help=False), []
+    add_planning(parser)
+    for name, value in keywords.items():
+        if isinstance(value, list | tuple):
+            words += [f"--{name}", *map(str, value)]
+        elif value is not None and value is not False:
+            words.append(f"--{name}" if value is True else f"--{name}={value}")
+    return take_planning(vars(parser.parse(words)), parser)

@@ -1,0 +1,139 @@
+"""Turn planned samples into augmented pixels and captions."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from latentprep.core.errors import Rejected, UsageError
+from latentprep.loaders.training.corpus import Batch, Draw
+from latentprep.media.clips import Clip, read_clips
+from latentprep.media.write import mp4_bytes, png_bytes
+from latentprep.plan.captions import shuffled_captions
+from latentprep.plan.sample import Sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaReader:
+    crop_jitter: float
+    tokenizer: Callable[..., Any] | None
+    transform_image: Callable[[torch.Tensor], torch.Tensor] | None
+    transform_caption: Callable[[str], str] | None
+    save_crops_to: Path | None
+
+    def __call__(self, draws: Sequence[Draw]) -> Batch:
+        pixels, prompts, metadata = map(list, zip(*map(self._read, draws), strict=True))
+        batch = {"pixels": torch.stack(pixels), "prompts": prompts, "metadata": metadata}
+        if self.tokenizer is not None:
+            encoded = self.tokenizer(
+                prompts, padding="max_length", truncation=True, return_tensors="pt"
+            )
+            batch["tokens"] = encoded["input_ids"]
+            if "attention_mask" in encoded:
+                batch["prompt_attention_mask"] = encoded["attention_mask"].bool()
+        return batch
+
+    def _read(self, draw: Draw) -> tuple[torch.Tensor, str, dict[str, Any]]:
+        sample: Sample = draw.record
+        clip, caption = replace(sample.clip, flip=False), sample.caption
+        if draw.augments:
+            rng = random.Random(f"pixels {draw.seed}")
+            flip = sample.clip.flip != (rng.random() < sample.settings.flip_chance)
+            clip = replace(_jitter(sample, self.crop_jitter, rng), flip=flip)
+            if sample.settings.shuffle_tags:
+                once = replace(sample.settings, shuffle_tags=1)
+                (caption,) = shuffled_captions(sample.item, once, draw.seed) or (caption,)
+        try:
+            ((_, pixels_FHWC),) = read_clips(sample.source, [clip], sample.decoder, threads=1)
+        except Rejected as error:
+            raise error.about(sample.source.path) from error
+        pixels_CFHW = torch.from_numpy(pixels_FHWC).permute(3, 0, 1, 2).contiguous()
+        pixels_CFHW = pixels_CFHW.float().div_(127.5).sub_(1)
+
+        if self.transform_image or self.transform_caption:
+            with _seeded(draw.seed):
+                pixels_CFHW, caption = self._transform(sample, pixels_CFHW, caption)
+        caption = "" if draw.drops_caption else caption
+        if self.save_crops_to:
+            _save(self.save_crops_to, draw, pixels_CFHW, caption)
+        return pixels_CFHW, caption, _metadata(sample, clip)
+
+    def _transform(
+        self, sample: Sample, pixels_CFHW: torch.Tensor, caption: str
+    ) -> tuple[torch.Tensor, str]:
+        pixels = self.transform_image(pixels_CFHW) if self.transform_image else pixels_CFHW
+        text = self.transform_caption(caption) if self.transform_caption else caption
+        if not isinstance(pixels, torch.Tensor) or pixels.shape != pixels_CFHW.shape:
+            raise UsageError(
+                f"{sample.source.path}: transform_image must return a tensor of the shape that it "
+                f"was given, {list(pixels_CFHW.shape)}."
+            )
+        if not isinstance(text, str):
+            raise UsageError(f"{sample.source.path}: transform_caption must return a string.")
+        return pixels, text
+
+
+def _jitter(sample: Sample, share: float, rng: random.Random) -> Clip:
+    """Trim up to `share` from each edge, but only pixels that the source can spare."""
+    clip = sample.clip
+    if not share:
+        return clip
+    spare = min(np.divide(sample.source.info.size_hw, clip.resized_hw))
+    zoom = max(1, min(spare, 1 / (1 - share * (rng.random() + rng.random()))))
+    height, width = (round(side * zoom) for side in clip.resized_hw)
+
+    def offset(slack: int) -> int:
+        where = rng.random() if sample.settings.fit == "random" else rng.triangular()
+        return min(slack, int(where * (slack + 1)))
+
+    crop_yx = offset(height - clip.size_hw[0]), offset(width - clip.size_hw[1])
+    return replace(clip, resized_hw=(height, width), crop_yx=crop_yx)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Make the caller's hooks repeatable, and leave the trainer's generators as they were."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def _metadata(sample: Sample, clip: Clip) -> dict[str, Any]:
+    (top, left), (frames, height, width) = clip.crop_yx, clip.shape
+    return {
+        "source": sample.item.source,
+        "dataset": sample.item.dataset,
+        "num_frames": frames,
+        "height": height,
+        "width": width,
+        "fps": clip.fps and float(clip.fps),
+        "flipped": clip.flip,
+        "original_size": list(sample.source.info.size_hw),
+        "crop_top_left": [top, clip.resized_hw[1] - width - left if clip.flip else left],
+    }
+
+
+def _save(folder: Path, draw: Draw, pixels_CFHW: torch.Tensor, caption: str) -> None:
+    sample: Sample = draw.record
+    levels = pixels_CFHW.float().add(1).mul(127.5).round().clamp(0, 255).byte()
+    pixels_FHWC = levels.permute(1, 2, 3, 0).contiguous().numpy()
+    name = f"{sample.source.path.stem[:40]}-{draw.seed:012x}"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.txt").write_text(caption, encoding="utf-8")
+    if len(pixels_FHWC) == 1:
+        (folder / f"{name}.png").write_bytes(png_bytes(pixels_FHWC[0]))
+    else:
+        fps = sample.clip.fps or sample.settings.target_fps
+        (folder / f"{name}.mp4").write_bytes(mp4_bytes(pixels_FHWC, fps.limit_denominator(1001)))

@@ -1,0 +1,85 @@
+"""A saved position, with all that must be the same for it to mean the same."""
+
+from collections.abc import Mapping
+from dataclasses import is_dataclass
+from typing import Any
+
+from latentprep.core.errors import UsageError
+from latentprep.core.hashing import digest, fields_for_key
+from latentprep.loaders.training.checks import whole
+from latentprep.loaders.training.corpus import Corpus
+from latentprep.loaders.training.jobs import Jobs, Position
+from latentprep.loaders.training.sampling import Sampling
+
+# Raise this when the same state would lead to other batches.
+_SCHEDULE_VERSION = 1
+_SPLIT = ("world_size", "grad_accum_steps")  # of a global batch; it may change between steps
+_RELEASED_FIELDS = {
+    "Clip": "frames start fps resized_hw resampling crop_yx size_hw flip",
+    "Geometry": "size_multiple temporal_stride fps frame_buckets legal_remainders trained_stride "
+    "without_config conditions_on_size",
+    "Settings": "geometry decoder size_rule height_buckets width_buckets resolutions ar_buckets "
+    "min_ar max_ar num_ar_buckets listed_buckets no_upscale fit random_flip flip_chance clip_mode "
+    "frame_buckets max_num_frames target_fps frame_stride frame_sample retiming source_fps "
+    "every_length rounds_lengths id_token caption_prefix shuffle_tags keep_tags tag_delimiter "
+    "max_caption_length",
+    "Tag": "text weight",
+}
+_ADVICE = {
+    "schedule_version": "Resume with the release of latentprep that saved it",
+    "data": "Resume with the same rows, weights and dataset",
+    "global_batch": "Keep batch_size x grad_accum_steps x world_size as it was",
+}
+
+
+def identify(corpus: Corpus, sampling: Sampling, jobs: Jobs) -> dict[str, Any]:
+    """Return flat JSON scalars, equal on all ranks, as torch.distributed.checkpoint needs."""
+    settings = fields_for_key(
+        sampling,
+        "batch_size image_batch_size grad_accum_steps world_size seed leftovers subsample_ratio "
+        "caption_dropout rating_dropout rating_dropout_epochs evaluation",
+    )
+    del settings["batch_size"], settings["image_batch_size"]  # only the global batch must stay
+    sizes = jobs.schedule.global_batch_sizes
+    return {
+        "schedule_version": _SCHEDULE_VERSION,
+        **corpus.identity,
+        **settings,
+        "global_batch": str(sizes[0]) if len(set(sizes)) == 1 else f"mixed {digest(sizes)[:8]}",
+    }
+
+
+def spell_out(value: Any) -> str:
+    """Return the text under which a part of a plan enters a state."""
+    if type(value) is tuple:
+        return f"({', '.join(map(spell_out, value))}{',' * (len(value) == 1)})"
+    if not is_dataclass(value):
+        return repr(value)
+    name = type(value).__name__
+    values = fields_for_key(value, _RELEASED_FIELDS[name])
+    return f"{name}({', '.join(f'{key}={spell_out(one)}' for key, one in values.items())})"
+
+
+def position_in(state: Mapping[str, Any], identity: Mapping[str, Any], jobs: Jobs) -> Position:
+    for key in (*identity, *Position._fields):
+        if key not in state:
+            raise UsageError(f"The state has no {key!r}. Pass what state_dict() returned.")
+        if key in identity and key not in _SPLIT and state[key] != identity[key]:
+            raise UsageError(
+                f"The state was saved with {key}={state[key]!r}, and this loader has "
+                f"{identity[key]!r}. {_ADVICE.get(key, 'Resume with the saved value')}, or start "
+                "a new sequence without the state."
+            )
+    position = Position(
+        *(whole(f"The state's {key}", state[key], low) for key, low in Position()._asdict().items())
+    )
+    if position.micro_batch and any(state[key] != identity[key] for key in _SPLIT):
+        saved = " and ".join(f"{key}={state[key]}" for key in _SPLIT)
+        raise UsageError(
+            f"The state was saved in the middle of a step, so it needs {saved}. To change those, "
+            "save after a step's last micro-batch."
+        )
+    num_steps = len(jobs.epoch(position.epoch))
+    if position.step >= num_steps or position.micro_batch >= identity["grad_accum_steps"]:
+        raise UsageError(f"The state's {position} does not exist. Pass what state_dict() returned.")
+    return position

@@ -1,0 +1,92 @@
+"""A clip of a source, and how its pixels are read."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentprep.core.errors import Rejected
+from latentprep.media.info import Decoder, FrameRequest, Resampling, Scaled, Scaling, Size, Source
+from latentprep.media.installation import check_blame
+from latentprep.media.probe import check_unchanged
+from latentprep.media.read import read_frames
+
+Shape = tuple[int, int, int]  # frames, height, width
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Clip:
+    """Take these frames upright, resize them, crop them, then flip them."""
+
+    frames: tuple[int, ...]  # in display order; a still has (0,)
+    start: int  # the first frame's position after retiming
+    fps: Fraction | None  # the rate at which the frames were taken
+    resized_hw: Size
+    resampling: Resampling
+    crop_yx: tuple[int, int]  # the top left corner
+    size_hw: Size
+    flip: bool
+
+    @property
+    def shape(self) -> Shape:
+        return len(self.frames), *self.size_hw
+
+    @property
+    def scaling(self) -> Scaling:
+        return self.resized_hw, self.resampling
+
+    def first_frame(self) -> "Clip":
+        return replace(self, frames=self.frames[:1])
+
+    def mirrored(self) -> "Clip":
+        return replace(self, flip=not self.flip)
+
+
+def read_clips(
+    source: Source, clips: Sequence[Clip], decoder: Decoder, threads: int
+) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    """Yield each clip's index and its sRGB pixels, uint8 [F, H, W, 3], or raise `Rejected`.
+
+    The source is decoded once. A frame is held only until the last clip that needs it is complete,
+    so memory does not grow with the source's length.
+    """
+    ending_at = defaultdict(list)
+    needed_until: defaultdict[int, dict[Scaling, int]] = defaultdict(dict)
+    for index, clip in sorted(enumerate(clips), key=lambda pair: pair[1].frames[-1]):
+        ending_at[clip.frames[-1]].append(index)
+        for frame in clip.frames:
+            needed_until[frame][clip.scaling] = clip.frames[-1]
+    request = FrameRequest(
+        {frame: tuple(needed_until[frame]) for frame in sorted(needed_until)}, threads
+    )
+
+    held: dict[tuple[int, Scaling], NDArray[np.uint8]] = {}
+    for frame, scaled in zip(request.scalings, _frames(source, request, decoder), strict=True):
+        held.update(((frame, scaling), pixels_HWC) for scaling, pixels_HWC in scaled.items())
+        if frame not in ending_at:
+            continue
+        check_unchanged(source)  # before a clip leaves, to be stored under this source's key
+        for index in ending_at[frame]:
+            clip = clips[index]
+            yield index, _assemble(clip, [held[number, clip.scaling] for number in clip.frames])
+        held = {key: pixels for key, pixels in held.items() if needed_until[key[0]][key[1]] > frame}
+
+
+def _frames(source: Source, request: FrameRequest, decoder: Decoder) -> Iterator[Scaled]:
+    try:
+        yield from read_frames(source, request, decoder)
+    except Rejected as error:
+        check_blame(error, decoder)
+        raise
+
+
+def _assemble(clip: Clip, frames_HWC: list[NDArray[np.uint8]]) -> NDArray[np.uint8]:
+    (top, left), (height, width) = clip.crop_yx, clip.size_hw
+    pixels_FHWC = np.empty((*clip.shape, 3), np.uint8)
+    for slot_HWC, frame_HWC in zip(pixels_FHWC, frames_HWC, strict=True):
+        cropped_HWC = frame_HWC[top : top + height, left : left + width]
+        slot_HWC[...] = cropped_HWC[:, ::-1] if clip.flip else cropped_HWC
+    return pixels_FHWC

@@ -1,0 +1,70 @@
+"""Turn the items of a list into samples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from latentprep.core.errors import Rejected
+from latentprep.media.info import Source
+from latentprep.media.installation import try_probe
+from latentprep.media.read import choose_decoder
+from latentprep.plan.captions import final_caption, shuffled_captions
+from latentprep.plan.clip import plan_clips
+from latentprep.plan.geometry import Geometry
+from latentprep.plan.sample import Sample
+from latentprep.plan.settings import Settings, resolve
+from latentprep.sources.item import Choices, Item, Listing
+
+
+@dataclass(kw_only=True)
+class Catalog:
+    listing: Listing
+    geometry: Geometry
+    flags: Choices
+    seed: int | None
+    probes: dict[Path, Source | Rejected] = field(default_factory=dict)  # filled on demand
+    # Takes their place in the main job, whose ranks probe everything beforehand.
+    look_up: Callable[[Path], Source | Rejected] | None = None
+
+    def unprobed_paths(self) -> list[Path]:
+        if self.look_up:
+            return []
+        paths = dict.fromkeys(item.path for item in self.listing.items if not item.problem)
+        return [path for path in paths if path not in self.probes]
+
+    def settings_of(self, item: Item) -> Settings:
+        return resolve(self.geometry, item.config, self.flags)
+
+    def plan(self, index: int, draw: int = 0) -> list[Sample]:
+        """Plan an item, or raise `Rejected`. Without a seed, `draw` decides its crop and flip."""
+        item = self.listing.items[index]
+        source = item.problem or (self.look_up or self._probe)(item.path)
+        if isinstance(source, Rejected):
+            raise source.about(item.source)
+        settings = self.settings_of(item)
+        # Seeded by content, so that renaming or reordering files keeps their crops.
+        seed = str(draw) if self.seed is None else f"{self.seed} {source.sha256}"
+        try:
+            clips = plan_clips(source.info, settings, seed)
+            decoder = choose_decoder(source.info, settings.decoder)
+        except Rejected as error:
+            raise error.about(item.source) from error
+        caption = final_caption(item.caption, settings)
+        orders = shuffled_captions(item, settings, self.seed)
+        return [
+            Sample(
+                item=item,
+                settings=settings,
+                source=source,
+                clip=clip,
+                decoder=decoder,
+                caption=caption,
+                shuffled_captions=orders,
+            )
+            for clip in clips
+        ]
+
+    def _probe(self, path: Path) -> Source | Rejected:
+        if path not in self.probes:
+            self.probes[path] = try_probe(path)
+        return self.probes[path]

@@ -1,0 +1,1 @@
+"""The job: list, probe, plan, encode and publish."""

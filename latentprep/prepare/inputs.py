@@ -1,0 +1,61 @@
+"""List the inputs that the options name, and check their settings."""
+
+import logging
+from importlib.util import find_spec
+from pathlib import Path
+
+from latentprep.core.errors import UsageError
+from latentprep.core.systems import real_path
+from latentprep.loaders.datasets import VideoDataset
+from latentprep.plan.checks import check, idle_flags
+from latentprep.plan.geometry import Geometry
+from latentprep.prepare.options import Options
+from latentprep.sources.columns import Columns
+from latentprep.sources.configs.recognise import list_config, list_configs
+from latentprep.sources.discover import list_items
+from latentprep.sources.item import Listing
+
+logger = logging.getLogger(__name__)
+
+
+def list_inputs(options: Options) -> Listing:
+    if ("decoder", "decord") in options.planning and not find_spec("decord"):
+        raise UsageError("--decoder decord: decord is not installed. Use --decoder auto.")
+    out = real_path(options.output_dir)
+    for folder in filter(None, (options.data_root, *options.dataset_config)):
+        if real_path(folder) in (out, out / "videos", out / "images"):
+            raise UsageError(
+                f"{folder}: is both an input and a folder of --output_dir, so the results would "
+                "mix with the inputs. Use another --output_dir."
+            )
+    listing = _list(options)
+    logger.info("Found %d inputs in %s.", len(listing.items), listing.layout)
+    return listing
+
+
+def open_dataset(options: Options, listing: Listing, geometry: Geometry) -> VideoDataset:
+    dataset = VideoDataset(
+        options.data_root or Path(),
+        seed=options.seed,
+        _listing=listing,
+        _flags=options.planning,
+        _geometry=geometry,
+    )
+    idle = []
+    for item in {item.config: item for item in listing.items}.values():
+        settings = dataset._catalog.settings_of(item)
+        check(settings, origin=f"The dataset {item.dataset}" if item.dataset else "")
+        idle.append(idle_flags(settings, dict(options.planning)))
+    for flag, why in idle[0].items():
+        if all(flag in others for others in idle):
+            logger.warning("--%s has no effect: %s.", flag, why)
+    return dataset
+
+
+def _list(options: Options) -> Listing:
+    if options.data_root is None:
+        return list_configs(options.dataset_config, options.encoding)
+    if options.layout == "everydream":
+        return list_config(options.data_root, options.encoding)
+    columns = Columns.of(options.caption_column, options.video_column, default_caption="caption")
+    return list_items(options.data_root, options.dataset_file, columns, options.encoding)

@@ -1,0 +1,94 @@
+"""The disk space that a plan needs."""
+
+import logging
+import math
+import os
+import shutil
+import sys
+from pathlib import Path
+from random import Random
+
+import torch
+from tqdm import tqdm
+
+from latentprep.engine.writer_pool import tensor_bytes
+from latentprep.models.model import Model
+from latentprep.models.text import Prompt
+from latentprep.plan.sample import File
+
+logger = logging.getLogger(__name__)
+
+_TENSOR_FILE_OVERHEAD = len(tensor_bytes(torch.empty(0)))  # it varies with torch's version
+_MEDIA_BYTES_PER_PIXEL = {"video": 0.05, "image": 1.5}  # typical; it depends on the content
+_MAX_TOKENIZED = 2000  # captions; their lengths stand for all
+_ROW_BYTES = 12_000  # a block for each of its two text files, and its lines in our lists
+
+
+class DiskNeed:
+    def __init__(self, model: Model | None) -> None:
+        self._model = model
+        self._num_files = self._num_prompts = 0
+        self._tensor_bytes = self._media_bytes = 0.0
+        self._prompts: list[Prompt] = []
+        self._rng = Random(0)
+
+    def add(self, file: File) -> None:
+        self._num_files += 1
+        if file.clip and file.kind in _MEDIA_BYTES_PER_PIXEL:
+            self._media_bytes += math.prod(file.clip.shape) * _MEDIA_BYTES_PER_PIXEL[file.kind]
+            return
+        assert self._model
+        self._tensor_bytes += _TENSOR_FILE_OVERHEAD
+        if file.kind == "prompt_extras":
+            self._tensor_bytes += self._model.extras_bytes()
+        elif file.kind == "image_embed":
+            self._tensor_bytes += self._model.image_embed_bytes()
+        elif file.clip:
+            self._tensor_bytes += self._model.latent_bytes(file.num_frames, *file.clip.size_hw)
+        elif file.prompt:
+            self._keep_a_fair_sample(file.prompt)
+
+    def describe(self) -> str:
+        tensors, media = _in_words(self._all_tensor_bytes()), _in_words(self._media_bytes)
+        return f"Disk needed: {tensors} for tensors, and roughly {media} for MP4s and PNGs."
+
+    def warn_if_short(self, root: Path, num_new_rows: int) -> None:
+        """A warning and no error: the estimate is rough, and space may be freed meanwhile."""
+        if not self._num_files:
+            return
+        folder = next(path for path in (root, *root.absolute().parents) if path.exists())
+        needed = self._all_tensor_bytes() + self._media_bytes + num_new_rows * _ROW_BYTES
+        if needed > (free := shutil.disk_usage(folder).free):
+            logger.warning(
+                "%s: the plan needs about %s, and %s are free. Make room, or the run will stop "
+                "when the disk is full. --dtype bf16 and --no_save_videos need less.",
+                *(root, _in_words(needed), _in_words(free)),
+            )
+        num_files = self._num_files + 2 * num_new_rows
+        if (
+            sys.platform != "win32"
+            and (disk := os.statvfs(folder)).f_files
+            and num_files > disk.f_favail
+        ):
+            logger.warning(
+                "%s: the plan needs about %d files, and the disk can take %d more. Make room.",
+                *(root, num_files, disk.f_favail),
+            )
+
+    def _keep_a_fair_sample(self, prompt: Prompt) -> None:
+        self._num_prompts += 1
+        if len(self._prompts) < _MAX_TOKENIZED:
+            self._prompts.append(prompt)
+        elif (slot := self._rng.randrange(self._num_prompts)) < _MAX_TOKENIZED:
+            self._prompts[slot] = prompt
+
+    def _all_tensor_bytes(self) -> float:
+        if self._model and self._prompts:  # once, since it loads the tokenizer
+            share = len(self._prompts) / self._num_prompts
+            self._tensor_bytes += self._model.embedding_bytes(self._prompts) / share
+            self._prompts = []
+        return self._tensor_bytes
+
+
+def _in_words(size: float) -> str:
+    return tqdm.format_sizeof(size, "B") if size else "0B"

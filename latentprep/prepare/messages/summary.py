@@ -1,0 +1,110 @@
+"""The closing summary."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tqdm import tqdm
+
+from latentprep.prepare.options import Options
+from latentprep.store.folder import MANIFEST_FILE, REJECTED_FILE
+from latentprep.store.rows import Row
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Outcome:
+    """What the summary needs to know of the manifest."""
+
+    max_tokens: int | None = None
+    num_rows: int = 0
+    num_rejected: int = 0  # inputs
+    num_reused: int = 0
+    num_empty: int = 0  # captions
+    num_truncated: int = 0
+    first_truncated: str | None = None
+    num_unnamed_files: int = 0  # ours, but not in the manifest
+    pruned: bool = False
+    advice: list[str] = field(default_factory=list)
+
+    def add(self, row: Row, is_reused: bool) -> None:
+        self.num_rows += 1
+        self.num_reused += is_reused
+        self.num_empty += not row["prompt"]
+        if self.max_tokens and row["prompt_tokens"] > self.max_tokens:
+            self.num_truncated += 1
+            self.first_truncated = self.first_truncated or row["source"]
+
+    def repeated(self) -> "Outcome":
+        """Return the outcome of the same run once more."""
+        num_left = 0 if self.pruned else self.num_unnamed_files
+        return replace(self, num_reused=self.num_rows, num_unnamed_files=num_left)
+
+
+def summarise(
+    outcome: Outcome,
+    rejected: Iterable[Row],
+    options: Options,
+    *,
+    bytes_written: int,
+    seconds_by_rank: Sequence[Mapping[str, float]],
+    wall_seconds: float,
+) -> list[str]:
+    lines = [
+        f"{outcome.num_rows} samples in {options.output_dir / MANIFEST_FILE}: "
+        f"{outcome.num_rows - outcome.num_reused} encoded, {outcome.num_reused} reused, "
+        f"{outcome.num_rejected} rejected.",
+        f"Wrote {tqdm.format_sizeof(bytes_written, 'B') if bytes_written else '0 bytes'} "
+        f"in {wall_seconds:.1f} s. {_describe_time(seconds_by_rank)}",
+        *_notes(outcome, options),
+    ]
+    if outcome.num_rejected:
+        lines.append(f"Rejected, all listed in {options.output_dir / REJECTED_FILE}:")
+        lines.append(describe_rejections(rejected))
+    return lines
+
+
+def close_text_job(*, written: int, reused: int, problems: Sequence[str], strict: bool) -> int:
+    """Sum up a text pass in another tool's layout, and return its exit status."""
+    for problem in problems:
+        logger.warning("Left out %s", problem)
+    print(f"{written} files written, {reused} reused, {len(problems)} left out.", flush=True)
+    return int(written + reused == 0 or (strict and bool(problems)))
+
+
+def describe_rejections(rejected: Iterable[Row], examples_per_reason: int = 2) -> str:
+    counts: Counter[str] = Counter()
+    examples: defaultdict[str, str] = defaultdict(str)
+    for row in rejected:
+        counts[row["reason"]] += 1
+        if counts[row["reason"]] <= examples_per_reason:
+            examples[row["reason"]] += f"\n    {row['message']}"
+    return "\n".join(f"  {reason}: {counts[reason]}{examples[reason]}" for reason in sorted(counts))
+
+
+def _describe_time(seconds_by_rank: Sequence[Mapping[str, float]]) -> str:
+    totals: Counter[str] = Counter()
+    for seconds in seconds_by_rank:
+        totals.update(seconds)
+    num_ranks = len(seconds_by_rank)
+    means = ((activity, total / num_ranks) for activity, total in totals.most_common())
+    parts = ", ".join(f"{activity} {mean:.1f} s" for activity, mean in means)
+    return f"Time{f', as the mean of {num_ranks} ranks' if num_ranks > 1 else ''}: {parts}."
+
+
+def _notes(outcome: Outcome, options: Options) -> Iterator[str]:
+    if not options.uses_model:
+        yield "No tensors were written. For those, add --save_latents_and_embeddings."
+    if outcome.num_truncated:
+        yield (
+            f"{outcome.num_truncated} captions were truncated to {outcome.max_tokens} tokens, as "
+            f"for {outcome.first_truncated}."
+        )
+    if outcome.num_empty:
+        yield f"{outcome.num_empty} samples have an empty caption."
+    if outcome.pruned:
+        yield f"Pruned {outcome.num_unnamed_files} files that the manifest no longer names."
+    elif outcome.num_unnamed_files:
+        yield f"{outcome.num_unnamed_files} cached files are now unlisted. --prune deletes them."

@@ -1,0 +1,163 @@
+"""What earlier runs learnt about the sources, so that a rerun need not open them."""
+
+import os
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from latentprep.core.errors import Reason, Rejected
+from latentprep.core.hashing import digest
+from latentprep.engine.source_state import SourceState, SourceStates
+from latentprep.engine.tasks import ProbeTask
+from latentprep.media.info import MediaInfo, Source
+from latentprep.media.probe import PROBE_VERSION
+from latentprep.plan.sample import Sample, pixel_key
+from latentprep.store.memo import Memo
+from latentprep.store.scratch import DiskDict
+
+# These follow from a file's content. Others, such as a lost mount, may pass.
+_LASTING_REASONS = {
+    Reason.DAMAGED,
+    Reason.NOT_LOCAL,
+    Reason.NOT_MEDIA,
+    Reason.TOO_LARGE,
+    Reason.UNSUPPORTED,
+    Reason.WRONG_DECODER,
+}
+
+
+class Recall:
+    def __init__(self, memo: Memo, *, trust: bool) -> None:
+        self._memo, self._trust = memo, trust
+        self._passing: DiskDict[str, Rejected] = DiskDict()  # true of this run alone
+        self._out_of_reach: DiskDict[str, None] = DiskDict()
+        self._working_folder = str(Path.cwd())
+        self._seen = SourceStates()  # as the plan takes them
+        self._has_retries = False
+
+    def probes_needed(self, paths: Iterable[Path]) -> Iterator[ProbeTask]:
+        """Yield what to do before these files' probes can be looked up."""
+        stamps, renumbered = array("q"), DiskDict[str, ProbeTask]()
+        for path, state in self._seen.look_at(paths):
+            key = self._key(path)
+            if isinstance(state, Rejected):
+                self._passing[key], self._out_of_reach[key] = state, None
+                continue
+            stamps.append(hash(state.stamp))
+            task, known = ProbeTask(path, state), self._memo.get(key) if self._trust else None
+            if not known or known["readers"] != _readers() or not _looks_the_same(known, state):
+                yield task
+            elif known["inode"] not in (None, state.inode):
+                if known["folder_time"] == state.folder_time:
+                    renumbered[key] = task
+                else:
+                    yield task
+        # A disk that renumbers its files must not have them all read again. A folder further up
+        # may have been swapped, though, among files that look alike.
+        counts = Counter(stamps if renumbered else ())
+        yield from (task for _, task in renumbered.pairs() if counts[hash(task.state.stamp)] > 1)
+
+    def sources_seen(self) -> str | None:
+        """Return `identify_sources` as of `probes_needed`, unless a file deserves another try."""
+        return None if self._has_retries else _identify_states(self._seen)
+
+    def remember_probe(self, task: ProbeTask, result: Source | Rejected) -> str | None:
+        """Return its key in the memo, if the result lasts."""
+        key, state = self._key(task.path), task.state
+        known = state._asdict()
+        if isinstance(result, Source):
+            known |= {"stamp": result.stamp, "sha256": result.sha256, "info": result.info.to_json()}
+            self._has_retries |= result.stamp != state.stamp  # a link may be turned back later
+            old = self._memo.get(key, {})
+            is_same_file = old.get("sha256") == result.sha256 and _looks_the_same(old, state)
+            if is_same_file and old["inode"] != state.inode:
+                known["inode"] = None  # it means nothing on this disk
+        elif result.reason in _LASTING_REASONS:
+            known |= _fields_of(result)
+        else:
+            self._passing[key], self._has_retries = result, True
+            return None
+        self._memo[key] = known | {"readers": _readers()}
+        return key
+
+    def probe_of(self, path: Path) -> Source | Rejected:
+        key = self._key(path)
+        if key in self._passing:
+            return self._passing[key]
+        known = self._memo[key]
+        if "reason" in known:
+            return _rejection(known)
+        info = MediaInfo.from_json(known["info"])
+        return Source(path=path, stamp=tuple(known["stamp"]), sha256=known["sha256"], info=info)
+
+    def probe_if_here(self, path: Path) -> Source | Rejected | None:
+        return None if self._key(path) in self._out_of_reach else self.probe_of(path)
+
+    def media_by_content(self) -> DiskDict[str, MediaInfo]:
+        """Return what any run has learnt of the files with each hash, wherever they were."""
+        media: DiskDict[str, MediaInfo] = DiskDict()
+        for key, known in self._memo.pairs():
+            if key.startswith("probe ") and "info" in known:
+                media[known["sha256"]] = MediaInfo.from_json(known["info"])
+        return media
+
+    def failure_of(self, samples: Sequence[Sample]) -> Rejected | None:
+        """Return why these very clips could not be decoded before."""
+        key = _failure_key(samples)
+        if not self._trust:
+            self._memo.pop(key, None)
+        known = self._memo.get(key)
+        return _rejection(known) if known and known["clips"] == _identify(samples) else None
+
+    def remember_failure(self, samples: Sequence[Sample], error: Rejected) -> None:
+        if error.reason in _LASTING_REASONS:
+            self._memo[_failure_key(samples)] = {"clips": _identify(samples), **_fields_of(error)}
+        else:
+            self._has_retries = True
+
+    def _key(self, path: Path) -> str:
+        return f"probe {os.path.join(self._working_folder, path)}"  # noqa: PTH118 - for speed
+
+
+def identify_sources(paths: Iterable[Path]) -> str:
+    """Identify what probing and decoding these files would give, without opening them."""
+    states = SourceStates()
+    for _ in states.look_at(paths):
+        pass
+    return _identify_states(states)
+
+
+def _identify_states(states: SourceStates) -> str:
+    return digest(_readers(), states.identify())
+
+
+def _looks_the_same(known: dict[str, Any], state: SourceState) -> bool:
+    return (tuple(known["stamp"]), known.get("real_path")) == (state.stamp, state.real_path)
+
+
+def _fields_of(error: Rejected) -> dict[str, Any]:
+    return {"reason": error.reason.value, "message": str(error)}
+
+
+def _rejection(known: dict[str, Any]) -> Rejected:
+    return Rejected(known["message"], Reason(known["reason"]))
+
+
+def _failure_key(samples: Sequence[Sample]) -> str:
+    return f"failure {samples[0].source.sha256} {samples[0].item.dataset}"
+
+
+def _identify(samples: Sequence[Sample]) -> str:
+    return digest(_readers(), [pixel_key(s.source, s.clip, s.decoder) for s in samples])
+
+
+@cache
+def _readers() -> str:
+    """Identify the decoders, since a new one may read what the last could not."""
+    names = ("av", "decord", "pillow", "pillow-heif")
+    versions = [[found.version for found in metadata.distributions(name=name)] for name in names]
+    return digest(PROBE_VERSION, versions)[:8]

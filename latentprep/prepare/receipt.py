@@ -1,0 +1,64 @@
+"""What the last run made, and from what, so that a run with nothing to change need not plan."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+from latentprep.core.hashing import digest, hash_file
+from latentprep.core.version import __version__
+from latentprep.prepare.messages.summary import Outcome
+from latentprep.prepare.probe_cache import identify_sources
+from latentprep.sources.item import Item
+from latentprep.store.files import write_atomically
+from latentprep.store.folder import OutputFolder
+from latentprep.store.index import INDEX_FOLDER
+from latentprep.store.rows import WayTo
+
+
+def identify_code(package: Path) -> str:
+    """A clone's code changes without a new version, and Python's own may change a plan too."""
+    modules = [hash_file(path) for path in sorted(package.rglob("*.py")) if path.is_file()]
+    return digest(__version__, sys.version, modules)
+
+
+PACKAGE = Path(__file__).parents[1]
+CODE = identify_code(PACKAGE)  # now, before a `git pull` in mid-run
+
+
+class Receipt:
+    """It holds only while the job, the sources and the folder are all as they were.
+
+    It saves planning and nothing else: without it, a run comes to the same result.
+    """
+
+    def __init__(self, folder: OutputFolder, settings: object, items: Iterable[Item]) -> None:
+        """`settings` must show, in its repr, all else that a plan depends on."""
+        self._folder, self._file = folder, folder.root / INDEX_FOLDER / "receipt"
+        way_to, hasher = WayTo(folder.root), hashlib.sha256(ascii((CODE, settings)).encode())
+        for item in items:
+            hasher.update(ascii((item, item.problem or way_to(item.path))).encode())
+        self._job = hasher.hexdigest()
+
+    def outcome(self, paths: Iterable[Path]) -> Outcome | None:
+        """Return what a run would come to, if it would change nothing."""
+        lines = self._file.read_text("latin-1").splitlines() if self._file.exists() else []
+        if len(lines) != 3:
+            return None
+        outcome, seal, sources = lines
+        if seal != self._seal(outcome) or sources != identify_sources(paths):  # the cheaper first
+            return None
+        return Outcome(**json.loads(outcome))
+
+    def withdraw(self) -> None:
+        self._file.unlink(missing_ok=True)
+
+    def issue(self, outcome: Outcome, sources: str) -> None:
+        """Call this last, when the folder is as the next run will find it."""
+        text = json.dumps(asdict(outcome.repeated()))
+        write_atomically(self._file, [f"{text}\n{self._seal(text)}\n{sources}\n".encode()])
+
+    def _seal(self, outcome: str) -> str:
+        return digest(self._job, self._folder.identify(), outcome)

@@ -1,0 +1,46 @@
+"""One of several independent jobs that share a list of inputs."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from latentprep.core.errors import UsageError
+from latentprep.core.hashing import digest
+from latentprep.sources.item import Listing
+from latentprep.store.folder import OutputFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    index: int
+    count: int
+    positions: list[int]  # of its inputs in the whole list
+    inputs: str  # identifies the whole list
+
+    @classmethod
+    def of(cls, listing: Listing, index: int, count: int) -> "Shard":
+        """A source's shard follows from its name alone, so editing the list moves no other."""
+        positions, hasher = [], hashlib.sha256()
+        for position, item in enumerate(listing.items):
+            name = digest(item.source)
+            hasher.update(
+                ascii((name, item.dataset, item.caption, item.config, item.training)).encode()
+            )
+            if int(name, 16) % count == index:
+                positions.append(position)
+        return cls(index=index, count=count, positions=positions, inputs=hasher.hexdigest()[:32])
+
+    def describe(self) -> dict[str, Any]:
+        return {"index": self.index, "count": self.count, "inputs": self.inputs}
+
+    def check_fits(self, folder: OutputFolder) -> None:
+        info = folder.info()
+        other = info.get("shard")
+        if "num_samples" in info and (
+            not other or (other["index"], other["count"]) != (self.index, self.count)
+        ):
+            held = f"shard {other['index']}/{other['count']}" if other else "a whole job"
+            raise UsageError(
+                f"{folder.root}: holds {held}, which shard {self.index}/{self.count} would "
+                "replace. Give each shard its own --output_dir, then use latentprep merge."
+            )

@@ -1,0 +1,133 @@
+"""Keep the old manifest, and every file, when the new one looks like an accident."""
+
+import logging
+import os
+from functools import cache
+from itertools import chain
+from pathlib import Path
+
+from latentprep.core.errors import Reason, RunError
+from latentprep.prepare.messages.summary import describe_rejections
+from latentprep.prepare.options import Options
+from latentprep.prepare.plan import Plan
+from latentprep.sources.item import Item, Listing
+from latentprep.store.folder import MAX_LOST_SHARE, OutputFolder
+from latentprep.store.ledger import CachedSource, listed_as
+from latentprep.store.scratch import DiskDict
+
+logger = logging.getLogger(__name__)
+
+Name = tuple[str, str]  # a source as it is listed, and its dataset
+
+_MAX_PRUNED_SHARE = 0.25
+# These come from the options or the captions, and are no sign that the source has gone.
+_CHOSEN_REASONS = {
+    Reason.BAD_CAPTION,
+    Reason.NO_CAPTION,
+    Reason.NOT_A_STILL,
+    Reason.NOT_ENCODED,
+    Reason.NON_FINITE,
+    Reason.TOO_SHORT,
+    Reason.TOO_SMALL,
+    Reason.WRONG_DECODER,
+}
+
+
+class ShrinkGuard:
+    def __init__(self, options: Options, listing: Listing, folder: OutputFolder) -> None:
+        self._options, self._listing, self._folder = options, listing, folder
+        self._cached: set[Name] = set()
+        had_tensors = False
+        for row in folder.rows():
+            self._cached.add((row["source"], row.get("dataset") or ""))
+            had_tensors = had_tensors or bool(row.get("video_latent"))
+        self._drops_tensors = had_tensors and not options.uses_model
+        if self._drops_tensors:
+            logger.warning(
+                "%s has tensors, which its manifest will not list without "
+                "--save_latents_and_embeddings. A run with that flag lists them again.",
+                options.output_dir,
+            )
+        unlisted = self._cached - set(map(_name_of, listing.items))
+        if unlisted:
+            logger.warning(
+                "%d sources cached before are no longer listed, such as %s.",
+                len(unlisted),
+                min(unlisted)[0],
+            )
+        is_unmounted = cache(_is_unmounted)
+        self._vanished = {
+            (source, dataset)
+            for source, dataset in unlisted
+            for prefix, path in listing.folders
+            if source.startswith(prefix) and is_unmounted((path / source[len(prefix) :]).parent)
+        }
+
+    def check(self, plan: Plan) -> None:
+        if not self._options.allow_shrink and (problem := self._problem(plan)):
+            rejections = describe_rejections(plan.rejected_rows())
+            raise RunError(
+                f"{self._options.output_dir}: {problem} The old manifest is kept, and nothing is "
+                f"pruned. To go on, add --allow_shrink.\n{rejections}".strip()
+            )
+
+    def _problem(self, plan: Plan) -> str | None:
+        lost = self._vanished | self._cached.intersection(
+            _name_of(self._listing.items[position])
+            for position, error in plan.rejected.pairs()
+            if error.reason not in _CHOSEN_REASONS
+        )
+        if len(lost) > MAX_LOST_SHARE * len(self._cached):
+            reasons = {error.reason for _, error in plan.rejected.pairs()}
+            is_gone = bool(self._vanished or reasons & {Reason.MISSING, Reason.UNREADABLE})
+            return (
+                f"{len(lost)} of the {len(self._cached)} sources cached here cannot be read, such "
+                f"as {min(lost)[0]}.{' Is a disk not mounted?' * is_gone}"
+            )
+        if self._cached and not plan.accepted:
+            return "every input is rejected this time."
+        if not self._options.prune:
+            return None
+        if self._drops_tensors:
+            return "without --save_latents_and_embeddings, --prune would delete every tensor."
+        cached = self._sources_with_files()
+        total = len(cached)
+        _remove_those_with_a_row(cached, plan)
+        if len(cached) > _MAX_PRUNED_SHARE * total:
+            example = min(source.source for _, source in cached.pairs())
+            return (
+                f"--prune would delete all files of {len(cached)} of the {total} sources cached "
+                f"here, such as {example}. Check the inputs' paths, and that their disks are "
+                "mounted."
+            )
+        return None
+
+    def _sources_with_files(self) -> DiskDict[str, CachedSource]:
+        """Not the manifest's alone: a run without --prune, or a repair, may have shortened it."""
+        folder, cached = self._folder, DiskDict[str, CachedSource]()
+        sources = chain(folder.ledger, folder.listed_sources())
+        cached.update((one.place, one) for one in sources if one.key and one.key in folder.index)
+        return cached
+
+
+def _remove_those_with_a_row(cached: DiskDict[str, CachedSource], plan: Plan) -> None:
+    """A source keeps its row if it was edited in its place, or moved with its content."""
+    contents = set()
+    for _, planned in plan.rows():
+        source = CachedSource.of(planned.row)
+        cached.pop(source.place, None)
+        cached.pop(listed_as(planned.row), None)
+        contents.add(hash(source.sha256))
+    for place, source in cached.pairs():
+        if source.sha256 and hash(source.sha256) in contents:
+            del cached[place]
+
+
+def _name_of(item: Item) -> Name:
+    return item.source, item.dataset or ""
+
+
+def _is_unmounted(folder: Path) -> bool:
+    """A lost mount leaves a link to nowhere, or a folder with at most a file like .gitkeep."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    return not nearest.is_dir() or all(path.name.startswith(".") for path in nearest.iterdir())

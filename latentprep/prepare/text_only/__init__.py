@@ -1,0 +1,1 @@
+"""The three uses of encode_text.py."""

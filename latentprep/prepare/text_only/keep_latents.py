@@ -1,0 +1,166 @@
+"""The plan of encode_text.py: new text for every input, beside whatever pixels a folder has."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
+
+from latentprep.core.errors import Reason, Rejected
+from latentprep.core.hashing import digest
+from latentprep.media.info import MediaInfo, Source
+from latentprep.plan.captions import final_caption, shuffled_captions
+from latentprep.plan.clip import plan_clips
+from latentprep.plan.planner import Catalog
+from latentprep.plan.sample import TEXT_KINDS, File, pixel_file_key, pixel_key, text_files
+from latentprep.plan.settings import recorded_flags, resolve
+from latentprep.prepare.plan import Plan
+from latentprep.prepare.probe_cache import Recall
+from latentprep.sources.item import Choices, Item
+from latentprep.store.folder import OutputFolder
+from latentprep.store.rows import Draft, Row, named_files
+from latentprep.store.scratch import DiskDict
+from latentprep.tools.recorded import recorded_clip
+
+_STILL_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".bmp", ".tif", ".tiff")
+_CAPTION_REASONS = (Reason.BAD_CAPTION, Reason.NO_CAPTION, Reason.NON_FINITE)
+
+
+def plan_text(plan: Plan, folder: OutputFolder, recall: Recall) -> None:
+    """The media need not be on this machine. Where it is, a changed file loses its old pixels."""
+    catalog, outputs, has_pixels = plan.dataset._catalog, plan.outputs, folder.has_pixels()
+    old_clips = _OldClips(folder, catalog, recall) if has_pixels else None
+    rejections = {(row["dataset"], row["source"]): row for row in folder.rejected_rows()}
+
+    for position, item in enumerate(catalog.listing.items):
+        if item.problem:
+            plan.rejected[position] = item.problem.about(item.source)
+            continue
+        probe = recall.probe_if_here(item.path) if has_pixels or outputs.image_template else None
+        source = probe if isinstance(probe, Source) else None
+        rows = old_clips.of(item, source) if old_clips else []
+        kind = source.info.kind if source else rows[0]["origin"]["kind"] if rows else None
+        is_still = kind == "still" if kind else _has_a_still_name(item)
+        settings = catalog.settings_of(item)
+        captions = (
+            final_caption(item.caption, settings),
+            *shuffled_captions(item, settings, catalog.seed),
+        )
+        text = Draft(
+            item=item,
+            captions=captions,
+            files=tuple(text_files(captions, is_still, outputs)),
+        )
+
+        if not has_pixels:
+            plan.accept(position, [text], samples=())
+        elif not isinstance(probe, Rejected) and (drafts := _with_pixels(text, rows, folder)):
+            plan.accept(position, drafts, samples=())
+        else:  # a row without latents would stop a trainer that reads this folder
+            plan.make_for_later(text.files)
+            plan.rejected[position] = (
+                probe.about(item.source)
+                if isinstance(probe, Rejected)
+                else _not_encoded(item, rejections.get((item.dataset, item.source)))
+            )
+
+
+class _OldClips:
+    """Tells which of a folder's rows hold the clips of an input."""
+
+    def __init__(self, folder: OutputFolder, catalog: Catalog, recall: Recall) -> None:
+        self._geometry, self._recall = catalog.geometry, recall
+        self._info, self._index = folder.info(), folder.index
+        self._flags = recorded_flags(self._info["options"])
+        self._rows: DiskDict[str, list[Row]] = DiskDict()
+        for name, rows in groupby(folder.rows(), lambda row: digest(row["dataset"], row["source"])):
+            self._rows[name] = [*self._rows.get(name, ()), *rows]
+        configs: dict[tuple[str | None, str], Choices | None] = {}
+        self._listed_in_several_ways = {
+            (item.dataset, item.source)
+            for item in catalog.listing.items
+            if item.config
+            and configs.setdefault((item.dataset, item.source), item.config) != item.config
+        }
+
+    def of(self, item: Item, source: Source | None) -> list[Row]:
+        """Return a row for each clip, or none if the source is new or has changed."""
+        rows = self._rows.get(digest(item.dataset, item.source), [])
+        if not rows or (source and source.sha256 != rows[0]["origin"]["sha256"]):
+            return []
+        if source and source.info.corrections and not all(self._is_right(r, source) for r in rows):
+            return []
+        by_clip = {_clip_of(row): row for row in rows}
+        if (item.dataset, item.source) not in self._listed_in_several_ways and _are_shared(rows):
+            return list(by_clip.values())
+        # A row does not say which listing it came from, so plan this one as the last run did.
+        info = source.info if source else self._known_media.get(rows[0]["origin"]["sha256"])
+        settings = resolve(self._geometry, item.config, self._flags)
+        try:
+            clips = plan_clips(info, settings, seed="") if info else []
+        except Rejected:  # the next full run says why
+            return []
+        wanted = [(c.frames, c.start, c.resized_hw, c.size_hw, settings.flip_chance) for c in clips]
+        return [by_clip[clip] for clip in wanted] if by_clip.keys() >= set(wanted) else []
+
+    def _is_right(self, row: Row, source: Source) -> bool:
+        """An earlier release may have misread the source."""
+        if not row["video_latent"]:
+            return True
+        clip = recorded_clip(row)
+        pixels = pixel_key(source, clip, row["origin"]["decoder"])
+        key = pixel_file_key(self._info["latents"]["identity"], pixels, len(clip.frames))
+        return self._index.key_of(row["video_latent"]) == key
+
+    @cached_property
+    def _known_media(self) -> DiskDict[str, MediaInfo]:
+        return self._recall.media_by_content()
+
+
+def _clip_of(row: Row) -> tuple[object, ...]:
+    origin, metadata = row["origin"], row["metadata"]
+    sizes = tuple(origin["resized_hw"]), (metadata["height"], metadata["width"])
+    return tuple(origin["frames"]), origin["start"], *sizes, row["training"].get("flip_chance", 0)
+
+
+def _are_shared(rows: Sequence[Row]) -> bool:
+    """Whether each of a source's old captions had all of its clips."""
+    clips = defaultdict(set)
+    for row in rows:
+        clips[digest(row["prompt"], row["training"])].add(_clip_of(row))
+    return len({frozenset(its_clips) for its_clips in clips.values()}) == 1
+
+
+def _has_a_still_name(item: Item) -> bool:
+    """A wrong guess costs little: the run that sees the file encodes its caption again."""
+    return item.path.suffix.lower() in _STILL_SUFFIXES
+
+
+def _with_pixels(text: Draft, rows: Sequence[Row], folder: OutputFolder) -> list[Draft]:
+    """Return a draft for each of an input's old clips, or none if any of their files is lost."""
+    drafts = []
+    for row in rows:
+        files = [
+            File(kind, folder.index.key_of(path) or "", variant)
+            for kind, variant, path in named_files(row)
+            if kind not in TEXT_KINDS
+        ]
+        if not all(file.key for file in files):
+            return []
+        drafts.append(
+            replace(
+                text,
+                files=(*text.files, *files),
+                metadata=row["metadata"],
+                origin=row["origin"],
+                flip_chance=row["training"].get("flip_chance", 0.0),
+            )
+        )
+    return drafts
+
+
+def _not_encoded(item: Item, earlier: Row | None) -> Rejected:
+    if earlier and earlier["reason"] not in _CAPTION_REASONS:
+        return Rejected(earlier["message"], Reason(earlier["reason"]))
+    message = "is new or has changed, so only its text is cached. Run prepare_dataset.py."
+    return Rejected(message, Reason.NOT_ENCODED).about(item.source)

@@ -1,0 +1,134 @@
+"""LlamaGen's extraction: a .npy file of T5 features for each line of its JSONL files."""
+
+import io
+import logging
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from latentprep.core.errors import Rejected, UsageError
+from latentprep.core.hashing import digest
+from latentprep.core.systems import command_line
+from latentprep.engine.rank import Rank
+from latentprep.engine.ranks import Ranks
+from latentprep.engine.writer_pool import WriterPool
+from latentprep.models.family import TextRecipe
+from latentprep.models.request import DtypeName, ModelRequest
+from latentprep.models.resolve import Resolver
+from latentprep.models.text import Prompt, TextEncoder
+from latentprep.prepare.messages.summary import close_text_job
+from latentprep.sources.llamagen import read_lines
+from latentprep.store.foreign import Receipts
+from latentprep.store.memo import Memo
+
+logger = logging.getLogger(__name__)
+
+_RECIPE = TextRecipe(
+    network="T5EncoderModel", max_tokens=120, masked=True, padding="skipped", cleaning="llamagen"
+)
+_QUEUE = "captions"
+_MAX_WRITERS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaGenOptions:
+    data_path: Path
+    t5_path: Path
+    data_start: int
+    data_end: int
+    caption_key: str
+    trunc_caption: bool
+    t5_model_path: Path
+    t5_model_type: str
+    precision: DtypeName
+    num_workers: int
+    device: str
+    strict: bool
+
+
+@dataclass(frozen=True, slots=True)
+class _Job:
+    prompt: Prompt
+    key: str
+    names: list[str]  # all the lines with this caption
+
+
+def extract(options: LlamaGenOptions, ranks: Ranks) -> int:
+    rank, receipts = Rank.start(ranks, options.device), Receipts(options.t5_path)
+    if not ranks.is_leader:
+        _encode(rank, ranks.receive("encoder"), options, receipts)
+        return int(ranks.receive("status"))
+
+    rank.introduce(options.t5_model_type, f"Text: {options.precision}.", options.device)
+    chosen = options.data_start, options.data_end, options.caption_key, options.trunc_caption
+    lines = list(read_lines(options.data_path, *chosen))
+    if lines and all(line.problem for line in lines):  # before their old files are deleted
+        raise UsageError(f"No line can be used. {lines[0].place}: {lines[0].problem}")
+    encoder, done = _open_encoder(options), receipts.read()
+    identity, jobs, problems = encoder.identity, dict[str, _Job](), []
+    for line in lines:
+        key = digest(identity, line.caption, *encoder.corrections(line.caption, {}))
+        if line.problem:
+            problems.append(f"{line.place}: {line.problem}")
+            # What is there belongs to an older line, and LlamaGen's reader skips a missing file.
+            (options.t5_path / line.name).unlink(missing_ok=True)
+        elif receipts.of(line.name, key) not in done:
+            jobs.setdefault(key, _Job((line.caption, False), key, [])).names.append(line.name)
+    ranks.announce("encoder", encoder)
+    rank.offer_captions(_QUEUE, list(jobs.values()))
+    with rank.progress({_QUEUE: len(jobs)}):
+        failures = [text for share in _encode(rank, encoder, options, receipts) for text in share]
+    num_wanted = sum(len(job.names) for job in jobs.values())
+    status = close_text_job(
+        written=num_wanted - len(failures),
+        reused=len(lines) - len(problems) - num_wanted,
+        problems=problems + failures,
+        strict=options.strict,
+    )
+    ranks.announce("status", status)
+    return status
+
+
+def _open_encoder(options: LlamaGenOptions) -> TextEncoder:
+    folder = options.t5_model_path / options.t5_model_type
+    if not folder.is_dir():
+        raise UsageError(
+            f"{folder}: is not a folder. Check --t5-model-path and --t5-model-type, or run: "
+            + command_line(
+                ["hf", "download", f"google/{options.t5_model_type}", "--local-dir", str(folder)]
+            )
+        )
+    request = ModelRequest(
+        model_id=str(folder), text_encoder1=str(folder), text_encoder_dtype=options.precision
+    )
+    memo_file = options.t5_path / ".latentprep" / "memo"
+    memo_file.parent.mkdir(parents=True, exist_ok=True)
+    memo = Memo(memo_file)
+    encoder = Resolver(request).text_encoder(_RECIPE, memo)
+    memo.save()
+    return encoder
+
+
+def _encode(
+    rank: Rank, encoder: TextEncoder, options: LlamaGenOptions, receipts: Receipts
+) -> list[list[str]]:
+    failures = []
+    with WriterPool(min(max(1, options.num_workers), _MAX_WRITERS), rank.stopwatch) as writers:
+        for job, result in rank.encode_captions(_QUEUE, encoder, _Job):
+            for name in job.names:
+                if isinstance(result, Rejected):
+                    failures.append(f"{name}: {result}")
+                    (options.t5_path / name).unlink(missing_ok=True)
+                else:
+                    save = partial(receipts.write, name, job.key, rank.ranks.rank)
+                    writers.submit(partial(_npy_bytes, result["sequence"]), save)
+    return rank.ranks.gather("failures", failures)
+
+
+def _npy_bytes(sequence_SD: torch.Tensor) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, sequence_SD[None].float().numpy())
+    return buffer.getvalue()

@@ -1,0 +1,194 @@
+"""musubi-tuner's text cache for HunyuanVideo: a safetensors file for each source."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from latentprep.core.errors import Rejected, UsageError
+from latentprep.core.hashing import digest
+from latentprep.core.systems import local_path
+from latentprep.engine.rank import Rank
+from latentprep.engine.ranks import Ranks
+from latentprep.engine.writer_pool import WriterPool
+from latentprep.models.families import hunyuan_video
+from latentprep.models.family import Configs
+from latentprep.models.request import ModelRequest
+from latentprep.models.resolve import Resolver
+from latentprep.models.text import Encoded, Prompt, TextEncoder
+from latentprep.prepare.messages.summary import close_text_job
+from latentprep.sources.configs.recognise import list_configs
+from latentprep.sources.item import Item
+from latentprep.store.files import write_atomically
+from latentprep.store.memo import Memo
+from latentprep.store.musubi import HUNYUAN_VIDEO, hunyuan_text, padding_mask
+
+logger = logging.getLogger(__name__)
+
+_CLIP_QUEUE, _LLM_QUEUE = "captions, CLIP", "captions, LLM"
+_KEY_FIELD = "latentprep_key"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MusubiOptions:
+    dataset_config: list[Path]
+    model: ModelRequest
+    encoding: str | None
+    device: str
+    batch_size: int
+    num_workers: int
+    skip_existing: bool
+    strict: bool
+
+
+@dataclass(frozen=True, slots=True)
+class _Job:
+    prompt: Prompt
+    paths: list[Path]  # of all the sources with this caption
+    clip: Encoded | None = None  # small enough to travel with the job
+
+
+def cache_text(options: MusubiOptions, ranks: Ranks) -> int:
+    rank = Rank.start(ranks, options.device)
+    if not ranks.is_leader:
+        clip, llm = ranks.receive("encoders")
+        _run_clip(rank, clip)
+        _run_llm(rank, clip, llm, options.num_workers)
+        return int(ranks.receive("status"))
+
+    model = options.model
+    rank.introduce(str(model.model_id), f"Text: {model.text_encoder_dtype}.", options.device)
+    captions, problems = _captions_by_path(
+        list_configs(options.dataset_config, options.encoding).items
+    )
+    clip, llm = _open_encoders(model, captions)
+    key, jobs = digest(clip.identity, llm.identity), dict[str, _Job]()
+    for path, caption in captions.items():
+        if not (options.skip_existing and _is_current(path, caption, key)):
+            jobs.setdefault(caption, _Job((caption, False), [])).paths.append(path)
+    ranks.announce("encoders", (clip, llm))
+    with rank.progress({_CLIP_QUEUE: len(jobs), _LLM_QUEUE: len(jobs)}):
+        rank.offer_captions(_CLIP_QUEUE, list(jobs.values()), options.batch_size)
+        ready, failures = [], []
+        for job, result in (pair for share in _run_clip(rank, clip) for pair in share):
+            if isinstance(result, Rejected):
+                failures += _discard(job, result)
+            else:
+                ready.append(replace(job, clip=result))
+        rank.offer_captions(
+            _LLM_QUEUE, sorted(ready, key=lambda job: job.prompt), options.batch_size
+        )
+        failures += (
+            text for share in _run_llm(rank, clip, llm, options.num_workers) for text in share
+        )
+    num_wanted = sum(len(job.paths) for job in jobs.values())
+    status = close_text_job(
+        written=num_wanted - len(failures),
+        reused=len(captions) - num_wanted,
+        problems=problems + failures,
+        strict=options.strict,
+    )
+    ranks.announce("status", status)
+    return status
+
+
+def _captions_by_path(items: list[Item]) -> tuple[dict[Path, str], list[str]]:
+    owners: dict[Path, Item] = {}
+    problems, orphans = [], set()
+    for item in items:
+        if item.cache_directory is None:
+            raise UsageError(
+                f"{item.source}: has no cache_directory. Add one to its dataset, in a config of "
+                "musubi-tuner. For a latentprep folder, give --output_dir."
+            )
+        path = (
+            local_path(item.cache_directory) / HUNYUAN_VIDEO.text_name(item.path.stem)
+        ).absolute()
+        if item.problem:
+            problems.append(str(item.problem.about(item.source)))
+            orphans.add(path)
+            continue
+        owner = owners.setdefault(path, item)
+        if owner.caption != item.caption:
+            raise UsageError(
+                f"{owner.source} and {item.source} have different captions, but would share "
+                f"{path}. Rename one, or give them separate cache directories."
+            )
+    # The trainer would use an older caption's file. But if no caption is left, the config is wrong.
+    for path in orphans - owners.keys() if owners else ():
+        path.unlink(missing_ok=True)
+    return {path: item.caption for path, item in owners.items()}, problems
+
+
+def _open_encoders(
+    request: ModelRequest, captions: dict[Path, str]
+) -> tuple[TextEncoder, TextEncoder]:
+    folders = list(dict.fromkeys(path.parent for path in captions))
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+    memo = (
+        Memo(folders[0] / ".latentprep_memo") if folders else None
+    )  # hashing an LLM takes a while
+    resolver = Resolver(request)
+    clip, llm = (
+        resolver.text_encoder(recipe, {} if memo is None else memo)
+        for recipe in hunyuan_video.describe(Configs()).text
+    )
+    if memo is not None:
+        memo.save()
+    return clip, llm
+
+
+def _is_current(path: Path, caption: str, key: str) -> bool:
+    """A file that musubi-tuner wrote has no key, and is judged by its caption alone."""
+    if not path.exists():
+        return False
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, names = file.metadata() or {}, set(file.keys())
+    except SafetensorError as error:
+        logger.warning("%s: is damaged (%s), so it is redone.", path, error)
+        return False
+    is_whole = {"llm_mask", "clipL_mask"} <= names
+    return is_whole and metadata.get("caption1") == caption and metadata.get(_KEY_FIELD, key) == key
+
+
+def _run_clip(rank: Rank, clip: TextEncoder) -> list[list[tuple[_Job, Encoded | Rejected]]]:
+    results = [
+        # Cloned, since a view would be pickled with its whole batch.
+        (job, result if isinstance(result, Rejected) else {k: v.clone() for k, v in result.items()})
+        for job, result in rank.encode_captions(_CLIP_QUEUE, clip, _Job)
+    ]
+    return rank.ranks.gather("pooled", results)
+
+
+def _run_llm(rank: Rank, clip: TextEncoder, llm: TextEncoder, num_workers: int) -> list[list[str]]:
+    failures = []
+    with WriterPool(max(1, num_workers), rank.stopwatch) as writers:
+        for job, result in rank.encode_captions(_LLM_QUEUE, llm, _Job):
+            if isinstance(result, Rejected):
+                failures += _discard(job, result)
+                continue
+            for path in job.paths:
+                writers.submit(partial(_file_bytes, job, result, clip, llm), partial(_write, path))
+    return rank.ranks.gather("failures", failures)
+
+
+def _discard(job: _Job, why: Rejected) -> list[str]:
+    for path in job.paths:  # the trainer would use an older caption's file
+        path.unlink(missing_ok=True)
+    return [f"{path}: {why}" for path in job.paths]
+
+
+def _write(path: Path, data: bytes) -> None:
+    write_atomically(path, [data])
+
+
+def _file_bytes(job: _Job, result: Encoded, clip: TextEncoder, llm: TextEncoder) -> bytes:
+    assert job.clip
+    tensors = hunyuan_text(result["sequence"], job.clip["pooled"], llm.max_tokens)
+    tensors["clipL_mask"] = padding_mask(int(job.clip["num_tokens"]), clip.max_tokens)
+    metadata = {"caption1": job.prompt[0], _KEY_FIELD: digest(clip.identity, llm.identity)}
+    return HUNYUAN_VIDEO.file_bytes(tensors, metadata)

@@ -1,1 +1,0 @@
-"""The main job: ranks, work claims, decode workers, encoding, writers and the merge."""

@@ -1,0 +1,62 @@
+"""An upgrade changes no key, id, flag or argument, and voids no saved state."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from latentprep.core.hashing import fields_for_key
+from tests.support import release_facts
+
+RELEASED = json.loads((Path(__file__).parents[1] / "released.json").read_text())
+
+
+@pytest.mark.parametrize("job", RELEASED["keys"])
+def test_keys_and_ids(job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    assert release_facts.keys_of(job, tmp_path) == RELEASED["keys"][job]
+
+
+@pytest.mark.parametrize("name", RELEASED["other keys"])
+def test_other_keys(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    assert getattr(release_facts, name)(tmp_path) == RELEASED["other keys"][name]
+
+
+@pytest.mark.parametrize("name", RELEASED["loaders"])
+def test_a_saved_state_resumes(name, tmp_path):
+    loader, saved = release_facts.open_loader(name, tmp_path), RELEASED["loaders"][name]
+
+    loader.load_state_dict(saved["state"])
+
+    assert release_facts.next_draws(loader) == saved["draws"]
+
+
+@pytest.mark.parametrize("command", RELEASED["flags"])
+def test_flags_and_their_defaults(command):
+    flags = release_facts.flags_of(command)
+
+    for name, then in RELEASED["flags"][command].items():
+        kept_choices = [choice for choice in flags[name]["choices"] if choice in then["choices"]]
+        assert flags[name] | {"choices": kept_choices} == then, name
+
+
+def test_arguments_and_their_defaults():
+    signatures = release_facts.signatures()
+
+    for name, then in RELEASED["signatures"].items():
+        assert [one for one in signatures[name] if one in then] == then, name
+        assert all("KEYWORD_ONLY" in one for one in signatures[name] if one not in then), name
+
+
+def test_a_later_field_enters_a_key_only_where_it_is_used():
+    @dataclass
+    class Recipe:
+        layer: int = -1
+        later: bool = False
+
+    assert fields_for_key(Recipe(), "layer") == {"layer": -1}
+    assert fields_for_key(Recipe(later=True), "layer") == {"layer": -1, "later": True}

@@ -1,0 +1,73 @@
+"""What only a GPU can show. Nothing here is downloaded, and nothing needs an ffmpeg program."""
+
+import os
+
+import av
+import pytest
+import torch
+
+from latentprep.cli.main import main
+from tests.support.commands import Run, relative_error, words
+from tests.support.known_media import noise
+from tests.support.tiny_checkpoints import save, stock_moments, stock_text
+from tests.support.tiny_vaes import LENGTHS, MAKERS, expected_moments, load, stock_vae
+
+# scripts/gpu_check.sh sets it, so that nothing is skipped there.
+DEVICE = os.environ.get("CHECKED_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
+pytestmark = pytest.mark.skipif(not DEVICE, reason="needs a GPU")
+
+
+def write_lossless(path, pixels_FHWC):
+    path.parent.mkdir(exist_ok=True)
+    with av.open(path, "w") as container:
+        stream = container.add_stream("ffv1", 24)
+        stream.codec_context.height, stream.codec_context.width = pixels_FHWC.shape[1:3]
+        stream.codec_context.pix_fmt = "bgr0"
+        for pixels_HWC in pixels_FHWC:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels_HWC, format="rgb24")))
+        container.mux(stream.encode(None))
+
+
+def worst_error(name, **options):
+    """Queue two batches before either is awaited, as a job does."""
+    encode, length = load(stock_vae(name), torch.device(DEVICE), **options), max(LENGTHS[name])
+    batches = [[noise(seed, length, 64, 96) for seed in pair] for pair in ((0, 1), (2, 3))]
+    waits = [encode.start(clips, length) for clips in batches]
+    return max(
+        relative_error(result["moments"], expected_moments(stock_vae(name), clip))
+        for wait, clips in zip(waits, batches, strict=True)
+        for result, clip in zip(wait(), clips, strict=True)
+    )
+
+
+@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 1e-2), (torch.bfloat16, 8e-2)]
+)
+def test_latents_equal_diffusers_on_the_cpu(name, dtype, tolerance):
+    assert worst_error(name, dtype=dtype) < tolerance
+
+
+def test_a_job(tmp_path):
+    for number in range(5):
+        write_lossless(tmp_path / f"data/{number}.mkv", noise(number))
+        (tmp_path / f"data/{number}.txt").write_text("a caption")
+    folders = ["--data_root", tmp_path / "data", "--output_dir", tmp_path / "out"]
+    model = ["--save_latents_and_embeddings --model_id", save("hunyuanvideo", tmp_path / "model")]
+    flags = f"--device {DEVICE} --tf32 off --batch_size 2"
+    buckets = "--height_buckets 32 --width_buckets 48 --frame_buckets 9"
+
+    run = Run(main(words(["prepare", *folders, *model, flags, buckets])), "", tmp_path / "out")
+
+    assert (run.status, len(run.rows)) == (0, 5)
+    for number, row in enumerate(run.rows):
+        assert relative_error(run.load(row), stock_moments("hunyuanvideo", noise(number))) < 1e-4
+    expected = stock_text("hunyuanvideo", "a caption")
+    embedding = run.load(run.rows[0], "prompt_embed")
+    assert relative_error(embedding, expected["embeds"][expected["mask"]]) < 1e-4
+
+
+# Last, because a first compilation can use up the time that scripts/gpu_check.sh allows.
+@pytest.mark.parametrize("name", ["hunyuanvideo", "wan"])
+def test_compiled(name):
+    assert worst_error(name, compile=True) < 1e-4

@@ -1,0 +1,164 @@
+"""What a GPU would be asked to do, seen without one."""
+
+import weakref
+
+import diffusers
+import pytest
+import torch
+from diffusers.models.autoencoders import autoencoder_kl_hunyuan_video
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from latentprep.models import pixels
+from latentprep.models.devices import Copier
+from latentprep.models.fast import direct
+from latentprep.models.fast.check import FAST_ENCODERS
+from latentprep.models.fast.encoder import Encoder
+from latentprep.models.fast.layers import Kernels
+from latentprep.models.request import ModelRequest
+from latentprep.models.resolve import Resolver
+from tests.support.known_media import noise
+from tests.support.tiny_checkpoints import save
+from tests.support.tiny_vaes import CPU, load, stock_vae
+
+CUDA = torch.device("cuda")
+
+
+@pytest.fixture
+def convolutions(monkeypatch):
+    """Keep tensors for CUDA on the CPU, and record each (TF32, autotuning, channels-last)."""
+    calls, to, cudnn = [], torch.Tensor.to, torch.backends.cudnn
+
+    def stay(tensor, *args, **kwargs):
+        return to(tensor, *(CPU if arg == CUDA else arg for arg in args), **kwargs)
+
+    def recording(convolve):
+        def record(x, weight, *args):
+            channels_last = not weight.is_contiguous()
+            calls.append((cudnn.allow_tf32, cudnn.benchmark, channels_last))
+            return convolve(x, weight, *args)
+
+        return record
+
+    monkeypatch.setattr(torch.Tensor, "to", stay)
+    monkeypatch.setattr(pixels, "Copier", lambda _: Copier(CPU))
+    for name in ("conv2d", "conv3d"):
+        monkeypatch.setattr(functional, name, recording(getattr(functional, name)))
+    return calls
+
+
+def test_tf32_and_autotuning_are_for_the_run_and_not_for_the_check(convolutions):
+    encode = load(stock_vae("kl"), CUDA, tf32=True)
+    assert {call[:2] for call in convolutions} == {(False, False)}
+    convolutions.clear()
+
+    encode([noise(0, 1)], 1)
+
+    assert {call[:2] for call in convolutions} == {(True, True)}
+    assert not torch.backends.cudnn.benchmark
+
+
+def test_the_stock_encoder_runs_as_diffusers_would_run_it(convolutions):
+    load(stock_vae("cogvideox"), CUDA, stock=True)([noise(0, 9)], 9)
+
+    assert set(convolutions) == {(False, False, False)}
+
+
+def test_image_features_do_not_depend_on_tf32(tmp_path, convolutions):
+    resolver = Resolver(ModelRequest(model_id=str(save("wan i2v", tmp_path))))
+    encoder = resolver.model({}, pixels=True, first_frames=True).image_encoder
+
+    encoder.load(CUDA, torch.float32)([noise(0, 1)])
+
+    assert convolutions == [(False, False, False)]
+
+
+class Allocations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self._live, self.peak_bytes, self.most_values = weakref.WeakSet(), 0, 0
+
+    def __torch_dispatch__(self, operation, _types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self._live.add(result.untyped_storage())
+            self.peak_bytes = max(self.peak_bytes, sum(storage.nbytes() for storage in self._live))
+            self.most_values = max(self.most_values, result.numel())
+        return result
+
+
+@pytest.fixture
+def gpu_kernels(monkeypatch):
+    """On a GPU, attention holds no matrix, and a convolution keeps its input's layout."""
+
+    def keeping_layout(convolve):
+        def run(x, *args):
+            shape = convolve(x, *args).movedim(1, -1).shape
+            return x.new_empty(shape).movedim(-1, 1) if x.stride(1) == 1 else convolve(x, *args)
+
+        return run
+
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", lambda q, *_, **__: q.clone())
+    monkeypatch.setattr(
+        autoencoder_kl_hunyuan_video, "prepare_causal_attention_mask", lambda *_, **__: None
+    )
+    for name in ("conv2d", "conv3d"):
+        monkeypatch.setattr(functional, name, keeping_layout(getattr(functional, name)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ["CogVideoX", "Wan", "HunyuanVideo", "LTXVideo"])
+def test_720p_needs_no_more_memory_than_diffusers_and_no_64_bit_indices(name, dtype, gpu_kernels):
+    with torch.device("meta"):
+        vae = torch.nn.Module.to(getattr(diffusers, f"AutoencoderKL{name}")(), dtype)
+        clip = torch.empty(1, 3, 17, 704, 1280, dtype=dtype)
+    fast = FAST_ENCODERS[type(vae).__name__](vae, Kernels(winograd=False, compiled=False))
+
+    with torch.no_grad(), Allocations() as ours:
+        fast.encode(clip)
+    with torch.no_grad(), Allocations() as theirs:
+        Encoder(vae).encode(clip)
+
+    assert ours.peak_bytes <= theirs.peak_bytes
+    assert ours.most_values < 2**31
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("CogVideoX", (1, 3, 9, 1088, 1920)),
+        ("HunyuanVideo", (1, 3, 17, 1088, 1920)),
+        ("Wan", (2, 3, 5, 2160, 3840)),
+    ],
+)
+def test_no_convolution_needs_64_bit_indices(name, shape, gpu_kernels, monkeypatch):
+    def recording(convolve):
+        def record(x, *args):
+            result = convolve(x, *args)
+            sizes.extend((x.numel(), result.numel()))
+            return result
+
+        return record
+
+    sizes = []
+    for function in ("conv2d", "conv3d"):
+        monkeypatch.setattr(functional, function, recording(getattr(functional, function)))
+    with torch.device("meta"), torch.no_grad():
+        vae = getattr(diffusers, f"AutoencoderKL{name}")()
+        fast = FAST_ENCODERS[type(vae).__name__](vae, Kernels(winograd=False, compiled=False))
+        fast.encode(torch.empty(shape))
+
+    assert 2**30 < max(sizes) < 2**31
+
+
+@pytest.mark.parametrize("limit", [4000, 1500, 300, 120])
+@pytest.mark.parametrize(("taps", "stride"), [(3, (1, 1, 1)), (3, (2, 2, 2)), (1, (1, 2, 2))])
+def test_a_convolution_in_parts_equals_the_whole(monkeypatch, limit, taps, stride):
+    monkeypatch.setattr(direct, "MAX_VALUES", limit)
+    torch.manual_seed(0)
+    window, weight, bias = torch.randn(3, 7, 10, 9, 4), torch.randn(5, 4, taps, 3, 3), torch.ones(5)
+    whole = functional.conv3d(window.movedim(4, 1), weight, bias, stride).movedim(1, 4)
+    convolve = direct.Direct(weight, bias, stride)
+
+    torch.testing.assert_close(convolve(window), whole, atol=1e-4, rtol=0)
+    torch.testing.assert_close(convolve(window, whole.clone()), 2 * whole, atol=1e-4, rtol=0)

@@ -1,0 +1,231 @@
+"""A run with nothing to change does not plan, and comes to what a run that plans comes to."""
+
+import re
+import shutil
+
+import pytest
+
+from latentprep.core.errors import Reason, Rejected
+from latentprep.engine import tasks
+from latentprep.prepare import probe_cache, receipt
+from latentprep.prepare.coordinator import Coordinator
+from latentprep.store.files import partial_of
+from tests.support import forked_ranks
+from tests.support.commands import link, snapshot, tool, write_lists
+from tests.support.known_media import LOSSLESS, noise, write_holed_video, write_video
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    made, plan = [], Coordinator.plan
+    monkeypatch.setattr(Coordinator, "plan", lambda self: made.append(1) or plan(self))
+    return made
+
+
+def result_of(run):
+    return run.status, re.sub(r"Wrote .*|.*\d%\|.*", "", run.log).split(), snapshot(run.folder)
+
+
+@pytest.mark.parametrize("flags", ["", "--strict", "--prune", "--max_sequence_length 3"])
+def test_it_says_what_a_planned_rerun_says(root, prepare, plans, flags):
+    prepare(root, "--frame_buckets 5")  # leaves files to be unlisted
+    (root / "bad.mkv").write_bytes(b"not a video")
+    write_lists(root, {"0.mkv": "", "1.mkv": "a b c d", "2.mkv": "e", "bad.mkv": "f", "no": "g"})
+    prepare(root, flags)
+    plans.clear()
+
+    quick = prepare(root, flags)
+    assert not plans
+    assert "0 encoded, 3 reused, 2 rejected" in quick.log
+    assert quick.status == (flags == "--strict")
+    expected = result_of(quick)
+
+    (quick.folder / "index/receipt").unlink()
+    assert result_of(prepare(root, flags)) == expected
+    assert plans
+
+
+def test_a_clip_that_failed_to_decode_is_not_in_the_warnings(root, prepare):
+    write_holed_video(root / "1.mkv")
+
+    for _ in range(2):
+        run = prepare(root, "--target_fps 100", tensors=False)
+        assert run.rejected == {"1.mkv": "damaged"}
+        assert "the speed of motion in 2 clips" in run.log
+
+
+def test_a_killed_job_s_partial_list_is_removed(root, prepare, plans):
+    litter = partial_of(prepare(root, tensors=False).folder / "data.jsonl")
+    litter.write_text("{}")
+
+    prepare(root, tensors=False)
+
+    assert (len(plans), litter.exists()) == (1, False)
+
+
+def first_file(out, kind):
+    return min((out / kind).iterdir())
+
+
+def append(path, text):
+    path.write_text(path.read_text() + text)
+
+
+CHANGES = {
+    "a caption": lambda root, _: write_lists(root, {f"{n}.mkv": "new" for n in range(3)}),
+    "the order": lambda root, _: write_lists(
+        root, {f"{n}.mkv": f"clip number {n}" for n in (2, 1, 0)}
+    ),
+    "a source": lambda root, _: write_video(root / "1.mkv", noise(9), LOSSLESS),
+    "a source gone": lambda root, _: (root / "1.mkv").unlink(),
+    "a clip gone": lambda _, out: min((out / "videos").glob("*.mp4")).unlink(),
+    "a caption file cut": lambda _, out: first_file(out, "prompts").write_text(""),
+    "a row less": lambda _, out: (out / "data.jsonl").write_text(
+        (out / "data.jsonl").read_text().partition("\n")[2]
+    ),
+    "a line more": lambda _, out: append(out / "prompts.txt", "more\n"),
+    "a list gone": lambda _, out: (out / "videos.txt").unlink(),
+    "the index gone": lambda _, out: (out / "index/files.jsonl").unlink(),
+    "the receipt cut": lambda _, out: (out / "index/receipt").write_bytes(b"\xff\n"),
+    "the receipt edited": lambda _, out: (out / "index/receipt").write_text(
+        (out / "index/receipt").read_text().replace('"num_rows": 3', '"num_rows": 4')
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_taken_up(root, prepare, plans, tmp_path, change):
+    flags = "--prune --allow_shrink"
+    out = prepare(root, flags, tensors=False).folder
+    CHANGES[change](root, out)
+
+    run = prepare(root, flags, tensors=False)
+
+    assert len(plans) == 2
+    fresh = prepare(root, flags, tensors=False, out=tmp_path / "fresh")
+    assert snapshot(run.folder) == snapshot(fresh.folder)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--prune", "--fan_out", "--seed 1", "--regenerate_cache", "--dry_run"]
+)
+def test_another_flag_plans(root, prepare, plans, flags):
+    prepare(root, tensors=False)
+
+    assert prepare(root, flags, tensors=False).status == 0
+    assert len(plans) == 2
+
+
+def test_flags_for_speed_do_not_plan(root, prepare, plans):
+    prepare(root)
+
+    assert prepare(root, "--batch_size 2 --num_artifact_workers 1").status == 0
+    assert len(plans) == 1
+
+
+def test_text_that_was_refreshed_is_put_back(root, prepare):
+    before = snapshot(prepare(root).folder)
+    refreshed = prepare(root, "--max_sequence_length 3", name="encode-text")
+    assert snapshot(refreshed.folder)["data.jsonl"] != before["data.jsonl"]
+
+    assert snapshot(prepare(root).folder)["data.jsonl"] == before["data.jsonl"]
+
+
+def test_a_link_that_was_turned_away_during_the_probe(root, prepare, monkeypatch, tmp_path):
+    path, probe = root / "link.mkv", tasks.try_probe
+    write_lists(root, {path.name: "x"})
+
+    def point_to(name):
+        path.unlink(missing_ok=True)
+        link(path, name)
+
+    point_to("0.mkv")
+    with monkeypatch.context() as patch:
+        patch.setattr(tasks, "try_probe", lambda path: point_to("1.mkv") or probe(path))
+        prepare(root, tensors=False)
+    point_to("0.mkv")
+
+    fresh = prepare(root, tensors=False, out=tmp_path / "fresh")
+    assert prepare(root, tensors=False).rows == fresh.rows
+
+
+def test_an_edited_config(root, prepare, tmp_path):
+    config = tmp_path / "dataset.toml"
+
+    def repeats(count):
+        config.write_text(
+            f"[[datasets]]\nvideo_directory = '{root}'\ncaption_extension = '.txt'\n"
+            f"resolution = [48, 32]\ntarget_frames = [9]\nnum_repeats = {count}\n"
+        )
+        run = prepare(None, "--dataset_config", config, tensors=False, buckets="")
+        return [row["training"]["repeats"] for row in run.rows]
+
+    for number in range(3):
+        (root / f"{number}.txt").write_text("a caption")
+
+    assert (repeats(2), repeats(5)) == ([2] * 3, [5] * 3)
+
+
+def test_a_moved_folder_finds_its_sources_again(root, prepare, tmp_path):
+    (tmp_path / "deeper").mkdir()
+    out = prepare(root, tensors=False).folder.rename(tmp_path / "deeper/out")
+
+    rows = prepare(root, tensors=False, out=out).rows
+
+    assert (out / rows[0]["origin"]["path"]).samefile(root / "0.mkv")
+
+
+def test_what_repair_sets_aside_is_redone(root, prepare, capsys):
+    out = prepare(root, tensors=False).folder
+    before, clip = snapshot(out), min((out / "videos").glob("*.mp4"))
+    clip.write_bytes(bytes(clip.stat().st_size))
+    tool(capsys, "verify --repair", out)
+
+    assert snapshot(prepare(root, tensors=False).folder) == before
+
+
+@pytest.mark.parametrize("step", ["try_probe", "read_clips"])
+def test_a_passing_failure_is_tried_again(root, prepare, monkeypatch, step):
+    error = Rejected("timed out.", Reason.TIMED_OUT)
+
+    def fail(*_):
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tasks, step, fail if step == "read_clips" else lambda _: error)
+        assert len(prepare(root, tensors=False).rejected) == 3
+
+    assert len(prepare(root, tensors=False).rows) == 3
+
+
+def test_a_new_decoder_probes_again(root, prepare, work, monkeypatch):
+    prepare(root, tensors=False)
+    monkeypatch.setattr(probe_cache, "_readers", lambda: "newer")
+    work.clear()
+
+    prepare(root, tensors=False)
+
+    assert work["opened"] >= 3
+
+
+def test_any_edit_of_the_package_counts_as_new_code(tmp_path):
+    package = shutil.copytree(receipt.PACKAGE, tmp_path / "latentprep")
+    assert receipt.identify_code(package) == receipt.CODE
+
+    append(package / "plan/clip.py", "\n")
+
+    assert receipt.identify_code(package) != receipt.CODE
+
+
+def test_other_ranks_end_with_the_same_status(root, prepare, tmp_path):
+    append(root / "videos.txt", "absent.mkv\n")
+    append(root / "prompts.txt", "x\n")
+    out = prepare(root, tensors=False).folder
+    issued = (out / "index/receipt").stat().st_mtime_ns
+
+    job = forked_ranks.start(root, out, "--strict", ranks=2)
+    run = job.finish()
+
+    assert "0 encoded, 3 reused, 1 rejected" in run.log
+    assert [process.exitcode for process in job.processes] == [1, 1]
+    assert (out / "index/receipt").stat().st_mtime_ns == issued
