@@ -15,6 +15,7 @@ from transformers import AutoTokenizer, T5EncoderModel
 from benchmarks import baseline
 from benchmarks.measure import cost_of, make_clip, print_row, run_parts
 from latentprep.cli.main import main as latentprep
+from latentprep.core.location import Location
 from latentprep.media.clips import read_clips
 from latentprep.media.info import Decoder
 from latentprep.media.probe import probe
@@ -32,7 +33,7 @@ def our_read(path: Path, decoder: Decoder) -> object:
     """Everything that a clip costs before the encoder: hashing, probing and decoding."""
     frames, height, width = FULL_SHAPE
     flags = {"frame_buckets": (frames,), "height_buckets": (height,), "width_buckets": (width,)}
-    source = probe(path)
+    source = probe(Location(path))
     clips = plan_clips(source.info, resolve(COGVIDEOX, None, tuple(flags.items())), seed="")
     return list(read_clips(source, clips, decoder, threads=1))
 
@@ -87,7 +88,7 @@ def cut_clips(path: Path) -> object:
         "frame_buckets": (17,),
         "resolutions": (512,),
     }
-    source = probe(path)
+    source = probe(Location(path))
     clips = plan_clips(source.info, resolve(COGVIDEOX, None, tuple(flags.items())), seed="")
     assert len(clips) == 20
     return sum(1 for _ in read_clips(source, clips, "pyav", threads=1))

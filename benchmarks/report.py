@@ -13,6 +13,7 @@ import av
 
 from benchmarks.measure import cost_of, make_clip, print_row, run_parts
 from latentprep.cli.main import main as latentprep
+from latentprep.core.location import Location
 from latentprep.media.clips import read_clips
 from latentprep.media.probe import probe
 from latentprep.media.read import choose_decoder
@@ -41,7 +42,7 @@ def compare_statistics(folder: Path) -> None:
     for name, path, shape, repeats in cases:
         names = ("frame_buckets", "height_buckets", "width_buckets")
         flags = tuple((flag, (value,)) for flag, value in zip(names, shape, strict=True))
-        source, decoding, measuring = probe(path), 0.0, 0.0
+        source, decoding, measuring = probe(Location(path)), 0.0, 0.0
         clips = plan_clips(source.info, resolve(COGVIDEOX, None, flags), seed="")
         for _ in range(repeats):
             start = time.process_time()

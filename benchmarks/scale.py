@@ -19,6 +19,7 @@ import psutil
 from PIL import Image
 
 from benchmarks.measure import make_clip, print_row, run_parts
+from latentprep.core.location import Location
 from latentprep.engine.decode_pool import WorkerPool
 from latentprep.engine.tasks import ClipJob, DecodedClip, SourceTask, decode_source
 from latentprep.media.probe import probe
@@ -112,7 +113,7 @@ def measure_million(folder: Path) -> None:
 
 
 def _task(folder: Path, size: str) -> SourceTask:
-    source = probe(make_clip(folder / "clip.mp4", size, frames=60))
+    source = probe(Location(make_clip(folder / "clip.mp4", size, frames=60)))
     flags = ("height_buckets", (128,)), ("width_buckets", (192,))
     (clip,) = plan_clips(source.info, resolve(COGVIDEOX, None, flags), seed="")
     files = (File("video_latent", "0" * 32, clip=clip), File("video", "1" * 32, clip=clip))

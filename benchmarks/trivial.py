@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -22,7 +21,7 @@ import torch
 
 from benchmarks.measure import status_megabytes
 from latentprep.cli.main import main
-from latentprep.core.hashing import stamp_of
+from latentprep.core.location import Location
 from latentprep.media.info import MediaInfo, Source
 from latentprep.prepare import job  # noqa: F401 - imported before the clock starts
 
@@ -34,9 +33,9 @@ def _constant(**result: torch.Tensor) -> Callable[..., Any]:
     return lambda *_: lambda batch, *_: [result] * len(batch)
 
 
-def _probe(path: Path) -> Source:
-    sha256 = hashlib.sha256(bytes(path)).hexdigest()
-    return Source(path=path, stamp=stamp_of(path), sha256=sha256, info=_INFO)
+def _probe(location: Location) -> Source:
+    sha256 = hashlib.sha256(bytes(location.path)).hexdigest()
+    return Source(location=location, stamp=location.stamp(), sha256=sha256, info=_INFO)
 
 
 def _read_clips(_source: Source, clips: Sequence[Any], *_: object) -> Iterator[Any]:

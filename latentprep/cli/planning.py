@@ -5,7 +5,7 @@ from typing import Any
 from latentprep.cli import values
 from latentprep.cli.parser import Parser
 from latentprep.plan.settings import CLIP_MODES, RESHAPE_MODES, SIZE_BUCKETS, Settings
-from latentprep.sources.item import Choices
+from latentprep.sources.item import SettingPairs
 
 _COUNT = values.whole_number(1)
 _EXCLUSIVE = [
@@ -23,7 +23,7 @@ def add_planning(parser: Parser) -> None:
     _add_captions(parser)
 
 
-def take_planning(flags: dict[str, Any], parser: Parser) -> Choices:
+def take_planning(flags: dict[str, Any], parser: Parser) -> SettingPairs:
     """Take the planning flags out of `flags`, and return those that were given."""
     flags["fit"] = RESHAPE_MODES.get(flags.pop("video_reshape_mode"))
     taken = {name: flags.pop(name) for name in Settings.__dataclass_fields__ if name in flags}

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from latentprep.core.errors import Rejected
-from latentprep.core.hashing import Stamp, digest, stamp_of
+from latentprep.core.hashing import Stamp, digest
+from latentprep.core.location import Location
 from latentprep.core.systems import change_time_ns
 from latentprep.store.files import in_lists, in_threads
 
@@ -32,22 +33,27 @@ class SourceStates:
         self._seen = hashlib.sha256()
         self._folder = lru_cache(maxsize=4096)(_real_path_and_time)
 
-    def look_at(self, paths: Iterable[Path]) -> Iterator[tuple[Path, SourceState | Rejected]]:
-        for some in in_lists(paths):
-            for path, state in zip(some, in_threads(self._state_of, some), strict=True):
+    def look_at(
+        self, locations: Iterable[Location]
+    ) -> Iterator[tuple[Location, SourceState | Rejected]]:
+        for some in in_lists(locations):
+            for location, state in zip(some, in_threads(self._state_of, some), strict=True):
                 # Not the folder's time, or any new file beside the sources would count.
                 self._seen.update(ascii(state[:3] if isinstance(state, tuple) else state).encode())
-                yield path, state
+                yield location, state
 
     def identify(self) -> str:
         return self._seen.hexdigest()
 
-    def _state_of(self, path: Path) -> SourceState | Rejected:
+    def _state_of(self, location: Location) -> SourceState | Rejected:
         try:
-            stamp, status = stamp_of(path), path.lstat()
-            folder, name = os.path.split(path)
+            stamp, status = location.stamp(), location.path.lstat()
+            folder, name = os.path.split(location.path)
             if stat.S_ISLNK(status.st_mode):
-                (folder, name), status = os.path.split(os.path.realpath(path)), path.stat()
+                (folder, name), status = (
+                    os.path.split(os.path.realpath(location.path)),
+                    location.path.stat(),
+                )
             real_folder, folder_time = self._folder(folder)
         except OSError as error:
             return Rejected.from_os_error(error)

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
-from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from latentprep.core.errors import Rejected
+from latentprep.core.location import Location
 from latentprep.engine.source_state import SourceState
 from latentprep.media.clips import Clip, read_clips
 from latentprep.media.info import Decoder, Source
@@ -28,12 +28,12 @@ _DECODED_PIXELS_PER_SECOND = 2_000_000
 
 @dataclass(frozen=True, slots=True)
 class ProbeTask:
-    path: Path
+    location: Location
     state: SourceState  # as the leader saw it
     decoder: ClassVar[Decoder] = "pyav"
 
     def __str__(self) -> str:
-        return str(self.path)
+        return str(self.location)
 
     @property
     def default_timeout(self) -> float:
@@ -57,7 +57,7 @@ class SourceTask:
     jobs: tuple[ClipJob, ...]
 
     def __str__(self) -> str:
-        return str(self.source.path)
+        return str(self.source.location)
 
     @property
     def default_timeout(self) -> float:
@@ -81,7 +81,7 @@ def decode_good_samples(decoder: Decoder) -> tuple[()]:
 
 
 def probe_file(task: ProbeTask) -> Iterator[Source | Rejected]:
-    yield try_probe(task.path)
+    yield try_probe(task.location)
 
 
 def decode_source(task: SourceTask, threads: int) -> Iterator[DecodedClip | Rejected]:

@@ -17,11 +17,11 @@ from latentprep.loaders.tensors import load_cached, load_text, pixel_shape
 from latentprep.media.clips import Shape, read_clips
 from latentprep.media.installation import try_probe
 from latentprep.plan.geometry import COGVIDEOX, Geometry
-from latentprep.plan.planner import Catalog
+from latentprep.plan.planner import Planner
 from latentprep.plan.settings import RESHAPE_MODES, SIZE_BUCKETS, Fit, SizeRule
 from latentprep.sources.columns import Columns
 from latentprep.sources.discover import list_items
-from latentprep.sources.item import Choices, Listing
+from latentprep.sources.item import Listing, SettingPairs
 from latentprep.store.folder import OutputFolder
 
 Example = dict[str, Any]
@@ -58,7 +58,7 @@ class VideoDataset(Dataset[Any]):
         seed: int | None = None,
         # The main job has inputs and settings that the arguments above cannot express.
         _listing: Listing | None = None,
-        _flags: Choices | None = None,
+        _flags: SettingPairs | None = None,
         _geometry: Geometry = COGVIDEOX,
     ) -> None:
         self.data_root = Path(data_root)
@@ -91,7 +91,7 @@ class VideoDataset(Dataset[Any]):
             "random_flip": random_flip or 0.0,
             "id_token": (id_token or "").strip(),
         }
-        self._catalog = Catalog(
+        self._planner = Planner(
             listing=_listing or list_items(self.data_root, table, columns),
             geometry=_geometry,
             flags=tuple(flags.items()) if _flags is None else _flags,
@@ -99,7 +99,7 @@ class VideoDataset(Dataset[Any]):
         )
 
     def __len__(self) -> int:
-        return len(self._catalog.listing.items)
+        return len(self._planner.listing.items)
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
@@ -112,14 +112,14 @@ class VideoDataset(Dataset[Any]):
 
     def _decode(self, index: int) -> Example:
         # From torch's generator, which DataLoader seeds anew for each worker and epoch.
-        draw = int(torch.randint(2**62, ())) if self._catalog.seed is None else 0
-        (sample,) = self._catalog.plan(index, draw)
+        draw = int(torch.randint(2**62, ())) if self._planner.seed is None else 0
+        (sample,) = self._planner.plan(index, draw)
         try:
             ((_, pixels_FHWC),) = read_clips(
                 sample.source, [sample.clip], sample.decoder, threads=1
             )
         except Rejected as error:
-            self._catalog.probes.pop(sample.source.path)  # it may have been replaced
+            self._planner.probes.pop(sample.source.location)  # it may have been replaced
             raise error.about(sample.item.source) from error
         video_FCHW = torch.from_numpy(pixels_FHWC).permute(0, 3, 1, 2).contiguous()
         video_FCHW = video_FCHW.float().div_(127.5).sub_(1)
@@ -127,7 +127,7 @@ class VideoDataset(Dataset[Any]):
         return _example(sample.caption, image_FCHW, video_FCHW, sample.clip.shape)
 
     def _load(self, index: int) -> Example:
-        path = self._catalog.listing.items[index].path
+        path = self._planner.listing.items[index].location.path
         moments_CFHW = load_cached(path, "video_latents")
         image_CFHW = load_cached(path, "image_latents") if self.image_to_video else None
         embedding_SD, extras = load_text(path)
@@ -137,23 +137,23 @@ class VideoDataset(Dataset[Any]):
         )
 
     def _subset(self, indices: Sequence[int]) -> "VideoDataset":
-        subset, listing = copy(self), self._catalog.listing
+        subset, listing = copy(self), self._planner.listing
         items = [listing.items[index] for index in indices]
-        subset._catalog = replace(self._catalog, listing=replace(listing, items=items))
+        subset._planner = replace(self._planner, listing=replace(listing, items=items))
         return subset
 
     def _shapes(self) -> Iterator[Shape | Rejected]:
         """Yield each item's shape, or why it has none, without loading it."""
         if self.load_tensors:
-            paths = (item.path for item in self._catalog.listing.items)
+            paths = (item.location.path for item in self._planner.listing.items)
             yield from (pixel_shape(p, load_cached(p, "video_latents", lazily=True)) for p in paths)
             return
-        unprobed = self._catalog.unprobed_paths()
+        unprobed = self._planner.unprobed()
         with ThreadPoolExecutor(max_workers=8) as pool:
-            self._catalog.probes.update(zip(unprobed, pool.map(try_probe, unprobed), strict=True))
+            self._planner.probes.update(zip(unprobed, pool.map(try_probe, unprobed), strict=True))
         for index in range(len(self)):
             try:
-                yield self._catalog.plan(index)[0].clip.shape
+                yield self._planner.plan(index)[0].clip.shape
             except Rejected as error:
                 yield error
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentprep.core.errors import Rejected
-from latentprep.media.info import Decoder, FrameRequest, Resampling, Scaled, Scaling, Size, Source
+from latentprep.media.info import Decoder, FrameRequest, Resampling, Resize, Scaled, Size, Source
 from latentprep.media.installation import check_blame
 from latentprep.media.probe import check_unchanged
 from latentprep.media.read import read_frames
@@ -35,7 +35,7 @@ class Clip:
         return len(self.frames), *self.size_hw
 
     @property
-    def scaling(self) -> Scaling:
+    def scaling(self) -> Resize:
         return self.resized_hw, self.resampling
 
     def first_frame(self) -> "Clip":
@@ -54,7 +54,7 @@ def read_clips(
     so memory does not grow with the source's length.
     """
     ending_at = defaultdict(list)
-    needed_until: defaultdict[int, dict[Scaling, int]] = defaultdict(dict)
+    needed_until: defaultdict[int, dict[Resize, int]] = defaultdict(dict)
     for index, clip in sorted(enumerate(clips), key=lambda pair: pair[1].frames[-1]):
         ending_at[clip.frames[-1]].append(index)
         for frame in clip.frames:
@@ -63,7 +63,7 @@ def read_clips(
         {frame: tuple(needed_until[frame]) for frame in sorted(needed_until)}, threads
     )
 
-    held: dict[tuple[int, Scaling], NDArray[np.uint8]] = {}
+    held: dict[tuple[int, Resize], NDArray[np.uint8]] = {}
     for frame, scaled in zip(request.scalings, _frames(source, request, decoder), strict=True):
         held.update(((frame, scaling), pixels_HWC) for scaling, pixels_HWC in scaled.items())
         if frame not in ending_at:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from fractions import Fraction
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from latentprep.core.errors import Reason, Rejected
 from latentprep.core.hashing import Stamp
+from latentprep.core.location import Location
 
 MAX_PIXELS = 200_000_000
 
@@ -20,8 +20,8 @@ Margins = tuple[int, int, int, int]  # top, bottom, left, right
 Decoder = Literal["pyav", "decord", "pillow"]
 DecoderChoice = Literal["auto", "pyav", "decord"]
 Resampling = Literal["bilinear", "bicubic"]
-Scaling = tuple[Size, Resampling]  # to an upright size
-Scaled = dict[Scaling, NDArray[np.uint8]]  # one frame: upright sRGB, [H, W, 3]
+Resize = tuple[Size, Resampling]  # to an upright size
+Scaled = dict[Resize, NDArray[np.uint8]]  # one frame: upright sRGB, [H, W, 3]
 
 _fraction = lru_cache(maxsize=256)(Fraction)  # parsing is slow, and rates are few
 
@@ -90,7 +90,7 @@ class MediaInfo:
 class Source:
     """A probed file."""
 
-    path: Path
+    location: Location
     stamp: Stamp  # taken before it was read
     sha256: str
     info: MediaInfo
@@ -100,10 +100,10 @@ class Source:
 class FrameRequest:
     """Which frames to decode, and at what sizes."""
 
-    scalings: Mapping[int, tuple[Scaling, ...]]  # by frame, rising in display order
+    scalings: Mapping[int, tuple[Resize, ...]]  # by frame, rising in display order
     threads: int = 1
 
-    def distinct_scalings(self) -> set[Scaling]:
+    def distinct_scalings(self) -> set[Resize]:
         return {scaling for scalings in self.scalings.values() for scaling in scalings}
 
 

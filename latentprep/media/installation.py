@@ -12,7 +12,8 @@ import numpy as np
 from PIL import Image
 
 from latentprep.core.errors import BAD_INSTALLATION, Reason, Rejected, RunError
-from latentprep.media.info import Decoder, FrameRequest, Scaling, Source
+from latentprep.core.location import Location
+from latentprep.media.info import Decoder, FrameRequest, Resize, Source
 from latentprep.media.probe import probe
 from latentprep.media.read import read_frames
 from latentprep.media.shortage import DOUBTFUL_REASONS
@@ -47,12 +48,12 @@ def broken_installation(libraries: str, cause: str) -> RunError:
 
 
 def _check(decoder: Decoder, make_sample: Callable[[], bytes]) -> None:
-    scaling: Scaling = (_SIDE // 2, _SIDE // 2), "bilinear"
+    scaling: Resize = (_SIDE // 2, _SIDE // 2), "bilinear"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "sample")
         try:
             path.write_bytes(make_sample())
-            source = probe(path)
+            source = probe(Location(path))
             request = FrameRequest({source.info.num_frames - 1: (scaling,)})
             (frame,) = read_frames(source, request, decoder)
             if np.abs(frame[scaling].astype(int) - _GREY).max() > 8:
@@ -92,9 +93,9 @@ def _picture(picture_format: str) -> bytes:
     return buffer.getvalue()
 
 
-def try_probe(path: Path) -> Source | Rejected:
+def try_probe(location: Location) -> Source | Rejected:
     try:
-        return probe(path)
+        return probe(location)
     except Rejected as error:
         check_blame(error)
         return Rejected(str(error), error.reason)  # without the frames that its traceback holds

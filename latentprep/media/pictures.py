@@ -24,8 +24,8 @@ from latentprep.media.info import (
     Margins,
     MediaInfo,
     Orientation,
+    Resize,
     Scaled,
-    Scaling,
     check_frame_size,
     size_within,
     too_large,
@@ -109,7 +109,7 @@ def read_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[
             yield {scaling: _resize(srgb, info, scaling) for scaling in scalings}
 
 
-def _read_jpeg(path: Path, info: MediaInfo, scaling: Scaling) -> NDArray[np.uint8]:
+def _read_jpeg(path: Path, info: MediaInfo, scaling: Resize) -> NDArray[np.uint8]:
     """Decode at a fraction of the size, which is faster. Twice the target keeps the detail."""
     height, width = info.orientation.swap(scaling[0])
     with _open(path) as image:
@@ -132,7 +132,7 @@ def _read_jpeg(path: Path, info: MediaInfo, scaling: Scaling) -> NDArray[np.uint
 def _resize(
     image: Image.Image,
     info: MediaInfo,
-    scaling: Scaling,
+    scaling: Resize,
     box: tuple[float, float, float, float] | None = None,
 ) -> NDArray[np.uint8]:
     height, width = info.orientation.swap(scaling[0])

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from latentprep.core.errors import Reason, Rejected, blaming_the_file
-from latentprep.core.hashing import Stamp, hash_file, stamp_of
+from latentprep.core.hashing import Stamp, hash_file
+from latentprep.core.location import Location
 from latentprep.media.frame_folder import list_frames, probe_frames
 from latentprep.media.info import MediaInfo, Source
 from latentprep.media.pictures import probe_picture
@@ -22,30 +23,30 @@ _PLAYLIST = re.compile(
 )
 
 
-def probe(path: Path) -> Source:
+def probe(location: Location) -> Source:
     """Describe and hash a file or a folder of frames, or raise `Rejected`."""
     with blaming_the_file():
-        stamp = stamp_of(path)
+        path, stamp = location.path, location.stamp()
         if path.is_dir():
             info = _with_a_second_try(probe_frames, path)
             hashes = "".join(map(hash_file, list_frames(path)))
             sha256 = hashlib.sha256(hashes.encode()).hexdigest()
         else:
             info, sha256 = _describe(path), hash_file(path)
-    source = Source(path=path, stamp=stamp, sha256=sha256, info=info)
+    source = Source(location=location, stamp=stamp, sha256=sha256, info=info)
     check_unchanged(source)
     return source
 
 
 def check_unchanged(source: Source) -> None:
     with blaming_the_file():
-        if stamp_of(source.path) != source.stamp:
+        if source.location.stamp() != source.stamp:
             raise Rejected.changed()
 
 
-def try_stamp(path: Path) -> Stamp | Rejected:
+def try_stamp(location: Location) -> Stamp | Rejected:
     try:
-        return stamp_of(path)
+        return location.stamp()
     except OSError as error:
         return Rejected.from_os_error(error)
 

@@ -42,7 +42,7 @@ def _with_a_second_try(source: Source, request: FrameRequest, decoder: Decoder) 
     read = frame_folder.read_frames if source.info.kind == "frames" else _READERS[decoder]
     num_read = 0
     try:
-        for scaled in read(source.path, source.info, request):
+        for scaled in read(source.location.path, source.info, request):
             yield scaled
             num_read += 1
         return
@@ -51,4 +51,4 @@ def _with_a_second_try(source: Source, request: FrameRequest, decoder: Decoder) 
             raise
     rest = FrameRequest(dict(list(request.scalings.items())[num_read:]), threads=1)
     with ruling_out_a_shortage():
-        yield from read(source.path, source.info, rest)
+        yield from read(source.location.path, source.info, rest)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from latentprep.core.errors import Rejected
+from latentprep.core.location import Location
 from latentprep.media.info import Source
 from latentprep.media.installation import try_probe
 from latentprep.media.read import choose_decoder
@@ -13,24 +13,24 @@ from latentprep.plan.clip import plan_clips
 from latentprep.plan.geometry import Geometry
 from latentprep.plan.sample import Sample
 from latentprep.plan.settings import Settings, resolve
-from latentprep.sources.item import Choices, Item, Listing
+from latentprep.sources.item import Item, Listing, SettingPairs
 
 
 @dataclass(kw_only=True)
-class Catalog:
+class Planner:
     listing: Listing
     geometry: Geometry
-    flags: Choices
+    flags: SettingPairs
     seed: int | None
-    probes: dict[Path, Source | Rejected] = field(default_factory=dict)  # filled on demand
+    probes: dict[Location, Source | Rejected] = field(default_factory=dict)  # filled on demand
     # Takes their place in the main job, whose ranks probe everything beforehand.
-    look_up: Callable[[Path], Source | Rejected] | None = None
+    look_up: Callable[[Location], Source | Rejected] | None = None
 
-    def unprobed_paths(self) -> list[Path]:
+    def unprobed(self) -> list[Location]:
         if self.look_up:
             return []
-        paths = dict.fromkeys(item.path for item in self.listing.items if not item.problem)
-        return [path for path in paths if path not in self.probes]
+        locations = dict.fromkeys(item.location for item in self.listing.items if not item.problem)
+        return [location for location in locations if location not in self.probes]
 
     def settings_of(self, item: Item) -> Settings:
         return resolve(self.geometry, item.config, self.flags)
@@ -38,7 +38,7 @@ class Catalog:
     def plan(self, index: int, draw: int = 0) -> list[Sample]:
         """Plan an item, or raise `Rejected`. Without a seed, `draw` decides its crop and flip."""
         item = self.listing.items[index]
-        source = item.problem or (self.look_up or self._probe)(item.path)
+        source = item.problem or (self.look_up or self._probe)(item.location)
         if isinstance(source, Rejected):
             raise source.about(item.source)
         settings = self.settings_of(item)
@@ -64,7 +64,7 @@ class Catalog:
             for clip in clips
         ]
 
-    def _probe(self, path: Path) -> Source | Rejected:
-        if path not in self.probes:
-            self.probes[path] = try_probe(path)
-        return self.probes[path]
+    def _probe(self, location: Location) -> Source | Rejected:
+        if location not in self.probes:
+            self.probes[location] = try_probe(location)
+        return self.probes[location]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from latentprep.media.info import DecoderChoice, Size
 from latentprep.plan.geometry import Geometry
-from latentprep.sources.item import Choices
+from latentprep.sources.item import SettingPairs
 
 SIZE_BUCKETS = (256, 320, 384, 480, 512, 576, 720, 768, 960, 1024, 1280, 1536)
 CLIP_MODES = ("stride", "head", "middle", "chunk", "slide", "uniform", "full", "cover")
@@ -61,7 +61,7 @@ class Settings:
     max_caption_length: int | None = None  # EveryDream2's limit on a weighted shuffle
 
 
-def recorded_flags(options: Mapping[str, Any]) -> Choices:
+def recorded_flags(options: Mapping[str, Any]) -> SettingPairs:
     """Return the flags behind the `options` of dataset_info.json."""
     flags = {name: options[name] for name in Settings.__dataclass_fields__ if name in options}
     if "target_fps" in flags:
@@ -70,7 +70,7 @@ def recorded_flags(options: Mapping[str, Any]) -> Choices:
 
 
 @lru_cache(maxsize=1024)
-def resolve(geometry: Geometry, config: Choices | None, flags: Choices) -> Settings:
+def resolve(geometry: Geometry, config: SettingPairs | None, flags: SettingPairs) -> Settings:
     """Merge the three layers. `config` is None for an input that no config lists."""
     given: dict[str, Any] = dict(flags)
     below = dict(geometry.without_config if config is None else config)

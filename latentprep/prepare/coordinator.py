@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import starmap
-from pathlib import Path
 
 from latentprep.core.errors import Reason, Rejected, RunError
+from latentprep.core.location import Location
 from latentprep.engine.tasks import ProbeTask
 from latentprep.loaders.datasets import VideoDataset
 from latentprep.media.info import Source
@@ -15,11 +15,11 @@ from latentprep.media.probe import try_stamp
 from latentprep.models.model import Model
 from latentprep.plan.sample import TEXT_KINDS, File, Outputs
 from latentprep.prepare.messages.disk_estimate import DiskNeed
-from latentprep.prepare.messages.plan_warnings import Advice
+from latentprep.prepare.messages.plan_warnings import PlanWarnings
 from latentprep.prepare.messages.summary import Outcome
 from latentprep.prepare.options import Options
 from latentprep.prepare.plan import Plan
-from latentprep.prepare.probe_cache import Recall
+from latentprep.prepare.probe_cache import ProbeCache
 from latentprep.prepare.probing import Probes
 from latentprep.prepare.receipt import Receipt
 from latentprep.prepare.regeneration import Regeneration
@@ -30,7 +30,7 @@ from latentprep.prepare.text_only.keep_latents import plan_text
 from latentprep.prepare.work import Work
 from latentprep.store.folder import OutputFolder
 from latentprep.store.index import Wanted
-from latentprep.store.rows import Draft, Namer, Row, WayTo, empty_caption_path, texts_of
+from latentprep.store.rows import Draft, Namer, RelativePaths, Row, empty_caption_path, texts_of
 from latentprep.store.scratch import DiskDict
 from latentprep.store.staging import Record
 
@@ -58,16 +58,16 @@ class Coordinator:
             options = replace(options, regenerate_cache=False)
         self._options, self._model, self._folder = options, model, folder
         self._fps = float(
-            dataset._catalog.settings_of(dataset._catalog.listing.items[0]).target_fps
+            dataset._planner.settings_of(dataset._planner.listing.items[0]).target_fps
         )
-        self._shard = options.shard and Shard.of(dataset._catalog.listing, *options.shard)
+        self._shard = options.shard and Shard.of(dataset._planner.listing, *options.shard)
         if self._shard:
             self._shard.check_fits(folder)
             dataset = dataset._subset(self._shard.positions)
-        self._dataset, self._catalog = dataset, dataset._catalog
-        self._recall = Recall(folder.memo, trust=not options.regenerate_cache)
-        self._catalog.look_up = self._recall.probe_of
-        self._guard = ShrinkGuard(options, self._catalog.listing, folder)
+        self._dataset, self._planner = dataset, dataset._planner
+        self._probes = ProbeCache(folder.memo, trust=not options.regenerate_cache)
+        self._planner.look_up = self._probes.probe_of
+        self._guard = ShrinkGuard(options, self._planner.listing, folder)
         if model and options.text_only and self._old_info.get("latents"):
             check_refresh(options, model, self._old_info)
         if folder.is_fanned_out() and not options.fan_out:
@@ -89,12 +89,12 @@ class Coordinator:
         is_blind = options.text_only and not (
             options.model.image_template or self._folder.has_pixels()
         )
-        needed = self._recall.probes_needed(() if is_blind else self._paths())
-        tasks.update((str(task.path), task) for task in needed)
+        needed = self._probes.probes_needed(() if is_blind else self._paths())
+        tasks.update((str(task.location), task) for task in needed)
         return tasks
 
     def take_probes(self, probes: Probes) -> None:
-        keys = [self._recall.remember_probe(*probe) for probe in probes]
+        keys = [self._probes.remember_probe(*probe) for probe in probes]
         if not self._options.dry_run:  # probing a large set takes hours, and may be cut short
             self._folder.memo.append(filter(None, keys))
 
@@ -105,7 +105,7 @@ class Coordinator:
         )
         plan = Plan(self._dataset, self._outputs(), work, Namer(fan_out=options.fan_out))
         if options.text_only:
-            plan_text(plan, self._folder, self._recall)
+            plan_text(plan, self._folder, self._probes)
         else:
             self._plan_samples(plan)
         work.add_text(work.lacking(plan.empty_caption_files()))
@@ -158,18 +158,18 @@ class Coordinator:
         if outcome.pruned and not options.text_only:  # which has not looked at the VAE's entries
             folder.memo.drop_unused()
             folder.memo.save()
-        if self._receipt and (sources := self._recall.sources_seen()):
+        if self._receipt and (sources := self._probes.sources_seen()):
             self._receipt.issue(outcome, sources)
         return outcome
 
-    def _paths(self) -> Iterator[Path]:
-        return (item.path for item in self._catalog.listing.items if not item.problem)
+    def _paths(self) -> Iterator[Location]:
+        return (item.location for item in self._planner.listing.items if not item.problem)
 
     def _make_receipt(self) -> Receipt:
-        catalog = self._catalog
+        planner = self._planner
         flags = {k: v for k, v in self._options.shared().items() if k not in _NOT_IN_RECEIPT}
-        settings = flags, self._info([]), self._outputs(), catalog.geometry
-        return Receipt(self._folder, settings, catalog.listing.items)
+        settings = flags, self._info([]), self._outputs(), planner.geometry
+        return Receipt(self._folder, settings, planner.listing.items)
 
     def _recommend_fan_out(self, num_rows: int) -> None:
         if num_rows > FLAT_LIMIT and not self._options.fan_out:
@@ -183,24 +183,26 @@ class Coordinator:
         """A clip that failed to decode must not count, since the next plan will not see it."""
         if not has_lost_rows or self._options.text_only:
             return list(plan.advice)
-        advice = Advice()
+        advice = PlanWarnings()
         for position in plan.accepted:
-            for sample in self._catalog.plan(position):
+            for sample in self._planner.plan(position):
                 advice.add(sample)
         return list(advice)
 
     def _plan_samples(self, plan: Plan) -> None:
-        way_to = WayTo(self._folder.root)
-        for position, item in enumerate(self._catalog.listing.items):
+        relative = RelativePaths(self._folder.root)
+        for position, item in enumerate(self._planner.listing.items):
             try:
-                samples = self._catalog.plan(position)
+                samples = self._planner.plan(position)
             except Rejected as error:
                 plan.rejected[position] = error
                 continue
-            if failure := self._recall.failure_of(samples):
+            if failure := self._probes.failure_of(samples):
                 plan.rejected[position] = failure.about(item.source)
             else:
-                plan.accept(position, [Draft.of(s, plan.outputs, way_to) for s in samples], samples)
+                plan.accept(
+                    position, [Draft.of(s, plan.outputs, relative) for s in samples], samples
+                )
 
     def _reject_failed(self, plan: Plan, failures: Mapping[str, Rejected]) -> None:
         for position in plan.unfinished:
@@ -209,9 +211,9 @@ class Coordinator:
             absent = [key for key in keys if key not in self._folder.index]
             if failure := next((failures[key] for key in absent if key in failures), None):
                 if not self._options.text_only:
-                    samples = self._catalog.plan(position)
+                    samples = self._planner.plan(position)
                     failure = _own_failure(samples[0].source, failure)
-                    self._recall.remember_failure(samples, failure)
+                    self._probes.remember_failure(samples, failure)
                 plan.reject(position, failure)
             elif absent:
                 raise RunError(
@@ -287,7 +289,7 @@ def _own_failure(source: Source, failure: Rejected) -> Rejected:
     """Copies are decoded once, so it may be another copy that changed or went."""
     if (
         failure.reason in (Reason.MISSING, Reason.CHANGED)
-        and try_stamp(source.path) == source.stamp
+        and try_stamp(source.location) == source.stamp
     ):
         message = "was to share the work of a copy that changed or went. Run again to take it in."
         return Rejected(message, Reason.CHANGED)

@@ -43,7 +43,7 @@ def open_dataset(options: Options, listing: Listing, geometry: Geometry) -> Vide
     )
     idle = []
     for item in {item.config: item for item in listing.items}.values():
-        settings = dataset._catalog.settings_of(item)
+        settings = dataset._planner.settings_of(item)
         check(settings, origin=f"The dataset {item.dataset}" if item.dataset else "")
         idle.append(idle_flags(settings, dict(options.planning)))
     for flag, why in idle[0].items():

@@ -40,7 +40,7 @@ def show_files(ranks: Ranks, options: Options, listing: Listing) -> None:
         return
     step = -(-len(listing.items) // _NUM_SAMPLED_SOURCES)
     items = () if options.text_only else listing.items[::step]
-    stamps = {item.path: try_stamp(item.path) for item in items if not item.problem}
+    stamps = {item.location: try_stamp(item.location) for item in items if not item.problem}
     stamps = {path: stamp for path, stamp in stamps.items() if not isinstance(stamp, Rejected)}
     sign = options.output_dir / INDEX_FOLDER / f"sign-{secrets.token_hex(8)}"
     if not options.dry_run:

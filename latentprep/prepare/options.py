@@ -8,7 +8,7 @@ from typing import Any
 from latentprep.core.hashing import fields_for_key
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
-from latentprep.sources.item import Choices
+from latentprep.sources.item import SettingPairs
 
 _MODEL_OPTIONS = (
     "model_id revision family vae text_encoder1 text_encoder2 vae_dtype text_encoder_dtype fp8_llm "
@@ -37,7 +37,7 @@ class Options:
     caption_column: str | None
     video_column: str | None
     encoding: str | None
-    planning: Choices  # those that were given, of the flags that plan.settings.Settings holds
+    planning: SettingPairs  # those that were given, of the flags that plan.settings.Settings holds
     seed: int
     model: ModelRequest
     save_latents_and_embeddings: bool

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from latentprep.core.errors import Rejected
 from latentprep.loaders.datasets import VideoDataset
 from latentprep.plan.sample import File, Outputs, Sample, text_files
-from latentprep.prepare.messages.plan_warnings import Advice
+from latentprep.prepare.messages.plan_warnings import PlanWarnings
 from latentprep.prepare.work import Work
 from latentprep.store.ledger import CachedSource, main_file
 from latentprep.store.rows import Draft, Namer, Row
@@ -29,7 +29,7 @@ class Plan:
         self.rejected: DiskDict[int, Rejected] = DiskDict()
         self.unfinished: list[int] = []  # the accepted that lack files
         self.awaited: DiskDict[str, None] = DiskDict()  # keys for a later run, which no row names
-        self.advice = Advice()
+        self.advice = PlanWarnings()
         self.num_rows = self.num_new_rows = 0  # as planned
 
     def accept(self, position: int, drafts: Sequence[Draft], samples: Sequence[Sample]) -> None:
@@ -69,7 +69,7 @@ class Plan:
         return list(text_files([""], False, self.outputs)) if self.accepted else []
 
     def rejected_rows(self) -> Iterator[Row]:
-        items = self.dataset._catalog.listing.items
+        items = self.dataset._planner.listing.items
         for position, error in self.rejected.pairs():
             item, reason = items[position], error.reason.value
             yield {

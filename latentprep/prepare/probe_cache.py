@@ -11,6 +11,7 @@ from typing import Any
 
 from latentprep.core.errors import Reason, Rejected
 from latentprep.core.hashing import digest
+from latentprep.core.location import Location
 from latentprep.engine.source_state import SourceState, SourceStates
 from latentprep.engine.tasks import ProbeTask
 from latentprep.media.info import MediaInfo, Source
@@ -30,7 +31,7 @@ _LASTING_REASONS = {
 }
 
 
-class Recall:
+class ProbeCache:
     def __init__(self, memo: Memo, *, trust: bool) -> None:
         self._memo, self._trust = memo, trust
         self._passing: DiskDict[str, Rejected] = DiskDict()  # true of this run alone
@@ -39,16 +40,16 @@ class Recall:
         self._seen = SourceStates()  # as the plan takes them
         self._has_retries = False
 
-    def probes_needed(self, paths: Iterable[Path]) -> Iterator[ProbeTask]:
+    def probes_needed(self, locations: Iterable[Location]) -> Iterator[ProbeTask]:
         """Yield what to do before these files' probes can be looked up."""
         stamps, renumbered = array("q"), DiskDict[str, ProbeTask]()
-        for path, state in self._seen.look_at(paths):
-            key = self._key(path)
+        for location, state in self._seen.look_at(locations):
+            key = self._key(location)
             if isinstance(state, Rejected):
                 self._passing[key], self._out_of_reach[key] = state, None
                 continue
             stamps.append(hash(state.stamp))
-            task, known = ProbeTask(path, state), self._memo.get(key) if self._trust else None
+            task, known = ProbeTask(location, state), self._memo.get(key) if self._trust else None
             if not known or known["readers"] != _readers() or not _looks_the_same(known, state):
                 yield task
             elif known["inode"] not in (None, state.inode):
@@ -67,7 +68,7 @@ class Recall:
 
     def remember_probe(self, task: ProbeTask, result: Source | Rejected) -> str | None:
         """Return its key in the memo, if the result lasts."""
-        key, state = self._key(task.path), task.state
+        key, state = self._key(task.location), task.state
         known = state._asdict()
         if isinstance(result, Source):
             known |= {"stamp": result.stamp, "sha256": result.sha256, "info": result.info.to_json()}
@@ -84,18 +85,20 @@ class Recall:
         self._memo[key] = known | {"readers": _readers()}
         return key
 
-    def probe_of(self, path: Path) -> Source | Rejected:
-        key = self._key(path)
+    def probe_of(self, location: Location) -> Source | Rejected:
+        key = self._key(location)
         if key in self._passing:
             return self._passing[key]
         known = self._memo[key]
         if "reason" in known:
             return _rejection(known)
         info = MediaInfo.from_json(known["info"])
-        return Source(path=path, stamp=tuple(known["stamp"]), sha256=known["sha256"], info=info)
+        return Source(
+            location=location, stamp=tuple(known["stamp"]), sha256=known["sha256"], info=info
+        )
 
-    def probe_if_here(self, path: Path) -> Source | Rejected | None:
-        return None if self._key(path) in self._out_of_reach else self.probe_of(path)
+    def probe_if_here(self, location: Location) -> Source | Rejected | None:
+        return None if self._key(location) in self._out_of_reach else self.probe_of(location)
 
     def media_by_content(self) -> DiskDict[str, MediaInfo]:
         """Return what any run has learnt of the files with each hash, wherever they were."""
@@ -119,14 +122,14 @@ class Recall:
         else:
             self._has_retries = True
 
-    def _key(self, path: Path) -> str:
-        return f"probe {os.path.join(self._working_folder, path)}"  # noqa: PTH118 - for speed
+    def _key(self, location: Location) -> str:
+        return f"probe {os.path.join(self._working_folder, location.path)}"  # noqa: PTH118 - for speed
 
 
-def identify_sources(paths: Iterable[Path]) -> str:
+def identify_sources(locations: Iterable[Location]) -> str:
     """Identify what probing and decoding these files would give, without opening them."""
     states = SourceStates()
-    for _ in states.look_at(paths):
+    for _ in states.look_at(locations):
         pass
     return _identify_states(states)
 

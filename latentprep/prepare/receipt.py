@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from latentprep.core.hashing import digest, hash_file
+from latentprep.core.location import Location
 from latentprep.core.version import __version__
 from latentprep.prepare.messages.summary import Outcome
 from latentprep.prepare.probe_cache import identify_sources
@@ -15,7 +16,7 @@ from latentprep.sources.item import Item
 from latentprep.store.files import write_atomically
 from latentprep.store.folder import OutputFolder
 from latentprep.store.index import INDEX_FOLDER
-from latentprep.store.rows import WayTo
+from latentprep.store.rows import RelativePaths
 
 
 def identify_code(package: Path) -> str:
@@ -37,12 +38,15 @@ class Receipt:
     def __init__(self, folder: OutputFolder, settings: object, items: Iterable[Item]) -> None:
         """`settings` must show, in its repr, all else that a plan depends on."""
         self._folder, self._file = folder, folder.root / INDEX_FOLDER / "receipt"
-        way_to, hasher = WayTo(folder.root), hashlib.sha256(ascii((CODE, settings)).encode())
+        relative, hasher = (
+            RelativePaths(folder.root),
+            hashlib.sha256(ascii((CODE, settings)).encode()),
+        )
         for item in items:
-            hasher.update(ascii((item, item.problem or way_to(item.path))).encode())
+            hasher.update(ascii((item, item.problem or relative(item.location.path))).encode())
         self._job = hasher.hexdigest()
 
-    def outcome(self, paths: Iterable[Path]) -> Outcome | None:
+    def outcome(self, paths: Iterable[Location]) -> Outcome | None:
         """Return what a run would come to, if it would change nothing."""
         lines = self._file.read_text("latin-1").splitlines() if self._file.exists() else []
         if len(lines) != 3:

@@ -28,7 +28,9 @@ class SourceQueue:
     def add(self, position: int, sample: Sample, jobs: list[ClipJob]) -> None:
         """`jobs` are all that the input at `position` needs."""
         self.shapes.update(job.clip.shape for job in jobs)
-        position = self._positions.setdefault(f"{sample.decoder} {sample.source.path}", position)
+        position = self._positions.setdefault(
+            f"{sample.decoder} {sample.source.location}", position
+        )
         task = self._tasks.get(position) or SourceTask(sample.source, sample.decoder, ())
         self._tasks[position] = replace(task, jobs=(*task.jobs, *jobs))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.core.errors import Reason, Rejected
+from latentprep.core.location import Location
 from latentprep.core.marker import EMPTY_CAPTION_LINE
 
 MAX_CAPTION_CHARACTERS = 100_000
@@ -18,7 +19,7 @@ _PROTOCOL = re.compile(r"[a-z][a-z0-9+.-]+(,[^/]*)?:", re.IGNORECASE)  # one let
 
 
 # Values for fields of plan.settings.Settings. Pairs, so that they can key a cache.
-Choices = tuple[tuple[str, Any], ...]
+SettingPairs = tuple[tuple[str, Any], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,21 +33,21 @@ class Item:
     """A media file with one caption. The two never travel apart."""
 
     source: str  # the path as listed
-    # Its `path`, in two parts that are mostly shared: a Path each would be half of a list's memory.
+    # Its `location`, in two parts that are mostly shared. A Path each would double a list's size.
     folder: Path = Path()
     name: str = ""
     caption: str = ""
     problem: Rejected | None = None  # known from the list alone
     # The rest comes from a dataset config.
     dataset: str | None = None
-    config: Choices | None = None
-    training: Choices = ()  # for the trainer, under their names in the row
+    config: SettingPairs | None = None
+    training: SettingPairs = ()  # for the trainer, under their names in the row
     tags: tuple[Tag, ...] = ()  # the caption's parts, where they have weights
     cache_directory: Path | None = None  # musubi-tuner's
 
     @property
-    def path(self) -> Path:
-        return self.folder / self.name
+    def location(self) -> Location:
+        return Location(self.folder / self.name)
 
     def with_caption(self, caption: str) -> "Item":
         caption = caption.replace("\r\n", "\n").strip()

@@ -46,7 +46,7 @@ _VARIANTS_FOLDER = "variants"
 _ORIGIN_IN_STEM = "sha256 kind decoder size_hw start frames resized_hw resampling crop_yx flip"
 
 
-class WayTo:
+class RelativePaths:
     """Gives the way from an output folder to a file."""
 
     def __init__(self, root: Path) -> None:
@@ -77,7 +77,7 @@ class Draft:
     flip_chance: float = 0.0
 
     @classmethod
-    def of(cls, sample: Sample, outputs: Outputs, way_to: "WayTo") -> "Draft":
+    def of(cls, sample: Sample, outputs: Outputs, relative: "RelativePaths") -> "Draft":
         clip, info = sample.clip, sample.source.info
         captions = (sample.caption, *sample.shuffled_captions)
         metadata: Row = dict(zip(_SHAPE_FIELDS, clip.shape, strict=True))
@@ -96,7 +96,7 @@ class Draft:
             ),
             metadata=metadata,
             origin={
-                "path": way_to(sample.source.path),
+                "path": relative(sample.source.location.path),
                 "sha256": sample.source.sha256,
                 "kind": info.kind,
                 "decoder": sample.decoder,

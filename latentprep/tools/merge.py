@@ -11,7 +11,7 @@ from latentprep.core.errors import RunError, UsageError
 from latentprep.core.hashing import hash_file
 from latentprep.store.folder import MANIFEST_FILE, MAX_LOST_SHARE, OutputFolder
 from latentprep.store.index import DAMAGED_FOLDER, Wanted
-from latentprep.store.rows import Row, WayTo, empty_caption_files, named_files, texts_of
+from latentprep.store.rows import RelativePaths, Row, empty_caption_files, named_files, texts_of
 from latentprep.store.scratch import DiskDict
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class _Joined:
     """The rows of shards keep the order of their one list. Other folders follow each other."""
 
     def __init__(self, destination: OutputFolder) -> None:
-        self._destination, self._way_to = destination, WayTo(destination.root)
+        self._destination, self._relative = destination, RelativePaths(destination.root)
         self.rows: DiskDict[str, Row] = DiskDict()
         self.rejected: DiskDict[str, Row] = DiskDict()
         self._ids: DiskDict[str, None] = DiskDict()
@@ -75,7 +75,7 @@ class _Joined:
             for path, text in texts_of(row, info["fan_out"]).items():
                 yield Wanted.with_text(path, text)
             if row["origin"]:
-                row["origin"]["path"] = self._way_to(root / row["origin"]["path"])
+                row["origin"]["path"] = self._relative(root / row["origin"]["path"])
             self._keep(row, self.rows)
         for row in folder.rejected_rows():
             self._keep(row, self.rejected)

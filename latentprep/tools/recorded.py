@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from latentprep.core.errors import Reason, Rejected, UsageError
+from latentprep.core.location import Location
 from latentprep.media.clips import Clip
 from latentprep.media.info import Source
 from latentprep.media.probe import probe
@@ -55,7 +56,7 @@ def recorded_source(folder: OutputFolder, row: Row) -> Source:
     problems = []
     for path in dict.fromkeys(_places(folder, row)):
         try:
-            source = probe(path)
+            source = probe(Location(path))
         except Rejected as error:
             problems.append(error)
             continue

@@ -120,8 +120,8 @@ class TestNothingStale:
         read_clips = tasks.read_clips
 
         def replacing_first(source, *rest):
-            if source.path.name == "1.mkv":
-                write_video(source.path, noise(9), LOSSLESS)
+            if source.location.name == "1.mkv":
+                write_video(source.location.path, noise(9), LOSSLESS)
             return read_clips(source, *rest)
 
         with monkeypatch.context() as patch:

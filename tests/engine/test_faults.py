@@ -227,8 +227,8 @@ class TestDecoders:
         read_clips = tasks.read_clips
 
         def deleting_first(source, *rest):
-            if source.path.name == "1.mkv":
-                source.path.unlink()
+            if source.location.name == "1.mkv":
+                source.location.path.unlink()
             return read_clips(source, *rest)
 
         monkeypatch.setattr(tasks, "read_clips", deleting_first)

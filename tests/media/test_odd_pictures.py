@@ -9,6 +9,7 @@ from PIL import Image, ImageCms
 from PIL.PngImagePlugin import Blend, Disposal
 
 from latentprep.core.errors import Rejected
+from latentprep.core.location import Location
 from latentprep.media.probe import probe
 from tests.media.test_pictures import save
 from tests.media.test_video import assert_shows_cards, read
@@ -100,7 +101,7 @@ def test_hdr_is_never_taken_for_srgb(tmp_path, format_, transfer):
     path = save_tagged(tmp_path / "a", card(5), format_, 9, transfer, icc_profile=SRGB_PROFILE)
 
     with pytest.raises(Rejected, match="HDR"):
-        probe(path)
+        probe(Location(path))
 
 
 def test_a_profile_goes_before_a_gamut(tmp_path):
@@ -121,7 +122,7 @@ def test_an_animation_has_a_gamut_too(tmp_path):
 @pytest.mark.parametrize(("primaries", "transfer"), [(1, 8), (10, 13)])
 def test_a_colour_space_that_is_not_converted_is_named(tmp_path, primaries, transfer):
     with pytest.raises(Rejected, match=f"primaries {primaries}, transfer {transfer}"):
-        probe(save_tagged(tmp_path / "a", card(5), "PNG", primaries, transfer))
+        probe(Location(save_tagged(tmp_path / "a", card(5), "PNG", primaries, transfer)))
 
 
 def cropped_avif(path):
@@ -162,7 +163,7 @@ def test_a_deep_grey_tiff_has_its_own_black_and_white(tmp_path, write):
 )
 def test_a_raw_file_never_gives_its_preview(tmp_path, tags, signature):
     with pytest.raises(Rejected, match="raw file") as caught:
-        probe(write_tiff(tmp_path / "a", bytes(256), tags, signature))
+        probe(Location(write_tiff(tmp_path / "a", bytes(256), tags, signature)))
     assert caught.value.reason == "unsupported"
 
 
@@ -171,7 +172,7 @@ def test_a_raw_file_in_a_video_container_is_no_video(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"ftypqt  ", b"ftypcrx "))
 
     with pytest.raises(Rejected, match="raw file"):
-        probe(path)
+        probe(Location(path))
 
 
 @pytest.mark.parametrize("tags", [{330: 16}, {254: 1}], ids=["a pyramid", "a lone overview"])
@@ -207,7 +208,7 @@ def test_a_picture_of_a_kind_that_is_not_read_is_named(tmp_path, content, name):
     (tmp_path / "a").write_bytes(content)
 
     with pytest.raises(Rejected, match=f"{name}.*Save it as PNG") as caught:
-        probe(tmp_path / "a")
+        probe(Location(tmp_path / "a"))
     assert caught.value.reason == "unsupported"
 
 

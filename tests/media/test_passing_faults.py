@@ -13,6 +13,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from latentprep.core.errors import Rejected
+from latentprep.core.location import Location
 from latentprep.media import container
 from latentprep.media.info import FrameRequest
 from latentprep.media.probe import probe
@@ -28,6 +29,7 @@ SQUEEZE = """
 import os, resource, signal, sys
 from pathlib import Path
 from latentprep.core.errors import Rejected
+from latentprep.core.location import Location
 from latentprep.media import pictures, probe, read
 from latentprep.media.info import FrameRequest
 
@@ -40,7 +42,7 @@ for megabytes in (*range(1, 60, 4), 4000):
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + (megabytes << 20),) * 2)
     try:
-        source = probe.probe(Path(sys.argv[1]))
+        source = probe.probe(Location(Path(sys.argv[1])))
         request = FrameRequest({source.info.num_frames - 1: (((8, 8), "bilinear"),)}, threads=2)
         list(read.read_frames(source, request, read.choose_decoder(source.info, "auto")))
         print("read", flush=True)
@@ -152,7 +154,7 @@ def test_a_disk_error_that_libtiff_calls_bad_data_passes(tmp_path, monkeypatch):
     data = path.read_bytes()
     # libtiff reads by itself, past the broken disk, so bad data stands in for its failed read.
     path.write_bytes(data[:1000] + b"\xff" * 9000 + data[10_000:])
-    source, request = probe(path), FrameRequest({0: (((8, 8), "bilinear"),)})
+    source, request = probe(Location(path)), FrameRequest({0: (((8, 8), "bilinear"),)})
     assert rejection_of(path).reason == "damaged"
 
     break_the_disk(monkeypatch, path, 1000, 10_000)
@@ -186,7 +188,7 @@ def bitmap_that_holds_a_png(path):
 @pytest.mark.parametrize("write", [encrypted_video, bitmap_that_holds_a_png])
 def test_a_whole_file_that_is_not_read_is_not_called_damaged(tmp_path, write):
     with pytest.raises(Rejected) as caught:
-        probe(write(tmp_path / "a"))
+        probe(Location(write(tmp_path / "a")))
 
     assert caught.value.reason == "unsupported"
     assert "Download" not in str(caught.value)

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from latentprep.core.errors import Rejected
+from latentprep.core.location import Location
 from latentprep.media import pictures
 from latentprep.media.probe import probe
 from tests.media.test_video import assert_shows_cards, read, reason_for
@@ -52,7 +53,7 @@ def test_content_decides_the_format(tmp_path, format_):
         **({} if format_ == "TIFF" else {"quality": 95}),
     )
 
-    assert probe(path).info.kind == "still"
+    assert probe(Location(path)).info.kind == "still"
     assert_shows_cards(read(path), [5])
 
 
@@ -63,7 +64,7 @@ def test_exif_orientation(tmp_path, format_, orientation):
     exif[0x0112] = orientation
     path = save(tmp_path / "a", STORED[orientation](card(5)), format_, exif=exif.tobytes())
 
-    assert probe(path).info.size_hw == (64, 96)
+    assert probe(Location(path)).info.size_hw == (64, 96)
     assert_shows_cards(read(path), [5], tolerance=8)
 
 
@@ -128,7 +129,7 @@ def test_animations_are_clips(tmp_path, options):
     if "gif" in options:
         options += " -vf split[a][b];[a]palettegen[p];[b][p]paletteuse"
     path = write_video(tmp_path / "a", cards(12), options, fps=25)
-    info = probe(path).info
+    info = probe(Location(path)).info
 
     assert (info.kind, info.num_frames, info.fps) == ("animation", 12, 25)
     assert_shows_cards(read(path, (0, 3, 11)), (0, 3, 11))
@@ -175,7 +176,7 @@ def test_heic_without_its_extra_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setattr(pictures, "_formats", lambda: ("JPEG", "AVIF"))
 
     with pytest.raises(Rejected, match="pip install pillow-heif"):
-        probe(path)
+        probe(Location(path))
 
 
 @pytest.mark.parametrize("progressive", [False, True])

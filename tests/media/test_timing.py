@@ -5,6 +5,7 @@ from fractions import Fraction
 import pytest
 from PIL import Image
 
+from latentprep.core.location import Location
 from latentprep.media.probe import probe
 from latentprep.plan.timeline import retime
 from tests.media.test_video import read, reason_for
@@ -17,7 +18,9 @@ MPEG2 = "-c:v mpeg2video -bf 2 -q:v 1"
 def shown_at_8_fps(path):
     """Return the number on the card at each eighth of a second."""
     numbers = numbers_on(read(path))
-    timeline = retime(probe(path).info, settings(clip_mode="head", target_fps=Fraction(8)))
+    timeline = retime(
+        probe(Location(path)).info, settings(clip_mode="head", target_fps=Fraction(8))
+    )
     return [numbers[frame] for frame in timeline.frames]
 
 
@@ -51,7 +54,7 @@ def test_a_pause_at_the_end_of_an_animation_stays_there(tmp_path, format_):
     path = animation(tmp_path / "a", format_, [250] * 4 + [2000])
 
     assert shown_at_8_fps(path) == [0, 1, 1, 2, 2, 3, 3] + [4] * 17
-    assert probe(path).info.fps == 4
+    assert probe(Location(path)).info.fps == 4
 
 
 def test_an_uneven_animation_keeps_its_last_pause(tmp_path):
@@ -61,7 +64,7 @@ def test_an_uneven_animation_keeps_its_last_pause(tmp_path):
 
 
 def test_delays_that_were_rounded_keep_their_mean_rate(tmp_path):
-    assert probe(animation(tmp_path / "a", "GIF", [30, 30, 40] * 4)).info.fps == 30
+    assert probe(Location(animation(tmp_path / "a", "GIF", [30, 30, 40] * 4))).info.fps == 30
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
@@ -71,7 +74,7 @@ def test_a_last_frame_counts_only_if_it_is_held(tmp_path, name, reordering, seco
     path = with_last_duration(tmp_path / name, f"{H264} {reordering}", seconds)
 
     assert shown_at_8_fps(path) == [0, 3, 6, 9] + [11] * repeats
-    assert probe(path).info.fps == 24
+    assert probe(Location(path)).info.fps == 24
 
 
 @pytest.mark.parametrize(
@@ -101,7 +104,7 @@ def test_joined_streams_play_one_after_the_other(tmp_path, name, codec, second_p
     path = joined(tmp_path / name, codec, f"{codec} {second_part}", codec)
 
     assert shown_at_8_fps(path) == list(range(0, 36, 3))
-    assert probe(path).info.fps == pytest.approx(24, rel=0.002)
+    assert probe(Location(path)).info.fps == pytest.approx(24, rel=0.002)
 
 
 @pytest.mark.parametrize("offset", [0, 0.02])

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from latentprep.core.errors import Rejected
+from latentprep.core.location import Location
 from latentprep.media import container
 from latentprep.media.info import FrameRequest
 from latentprep.media.probe import probe
@@ -32,7 +33,7 @@ X265 = "-c:v libx265 -x265-params log-level=none"
 
 
 def read(path, indices=None, size_hw=None, decoder="auto", threads=1):
-    source = probe(path)
+    source = probe(Location(path))
     scaling = (size_hw or source.info.size_hw, "bilinear")
     request = FrameRequest(
         dict.fromkeys(indices or range(source.info.num_frames), (scaling,)), threads
@@ -89,7 +90,7 @@ KINDS = {
 @pytest.mark.parametrize("name", KINDS)
 def test_each_kind_gives_the_right_frames_and_colours(tmp_path, name):
     path = write_video(tmp_path / name, cards(26), KINDS[name])
-    info = probe(path).info
+    info = probe(Location(path)).info
 
     assert (info.kind, info.num_frames, info.size_hw, info.fps) == ("video", 26, (64, 96), 24)
     for indices in (range(0, 26, 3), (4, 17, 23), (25,)):
@@ -153,13 +154,13 @@ def test_non_square_pixels_are_widened_before_rotation(tmp_path):
 
     assert read(stored).shape == (3, 64, 96, 3)
     assert_shows_cards(np.rot90(read(tmp_path / "b.mp4"), -1, (1, 2)), range(3))
-    assert probe(tmp_path / "b.mp4").info.size_hw == (96, 64)
+    assert probe(Location(tmp_path / "b.mp4")).info.size_hw == (96, 64)
 
 
 def test_odd_sizes(tmp_path):
     path = write_video(tmp_path / "a.webm", cards(4, 65, 97), KINDS["vp9.webm"])
 
-    assert probe(path).info.size_hw == (65, 97)
+    assert probe(Location(path)).info.size_hw == (65, 97)
     assert_shows_cards(read(path, size_hw=(64, 96)), range(4))
 
 
@@ -252,13 +253,13 @@ def test_variable_rate(tmp_path):
     path = write_video(tmp_path / "a.mp4", cards(20), uneven)
 
     assert numbers_on(read(path)) == list(range(20))
-    assert probe(path).info.fps == 19 / Fraction(37, 24)
+    assert probe(Location(path)).info.fps == 19 / Fraction(37, 24)
 
 
 def test_a_rate_survives_millisecond_timestamps(tmp_path):
     path = write_video(tmp_path / "a.mkv", cards(20), fps="30000/1001")
 
-    assert probe(path).info.fps == Fraction(30000, 1001)
+    assert probe(Location(path)).info.fps == Fraction(30000, 1001)
 
 
 def test_frames_hidden_by_an_edit_list_stay_hidden(tmp_path):
@@ -331,7 +332,7 @@ def test_any_error_of_a_decoder_costs_one_file(tmp_path, monkeypatch):
     monkeypatch.setattr(container.Video, "packets", lambda _: 1 / 0)
 
     with pytest.raises(Rejected, match="ZeroDivisionError"):
-        probe(write_video(tmp_path / "a.mp4", cards(3)))
+        probe(Location(write_video(tmp_path / "a.mp4", cards(3))))
 
 
 def test_a_cover_that_lost_its_flag(tmp_path):
@@ -402,7 +403,7 @@ def test_files_that_are_not_media(tmp_path, content, reason, hint):
     (tmp_path / "a.mp4").write_bytes(content)
 
     with pytest.raises(Rejected, match=hint) as caught:
-        probe(tmp_path / "a.mp4")
+        probe(Location(tmp_path / "a.mp4"))
     assert caught.value.reason.value == reason
 
 

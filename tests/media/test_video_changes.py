@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from latentprep.core.errors import Rejected
+from latentprep.core.location import Location
 from latentprep.media import container
 from latentprep.media.probe import probe
 from tests.media.test_video import DECODERS, assert_shows_cards, read, reason_for
@@ -94,7 +95,7 @@ def test_the_probe_of_progressive_video_decodes_only_its_start(tmp_path, monkeyp
         container.Video, "_decode_packet", lambda v, p: packets.append(p) or decode(v, p)
     )
 
-    assert probe(path).info.num_frames == 60
+    assert probe(Location(path)).info.num_frames == 60
     assert len(packets) < 5
 
 
@@ -138,7 +139,7 @@ def test_each_track_has_its_own_crop(tmp_path, name, main):
     tracks = f"-map 0 -map 1 -c copy -disposition:{main} default -disposition:{1 - main} 0"
     ffmpeg("-i", plain, "-i", cropped, tracks, tmp_path / name)
 
-    assert probe(tmp_path / name).info.size_hw == (64, 96)
+    assert probe(Location(tmp_path / name)).info.size_hw == (64, 96)
     assert_shows_cards(read(tmp_path / name), (7, 8))
 
 
@@ -152,6 +153,6 @@ def test_a_crop_does_not_change_the_matrix_of_untagged_video(tmp_path):
 @pytest.mark.parametrize("size", [(96, 64), (96, 200), (0, 0)])
 def test_an_aperture_that_hides_nothing_or_cannot_be_is_ignored(tmp_path, size):
     path = write_video(tmp_path / "a.mp4", cards(2))
-    info = probe(path).info
+    info = probe(Location(path)).info
 
-    assert probe(with_clean_aperture(path, *size)).info == info
+    assert probe(Location(with_clean_aperture(path, *size))).info == info

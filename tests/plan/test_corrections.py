@@ -7,6 +7,7 @@ import pytest
 from PIL.PngImagePlugin import Blend
 
 from latentprep.core.hashing import digest
+from latentprep.core.location import Location
 from latentprep.media.clips import Clip
 from latentprep.media.info import MediaInfo
 from latentprep.media.probe import probe
@@ -20,7 +21,7 @@ from tests.support.known_media import H264, card, cards, noise, numbers_on, play
 
 def is_renewed(path, frames=(0,)):
     """Whether a clip's key differs from the one that the first release gave it."""
-    source, size = probe(path), (64, 96)
+    source, size = probe(Location(path)), (64, 96)
     layout = {"resized_hw": size, "resampling": "bilinear", "crop_yx": (0, 0), "size_hw": size}
     clip = Clip(frames=frames, start=0, fps=None, flip=False, **layout)
     remembered = MediaInfo.from_json(json.loads(json.dumps(source.info.to_json())))
@@ -95,4 +96,4 @@ def test_a_later_frame_of_a_folder_is_corrected_too(tmp_path):
     stills.white_is_zero_tiff(tmp_path / "2.tif")
     stills.write_tiff(tmp_path / "3.tif", bytes(256), {50706: 1})  # a camera's raw file
 
-    assert probe(tmp_path).info.corrections == (("levels", 2), ("refused", 3))
+    assert probe(Location(tmp_path)).info.corrections == (("levels", 2), ("refused", 3))

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from latentprep.core.location import Location
 from latentprep.media.clips import read_clips
 from latentprep.media.probe import probe
 from latentprep.plan.clip import plan_clips
@@ -74,7 +75,9 @@ def test_overlapping_clips_equal_stock_diffusers(tmp_path, prepare, checkpoint):
 
 def test_memory_does_not_grow_with_the_source(tmp_path):
     def peak(num_frames):
-        source = probe(write_video(tmp_path / f"{num_frames}.mp4", cards(num_frames), fps=8))
+        source = probe(
+            Location(write_video(tmp_path / f"{num_frames}.mp4", cards(num_frames), fps=8))
+        )
         clips = plan_clips(
             source.info, settings(clip_mode="slide", frame_stride=4, frame_buckets=(9,)), ""
         )

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from latentprep.engine import source_state
-from latentprep.media import probe
+from latentprep.core.location import Location
 from tests.support.commands import link
 from tests.support.known_media import noise
 
@@ -17,8 +16,7 @@ from tests.support.known_media import noise
 @pytest.fixture(autouse=True)
 def _unpacked_together(monkeypatch):
     """Every file has the same times, as within one tick of the clock."""
-    for module in (probe, source_state):
-        monkeypatch.setattr(module, "stamp_of", lambda path: (path.stat().st_size, 0, 0))
+    monkeypatch.setattr(Location, "stamp", lambda self: (self.path.stat().st_size, 0, 0))
 
 
 @pytest.fixture

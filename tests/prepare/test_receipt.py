@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from latentprep.core.errors import Reason, Rejected
+from latentprep.core.location import Location
 from latentprep.engine import tasks
 from latentprep.prepare import probe_cache, receipt
 from latentprep.prepare.coordinator import Coordinator
@@ -141,7 +142,7 @@ def test_a_link_that_was_turned_away_during_the_probe(root, prepare, monkeypatch
 
     point_to("0.mkv")
     with monkeypatch.context() as patch:
-        patch.setattr(tasks, "try_probe", lambda path: point_to("1.mkv") or probe(path))
+        patch.setattr(tasks, "try_probe", lambda path: point_to("1.mkv") or probe(Location(path)))
         prepare(root, tensors=False)
     point_to("0.mkv")
 

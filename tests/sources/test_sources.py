@@ -249,7 +249,10 @@ def test_paths_from_other_systems(tmp_path):
     items = listed(tmp_path)
 
     assert [item.source for item in items] == entries
-    assert all(item.path.samefile(tmp_path / name) for item, name in zip(items, names, strict=True))
+    assert all(
+        item.location.path.samefile(tmp_path / name)
+        for item, name in zip(items, names, strict=True)
+    )
 
 
 def test_one_bad_row_costs_only_itself(tmp_path):
@@ -276,7 +279,7 @@ def test_hugging_face_metadata_is_relative_to_its_own_folder(tmp_path):
     }
     items = listed(put(tmp_path, files))
 
-    assert [(item.source, item.path, item.caption) for item in items] == [
+    assert [(item.source, item.location.path, item.caption) for item in items] == [
         ("train/clips/a.mp4", tmp_path / "train/clips/a.mp4", "one"),
         ("val/a.mp4", tmp_path / "val/a.mp4", "two"),
     ]

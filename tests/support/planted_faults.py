@@ -116,14 +116,14 @@ def hang_or_crash(probing):
 def _probe_file(task):
     from latentprep.engine.tasks import probe_file
 
-    _misbehave(task.path)
+    _misbehave(task.location.path)
     return probe_file(task)
 
 
 def _decode_source(task, threads):
     from latentprep.engine.tasks import decode_source
 
-    _misbehave(task.source.path)
+    _misbehave(task.source.location.path)
     return decode_source(task, threads)
 
 

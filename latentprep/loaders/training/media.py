@@ -23,12 +23,12 @@ from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
 from latentprep.plan.checks import check
 from latentprep.plan.geometry import Geometry
-from latentprep.plan.planner import Catalog
+from latentprep.plan.planner import Planner
 from latentprep.plan.sample import Sample
 from latentprep.sources.columns import Columns
 from latentprep.sources.configs.recognise import list_configs
 from latentprep.sources.discover import list_items
-from latentprep.sources.item import Choices, Listing
+from latentprep.sources.item import Listing, SettingPairs
 
 logger = logging.getLogger(__name__)
 
@@ -37,18 +37,18 @@ class Media(Corpus):
     needs_processes = True  # the caller's hooks hold the GIL, and draw from global generators
 
     def __init__(
-        self, listing: Listing, geometry: Geometry, flags: Choices, read: MediaReader
+        self, listing: Listing, geometry: Geometry, flags: SettingPairs, read: MediaReader
     ) -> None:
-        self._catalog = catalog = Catalog(
+        self._planner = planner = Planner(
             listing=listing, geometry=geometry, flags=flags, seed=None
         )
         self._content = hashlib.sha256()
         for item in {item.config: item for item in listing.items}.values():
-            check(catalog.settings_of(item), f"The dataset {item.dataset}" if item.dataset else "")
-            self._content.update(spell_out(catalog.settings_of(item)).encode())
-        paths = catalog.unprobed_paths()
+            check(planner.settings_of(item), f"The dataset {item.dataset}" if item.dataset else "")
+            self._content.update(spell_out(planner.settings_of(item)).encode())
+        paths = planner.unprobed()
         with ThreadPoolExecutor(max_workers=8) as pool:
-            catalog.probes.update(zip(paths, pool.map(try_probe, paths), strict=True))
+            planner.probes.update(zip(paths, pool.map(try_probe, paths), strict=True))
 
         self._items, self._clips = array("I"), array("I")
         self.table, self.read = Table(self._scan()), read
@@ -57,12 +57,12 @@ class Media(Corpus):
         self.identity = {"data": self._content.hexdigest()[:16], "crop_jitter": read.crop_jitter}
 
     def record(self, index: int, seed: int) -> Sample:
-        return self._catalog.plan(self._items[index], seed)[self._clips[index]]
+        return self._planner.plan(self._items[index], seed)[self._clips[index]]
 
     def _scan(self) -> Iterator[Traits]:
-        for index, item in enumerate(self._catalog.listing.items):
+        for index, item in enumerate(self._planner.listing.items):
             try:
-                samples = self._catalog.plan(index)
+                samples = self._planner.plan(index)
             except Rejected as error:
                 logger.warning("Left out %s", error)
                 continue
@@ -107,7 +107,7 @@ class _KeywordParser(Parser):
         raise UsageError(f"from_sources: {message.replace('--', '')}.")
 
 
-def planning_flags(keywords: Mapping[str, Any]) -> Choices:
+def planning_flags(keywords: Mapping[str, Any]) -> SettingPairs:
     """Read keywords as the command reads its flags of the same names."""
     parser, words = _KeywordParser(add_help=False), []
     add_planning(parser)

@@ -51,7 +51,7 @@ class MediaReader:
         try:
             ((_, pixels_FHWC),) = read_clips(sample.source, [clip], sample.decoder, threads=1)
         except Rejected as error:
-            raise error.about(sample.source.path) from error
+            raise error.about(sample.source.location) from error
         pixels_CFHW = torch.from_numpy(pixels_FHWC).permute(3, 0, 1, 2).contiguous()
         pixels_CFHW = pixels_CFHW.float().div_(127.5).sub_(1)
 
@@ -70,11 +70,11 @@ class MediaReader:
         text = self.transform_caption(caption) if self.transform_caption else caption
         if not isinstance(pixels, torch.Tensor) or pixels.shape != pixels_CFHW.shape:
             raise UsageError(
-                f"{sample.source.path}: transform_image must return a tensor of the shape that it "
-                f"was given, {list(pixels_CFHW.shape)}."
+                f"{sample.source.location}: transform_image must return a tensor of the shape "
+                f"that it was given, {list(pixels_CFHW.shape)}."
             )
         if not isinstance(text, str):
-            raise UsageError(f"{sample.source.path}: transform_caption must return a string.")
+            raise UsageError(f"{sample.source.location}: transform_caption must return a string.")
         return pixels, text
 
 
@@ -129,7 +129,7 @@ def _save(folder: Path, draw: Draw, pixels_CFHW: torch.Tensor, caption: str) -> 
     sample: Sample = draw.record
     levels = pixels_CFHW.float().add(1).mul(127.5).round().clamp(0, 255).byte()
     pixels_FHWC = levels.permute(1, 2, 3, 0).contiguous().numpy()
-    name = f"{sample.source.path.stem[:40]}-{draw.seed:012x}"
+    name = f"{sample.source.location.path.stem[:40]}-{draw.seed:012x}"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.txt").write_text(caption, encoding="utf-8")
     if len(pixels_FHWC) == 1:

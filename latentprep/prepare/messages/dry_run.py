@@ -29,7 +29,7 @@ def forecast(plan: Plan, has_pixels: bool) -> Iterator[str]:
 def _describe_buckets(plan: Plan) -> Iterator[str]:
     counts: Counter[Shape] = Counter()
     cropped, enlarged, stretched = Spread(), Spread(), Spread()
-    for sample in (s for position in plan.accepted for s in plan.dataset._catalog.plan(position)):
+    for sample in (s for position in plan.accepted for s in plan.dataset._planner.plan(position)):
         clip = sample.clip
         counts[clip.shape] += 1
         scales = [

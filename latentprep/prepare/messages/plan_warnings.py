@@ -35,7 +35,7 @@ def stretch_of(sample: Sample) -> float:
     return max(height * old_width, width * old_height) / min(height * old_width, width * old_height)
 
 
-class Advice:
+class PlanWarnings:
     """Sees each sample once, and keeps none."""
 
     def __init__(self) -> None:

@@ -11,12 +11,12 @@ from latentprep.core.hashing import digest
 from latentprep.media.info import MediaInfo, Source
 from latentprep.plan.captions import final_caption, shuffled_captions
 from latentprep.plan.clip import plan_clips
-from latentprep.plan.planner import Catalog
+from latentprep.plan.planner import Planner
 from latentprep.plan.sample import TEXT_KINDS, File, pixel_file_key, pixel_key, text_files
 from latentprep.plan.settings import recorded_flags, resolve
 from latentprep.prepare.plan import Plan
-from latentprep.prepare.probe_cache import Recall
-from latentprep.sources.item import Choices, Item
+from latentprep.prepare.probe_cache import ProbeCache
+from latentprep.sources.item import Item, SettingPairs
 from latentprep.store.folder import OutputFolder
 from latentprep.store.rows import Draft, Row, named_files
 from latentprep.store.scratch import DiskDict
@@ -26,25 +26,27 @@ _STILL_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".bmp", "
 _CAPTION_REASONS = (Reason.BAD_CAPTION, Reason.NO_CAPTION, Reason.NON_FINITE)
 
 
-def plan_text(plan: Plan, folder: OutputFolder, recall: Recall) -> None:
+def plan_text(plan: Plan, folder: OutputFolder, probes: ProbeCache) -> None:
     """The media need not be on this machine. Where it is, a changed file loses its old pixels."""
-    catalog, outputs, has_pixels = plan.dataset._catalog, plan.outputs, folder.has_pixels()
-    old_clips = _OldClips(folder, catalog, recall) if has_pixels else None
+    planner, outputs, has_pixels = plan.dataset._planner, plan.outputs, folder.has_pixels()
+    old_clips = _OldClips(folder, planner, probes) if has_pixels else None
     rejections = {(row["dataset"], row["source"]): row for row in folder.rejected_rows()}
 
-    for position, item in enumerate(catalog.listing.items):
+    for position, item in enumerate(planner.listing.items):
         if item.problem:
             plan.rejected[position] = item.problem.about(item.source)
             continue
-        probe = recall.probe_if_here(item.path) if has_pixels or outputs.image_template else None
+        probe = (
+            probes.probe_if_here(item.location) if has_pixels or outputs.image_template else None
+        )
         source = probe if isinstance(probe, Source) else None
         rows = old_clips.of(item, source) if old_clips else []
         kind = source.info.kind if source else rows[0]["origin"]["kind"] if rows else None
         is_still = kind == "still" if kind else _has_a_still_name(item)
-        settings = catalog.settings_of(item)
+        settings = planner.settings_of(item)
         captions = (
             final_caption(item.caption, settings),
-            *shuffled_captions(item, settings, catalog.seed),
+            *shuffled_captions(item, settings, planner.seed),
         )
         text = Draft(
             item=item,
@@ -68,17 +70,17 @@ def plan_text(plan: Plan, folder: OutputFolder, recall: Recall) -> None:
 class _OldClips:
     """Tells which of a folder's rows hold the clips of an input."""
 
-    def __init__(self, folder: OutputFolder, catalog: Catalog, recall: Recall) -> None:
-        self._geometry, self._recall = catalog.geometry, recall
+    def __init__(self, folder: OutputFolder, planner: Planner, probes: ProbeCache) -> None:
+        self._geometry, self._probes = planner.geometry, probes
         self._info, self._index = folder.info(), folder.index
         self._flags = recorded_flags(self._info["options"])
         self._rows: DiskDict[str, list[Row]] = DiskDict()
         for name, rows in groupby(folder.rows(), lambda row: digest(row["dataset"], row["source"])):
             self._rows[name] = [*self._rows.get(name, ()), *rows]
-        configs: dict[tuple[str | None, str], Choices | None] = {}
+        configs: dict[tuple[str | None, str], SettingPairs | None] = {}
         self._listed_in_several_ways = {
             (item.dataset, item.source)
-            for item in catalog.listing.items
+            for item in planner.listing.items
             if item.config
             and configs.setdefault((item.dataset, item.source), item.config) != item.config
         }
@@ -114,7 +116,7 @@ class _OldClips:
 
     @cached_property
     def _known_media(self) -> DiskDict[str, MediaInfo]:
-        return self._recall.media_by_content()
+        return self._probes.media_by_content()
 
 
 def _clip_of(row: Row) -> tuple[object, ...]:
@@ -133,7 +135,7 @@ def _are_shared(rows: Sequence[Row]) -> bool:
 
 def _has_a_still_name(item: Item) -> bool:
     """A wrong guess costs little: the run that sees the file encodes its caption again."""
-    return item.path.suffix.lower() in _STILL_SUFFIXES
+    return item.location.path.suffix.lower() in _STILL_SUFFIXES
 
 
 def _with_pixels(text: Draft, rows: Sequence[Row], folder: OutputFolder) -> list[Draft]:

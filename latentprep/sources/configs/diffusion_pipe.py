@@ -9,7 +9,7 @@ from typing import Any
 from latentprep.core.errors import Reason, Rejected, UsageError
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
-from latentprep.sources.item import Choices, Item, Listing
+from latentprep.sources.item import Item, Listing, SettingPairs
 from latentprep.sources.json_rows import json_document
 from latentprep.sources.masks import without_masks
 from latentprep.sources.names import distance
@@ -92,7 +92,7 @@ def with_model(listing: Listing, training: dict[str, Any], config: Path) -> List
     return replace(listing, unknown_model_type=model_type)
 
 
-def _choices(values: dict[str, Any]) -> Choices:
+def _choices(values: dict[str, Any]) -> SettingPairs:
     choices = {
         "retiming": "diffusion-pipe",
         "rounds_lengths": True,
@@ -114,7 +114,7 @@ def _choices(values: dict[str, Any]) -> Choices:
     return tuple(choices.items())
 
 
-def _training(values: dict[str, Any]) -> Choices:
+def _training(values: dict[str, Any]) -> SettingPairs:
     names = {
         "num_repeats": "repeats",
         "subsample_ratio": "subsample_ratio",

@@ -189,7 +189,7 @@ def _merge(*layers: Layer) -> Layer:
 
 def _finish(item: Item, layer: Layer) -> Item:
     if not layer.get("main_prompt"):
-        layer = _merge(layer, _read_caption(item.path.stem.partition("_")[0]))
+        layer = _merge(layer, _read_caption(item.location.path.stem.partition("_")[0]))
     by_weight = sorted(dict.fromkeys(layer["tags"]), key=lambda tag: -tag.weight)
     tags = (Tag(layer.get("main_prompt", "")), *(tag for tag in by_weight if tag.text))
     choices = {

@@ -11,7 +11,7 @@ from latentprep.core.errors import UsageError
 from latentprep.sources.columns import Columns
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
-from latentprep.sources.item import Choices, Item, Listing, locate, make_item
+from latentprep.sources.item import Item, Listing, SettingPairs, locate, make_item
 from latentprep.sources.json_rows import parse_json
 from latentprep.sources.masks import without_masks
 from latentprep.sources.text import read_text
@@ -106,7 +106,7 @@ def read(document: dict[str, Any], config: Path, encoding: str | None) -> Listin
     return Listing(layout="musubi-tuner", items=listed, folders=tuple(folders))
 
 
-def _choices(values: dict[str, Any]) -> Choices:
+def _choices(values: dict[str, Any]) -> SettingPairs:
     width, height = values.get("resolution", (960, 544))
     has_buckets = values.get("enable_bucket", False)
     lengths = {(length - 1) // 4 * 4 + 1 for length in values.get("target_frames", (1,))}
