@@ -1,0 +1,161 @@
+"""Give a planned sample its row: a stem, and the paths of its files."""
+
+import json
+import os
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+
+from latentprep.core.hashing import digest
+from latentprep.core.systems import real_path
+from latentprep.plan.keys import Artifact, caption_artifacts, pixel_artifacts
+from latentprep.plan.kinds import IMAGE, VIDEO, Kind, Outputs
+from latentprep.plan.sample import Sample
+from latentprep.sources.item import Item
+from latentprep.store.schema import Metadata, Origin, Row
+
+# Apart from the plain folders, in which a trainer may take every file for a sample.
+_VARIANTS_FOLDER = "variants"
+_ORIGIN_IN_STEM = "sha256 kind decoder size_hw start frames resized_hw resampling crop_yx flip"
+
+
+class RelativePaths:
+    """Gives the path of a file as seen from an output folder."""
+
+    def __init__(self, root: Path) -> None:
+        start = real_path(root)
+
+        @lru_cache(maxsize=4096)
+        def to_folder(folder: str) -> str:
+            end = real_path(folder)
+            is_reachable = end.anchor == start.anchor  # Windows has no way between drives
+            return (Path(os.path.relpath(end, start)) if is_reachable else end).as_posix()
+
+        self._to_folder = to_folder
+
+    def __call__(self, file: Path) -> str:
+        folder, name = os.path.split(file)
+        return f"{self._to_folder(folder)}/{name}"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Draft:
+    """A row before it has a stem. Without `origin`, it is a row of text alone."""
+
+    item: Item
+    captions: tuple[str, ...]  # its own, then its tag orders
+    artifacts: tuple[Artifact, ...]
+    metadata: Metadata | None = None
+    origin: Origin | None = None
+    flip_chance: float = 0.0
+
+    @classmethod
+    def of(cls, sample: Sample, outputs: Outputs, relative: RelativePaths) -> "Draft":
+        clip, info = sample.clip, sample.source.info
+        captions = (sample.caption, *sample.shuffled_captions)
+        (num_frames, height, width), fps = clip.shape, float(clip.fps) if clip.fps else None
+        metadata = Metadata(num_frames=num_frames, height=height, width=width, fps=fps)
+        if sample.settings.geometry.conditions_on_size:
+            top, left = clip.crop_yx
+            if clip.flip:  # as if the picture had been mirrored before it was cropped
+                left = clip.resized_hw[1] - width - left
+            metadata.further = {"original_size": info.size_hw, "crop_top_left": (top, left)}
+        return cls(
+            item=sample.item,
+            captions=captions,
+            artifacts=(
+                *caption_artifacts(captions, info.kind == "still", outputs),
+                *pixel_artifacts(sample, outputs),
+            ),
+            metadata=metadata,
+            origin=Origin(
+                path=relative(sample.source.location.path),
+                sha256=sample.source.sha256,
+                kind=info.kind,
+                decoder=sample.decoder,
+                size_hw=list(info.size_hw),
+                start=clip.start,
+                frames=list(clip.frames),
+                resized_hw=list(clip.resized_hw),
+                resampling=clip.resampling,
+                crop_yx=list(clip.crop_yx),
+                flip=clip.flip,
+            ),
+            flip_chance=sample.settings.flip_chance,
+        )
+
+
+class Namer:
+    """Gives each row a stem that covers all its files, so that a name never changes content."""
+
+    def __init__(self, *, fan_out: bool) -> None:
+        self._fan_out = fan_out
+        self._seen: Counter[int] = Counter()
+
+    def __call__(self, draft: Draft) -> Row:
+        """The row lacks `prompt_tokens` and `statistics`, which only finished files can tell."""
+        item, stem = draft.item, self._stem(draft)
+        flips = {"flip_chance": draft.flip_chance} if draft.flip_chance else {}
+        return Row(
+            id=stem,
+            source=item.source,
+            dataset=item.dataset,
+            prompt=draft.captions[0],
+            files={
+                (one.kind, one.variant): _path(one.kind, one.variant, stem, self._fan_out)
+                for one in draft.artifacts
+            },
+            metadata=draft.metadata,
+            tag_orders=list(draft.captions[1:]),
+            training=dict(item.training) | flips,
+            origin=draft.origin,
+        )
+
+    def _stem(self, draft: Draft) -> str:
+        item = draft.item
+        keys = sorted((one.variant, one.kind.name, one.key) for one in draft.artifacts)
+        origin = draft.origin and {
+            "path": None,  # so that the folder can move
+            **{name: getattr(draft.origin, name) for name in _ORIGIN_IN_STEM.split()},
+        }
+        content = digest(item.source, item.dataset, origin, draft.captions, keys)[:16]
+        self._seen[number := int(content, 16)] += 1
+        if self._seen[number] > 1:  # listed twice
+            content = digest(content, self._seen[number])[:16]
+        return f"{_readable_part(item.source)}-{content}"
+
+
+def texts_of(row: Row, fan_out: bool) -> dict[str, str]:
+    """Return the small text files that go with a row, by their paths."""
+    name = _under_stem(row.id, fan_out)
+    texts = {f"prompts/{name}.txt": row.prompt}
+    if row.metadata:
+        shape = dict(zip(("num_frames", "height", "width"), row.metadata.shape, strict=True))
+        texts[f"{VIDEO.folder}/{name}.txt"] = json.dumps(shape)
+    return texts
+
+
+def listed_path(row: Row, fan_out: bool) -> str:
+    """Return a row's line in videos.txt. Trainers find the tensors by it, saved or not."""
+    return _path(IMAGE if row.is_still else VIDEO, "", row.id, fan_out)
+
+
+def empty_caption_path(artifact: Artifact) -> str:
+    return f"{_VARIANTS_FOLDER}/empty_{artifact.kind.name}-{artifact.key[:16]}.pt"
+
+
+def _path(kind: Kind, variant: str, stem: str, fan_out: bool) -> str:
+    above = f"{_VARIANTS_FOLDER}/{variant}/" if variant else ""
+    return f"{above}{kind.folder}/{_under_stem(stem, fan_out)}{kind.suffix}"
+
+
+def _under_stem(stem: str, fan_out: bool) -> str:
+    return f"{stem[-2:]}/{stem}" if fan_out else stem  # a stem ends in a hash
+
+
+def _readable_part(name: str) -> str:
+    stem = unicodedata.normalize("NFC", PurePosixPath(name.replace("\\", "/")).stem)
+    return re.sub(r"[^\w-]+", "_", stem).strip("_-")[:40] or "sample"

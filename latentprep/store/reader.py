@@ -1,0 +1,118 @@
+"""The one way to read an output folder."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+from latentprep.core.errors import RunError, UsageError
+from latentprep.core.hashing import hash_file
+from latentprep.core.marker import INFO_FILE, is_output_folder
+from latentprep.store.files import read_json_lines, stays_inside
+from latentprep.store.index import INDEX_FOLDER, Index
+from latentprep.store.memo import Memo
+from latentprep.store.schema import DatasetInfo, RejectedRow, Row
+
+FORMAT_VERSION = 1
+MANIFEST_FILE, REJECTED_FILE = "data.jsonl", "rejected.jsonl"
+CAPTION_LIST, PATH_LIST = "prompts.txt", "videos.txt"
+LISTS = (MANIFEST_FILE, REJECTED_FILE, CAPTION_LIST, PATH_LIST)
+MEMO_FILE = f"{INDEX_FOLDER}/memo.jsonl"
+
+_REWRITE_INFO = "Delete it and run its job again, which encodes nothing twice."
+
+
+class FolderReader:
+    """It takes no lock and writes nothing. The folder may be absent or unfinished."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.info = _read_info(root)
+
+    @classmethod
+    def finished(cls, root: Path) -> Self:
+        """Open a folder that a run has finished at least once."""
+        if not is_output_folder(root):
+            raise UsageError(
+                f"{root}: has no {INFO_FILE} of latentprep. Give the --output_dir of a run."
+            )
+        folder = cls(root)
+        if not (root / MANIFEST_FILE).exists():
+            raise UsageError(f"{root}: has no {MANIFEST_FILE} yet. Let its run finish first.")
+        folder.require_info()
+        return folder
+
+    @cached_property
+    def index(self) -> Index:
+        return Index(self.root)
+
+    @cached_property
+    def memo(self) -> Memo:
+        return Memo(self.root / MEMO_FILE)
+
+    def rows(self) -> Iterator[Row]:
+        for number, line in enumerate(read_json_lines(self.root / MANIFEST_FILE), 1):
+            try:
+                row = Row.from_json(line)
+            except ValueError as error:
+                raise RunError(
+                    f"{self.root / MANIFEST_FILE}: has a row that latentprep did not write (row "
+                    f"{number}: {error}). Move the file away, and the next run rebuilds it "
+                    "without encoding again."
+                ) from error
+            yield row
+
+    def rejected_rows(self) -> Iterator[RejectedRow]:
+        return (RejectedRow(**line) for line in read_json_lines(self.root / REJECTED_FILE))
+
+    def has_pixels(self) -> bool:
+        """Whether its rows are of clips, and not of text alone."""
+        return any(row.origin for row in islice(self.rows(), 1))
+
+    def require_info(self) -> None:
+        if self.info.num_samples is None:
+            raise UsageError(
+                f"{self.root}: has lost its {INFO_FILE}. Run its job again, which restores that "
+                "without encoding."
+            )
+
+    def require_all_rows(self) -> None:
+        if count := self.info.num_withdrawn:
+            raise UsageError(
+                f"{self.root}: {count} of its rows wait to be redone, and would be left out. Run "
+                "its job again first."
+            )
+
+    def altered_lists(self) -> list[Path]:
+        """Return the lists that were edited, or that a kill left behind dataset_info.json."""
+        checksums, paths = self.info.checksums, (self.root / name for name in LISTS)
+        return [p for p in paths if not p.exists() or hash_file(p) != checksums.get(p.name)]
+
+
+def _read_info(root: Path) -> DatasetInfo:
+    file = root / INFO_FILE
+    if not is_output_folder(root):
+        for path in filter(Path.exists, (root / name for name in (*LISTS, INFO_FILE))):
+            raise UsageError(
+                f"{path}: was not written by latentprep, and would be replaced. Use a new "
+                "--output_dir."
+            )
+    if not file.exists():
+        return DatasetInfo()
+    try:
+        fields = json.loads(file.read_bytes())
+        version = int(fields["format_version"])
+        info = DatasetInfo.from_json(fields if version <= FORMAT_VERSION else {})
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{file}: is damaged. {_REWRITE_INFO}") from error
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{root}: has format version {version}, and this latentprep knows {FORMAT_VERSION}. "
+            "Upgrade latentprep."
+        )
+    for name in info.empty_caption.values():
+        if not stays_inside(name):
+            raise RunError(f"{file}: names {name!r}, outside its folder. {_REWRITE_INFO}")
+    return info

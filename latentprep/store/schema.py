@@ -1,0 +1,302 @@
+"""What data.jsonl, rejected.jsonl and dataset_info.json hold, as types."""
+
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, NotRequired, TypedDict
+
+from latentprep.media.clips import Clip, Shape
+from latentprep.media.info import Decoder, Resampling
+from latentprep.plan import kinds
+from latentprep.plan.kinds import KINDS, MIRRORED, TEXT, VAE, Description, Kind, tag_order
+from latentprep.store.files import stays_inside
+
+Json = dict[str, Any]
+
+# Format 1 spells these fields out, in this order, and has null for a file that was not asked for.
+# A later kind has a field only where it has a file.
+_TEXT_FIELDS = dict.fromkeys(kind.name for kind in (kinds.PROMPT_EMBED, kinds.PROMPT_EXTRAS))
+_ROW_FIELDS = _TEXT_FIELDS | dict.fromkeys(
+    kind.name
+    for kind in (
+        kinds.IMAGE,
+        kinds.IMAGE_LATENT,
+        kinds.IMAGE_EMBED,
+        kinds.VIDEO,
+        kinds.VIDEO_LATENT,
+    )
+)
+_MIRRORED_FIELDS = dict.fromkeys(
+    kind.name for kind in (kinds.VIDEO_LATENT, kinds.IMAGE_LATENT, kinds.IMAGE_EMBED)
+)
+
+
+@dataclass(kw_only=True)
+class Metadata:
+    num_frames: int
+    height: int
+    width: int
+    fps: float | None  # the rate at which frames were really taken
+    further: Json = field(default_factory=dict)  # such as SDXL's original_size and crop_top_left
+
+    @property
+    def shape(self) -> Shape:
+        return self.num_frames, self.height, self.width
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "Metadata":
+        further = dict(fields)
+        sides = {name: int(further.pop(name)) for name in ("num_frames", "height", "width")}
+        return cls(**sides, fps=further.pop("fps", None), further=further)
+
+    def to_json(self) -> Json:
+        fields = dict(vars(self))
+        further: Json = fields.pop("further")
+        return fields | further
+
+
+@dataclass(kw_only=True)
+class Origin:
+    """A row's source, and the steps from it to the clip."""
+
+    path: str  # from the output folder
+    sha256: str
+    kind: str
+    decoder: Decoder
+    size_hw: list[int]
+    start: int
+    frames: list[int]
+    resized_hw: list[int]
+    resampling: Resampling
+    crop_yx: list[int]
+    flip: bool
+
+
+@dataclass(kw_only=True)
+class Row:
+    """A line of data.jsonl. Without `metadata` and `origin`, it is a row of text alone."""
+
+    id: str
+    source: str
+    dataset: str | None
+    prompt: str
+    prompt_tokens: int | None = None
+    files: dict[tuple[Kind, str], str]  # paths in the folder, by kind and variant
+    metadata: Metadata | None
+    tag_orders: list[str]  # the captions of the variants tags_1, tags_2 and so on
+    training: Json
+    origin: Origin | None
+    statistics: Json | None = None
+    position: int | None = None  # in the whole list, if the folder is a shard
+    further: Json = field(default_factory=dict)  # what others have added
+
+    def path(self, kind: Kind, variant: str = "") -> str | None:
+        return self.files.get((kind, variant))
+
+    @property
+    def is_still(self) -> bool:
+        return self.origin is not None and self.origin.kind == "still"
+
+    @property
+    def is_mirrored_too(self) -> bool:
+        return (kinds.VIDEO_LATENT, MIRRORED) in self.files
+
+    @property
+    def flip_chance(self) -> float:
+        return float(self.training.get("flip_chance", 0))
+
+    @property
+    def clip(self) -> Clip:
+        origin, metadata = self.origin, self.metadata
+        assert origin
+        assert metadata
+        return Clip(
+            frames=tuple(origin.frames),
+            start=origin.start,
+            fps=Fraction(metadata.fps).limit_denominator(10**6) if metadata.fps else None,
+            resized_hw=(origin.resized_hw[0], origin.resized_hw[1]),
+            resampling=origin.resampling,
+            crop_yx=(origin.crop_yx[0], origin.crop_yx[1]),
+            size_hw=(metadata.height, metadata.width),
+            flip=origin.flip,
+        )
+
+    @classmethod
+    def from_json(cls, line: Json) -> "Row":
+        """Raise `ValueError` unless it is a row of ours, which never leads out of its folder."""
+        try:
+            row = cls._parse(dict(line))
+        except KeyError as error:
+            raise ValueError(f"it has no {error.args[0]}") from error
+        except (TypeError, AttributeError) as error:
+            raise ValueError(str(error)) from error
+        if not stays_inside(row.id) or "/" in row.id or row.id.endswith("."):
+            raise ValueError(f"its id {row.id!r} is not a plain name")
+        for (kind, _), path in row.files.items():
+            if not stays_inside(path):
+                raise ValueError(f"its {kind.name} {path!r} is not inside the folder")
+        return row
+
+    @classmethod
+    def _parse(cls, fields: Json) -> "Row":
+        variants = fields.pop("variants", None) or {}
+        orders = variants.get("tag_orders", ())
+        holders = {"": fields, MIRRORED: dict(variants.get(MIRRORED) or {})}
+        holders |= {tag_order(number): dict(order) for number, order in enumerate(orders, 1)}
+        metadata, origin = fields.pop("metadata", None), fields.pop("origin")
+        return cls(
+            id=fields.pop("id"),
+            source=fields.pop("source"),
+            dataset=fields.pop("dataset", None),
+            prompt=fields.pop("prompt"),
+            prompt_tokens=fields.pop("prompt_tokens", None),
+            files={
+                (kind, variant): path
+                for variant, holder in holders.items()
+                for kind in (KINDS if holder else ())
+                if (path := holder.pop(kind.name, None))
+            },
+            metadata=Metadata.from_json(metadata) if metadata else None,
+            tag_orders=[order["prompt"] for order in orders],
+            training=fields.pop("training", None) or {},
+            origin=Origin(**origin) if origin else None,
+            statistics=fields.pop("statistics", None),
+            position=fields.pop("position", None),
+            further=fields,
+        )
+
+    def to_json(self) -> Json:
+        paths: dict[str, Json] = {}
+        for (kind, variant), path in self.files.items():
+            paths.setdefault(variant, {})[kind.name] = path
+        return {
+            "id": self.id,
+            "source": self.source,
+            "dataset": self.dataset,
+            "prompt": self.prompt,
+            "prompt_tokens": self.prompt_tokens,
+            **_ROW_FIELDS | paths.get("", {}),
+            "metadata": self.metadata and self.metadata.to_json(),
+            "variants": {
+                "tag_orders": [
+                    {"prompt": caption, **_TEXT_FIELDS | paths.get(tag_order(number), {})}
+                    for number, caption in enumerate(self.tag_orders, 1)
+                ],
+                MIRRORED: _MIRRORED_FIELDS | paths[MIRRORED] if MIRRORED in paths else None,
+            },
+            "training": self.training,
+            "origin": self.origin and dict(vars(self.origin)),
+            "statistics": self.statistics,
+            **({} if self.position is None else {"position": self.position}),
+            **self.further,
+        }
+
+
+@dataclass(kw_only=True)
+class RejectedRow:
+    """A line of rejected.jsonl."""
+
+    source: str
+    dataset: str | None
+    reason: str
+    message: str
+    position: int | None = None  # as in a Row
+
+    def to_json(self) -> Json:
+        return {k: v for k, v in vars(self).items() if k != "position" or v is not None}
+
+
+class ModelInfo(TypedDict):
+    family: str
+    id: str
+    revision: str | None
+    caveat: str | None
+
+
+class TextInfo(TypedDict):
+    identity: str
+    dtype: str
+    fp8_weights: bool
+    max_tokens: int
+    width: int
+    padding_stored: bool
+    encoded_with_mask: bool
+    denoiser_takes_mask: bool
+    has_extras: bool
+
+
+class LatentsInfo(TypedDict):
+    identity: str
+    dtype: str
+    channels: int
+    spatial_stride: int
+    temporal_stride: int
+    shift: float | list[float]
+    scale: float | list[float]
+    first_frame: str
+    samples_first_frame: bool  # otherwise the denoiser is conditioned on its mean
+    invert_scale_latents: NotRequired[bool]  # the first frame is divided by the scale
+    whole_clips: NotRequired[bool]
+
+
+class ShardInfo(TypedDict):
+    index: int
+    count: int
+    inputs: str  # identifies the whole list
+
+
+@dataclass(kw_only=True)
+class DatasetInfo:
+    """dataset_info.json. Until a run has finished, all of it is empty."""
+
+    num_samples: int | None = None
+    fps: float | None = None
+    fan_out: bool = False
+    shard: ShardInfo | None = None
+    model: ModelInfo | None = None
+    encoders: dict[str, Any] = field(default_factory=dict)  # their descriptions, by name
+    empty_caption: dict[Kind, str] = field(default_factory=dict)  # paths, for caption dropout
+    options: Json = field(default_factory=dict)
+    text_options: Json | None = None  # if encode_text.py has run since
+    merged_folders: int | None = None
+    num_withdrawn: int | None = None  # rows that wait to be redone
+    checksums: dict[str, str] = field(default_factory=dict)  # of the lists, by name
+
+    @property
+    def latents(self) -> LatentsInfo | None:
+        return self.encoders.get(VAE)
+
+    @property
+    def text(self) -> TextInfo | None:
+        return self.encoders.get(TEXT)
+
+    def encoder_of(self, kind: Kind) -> Description:
+        """It is empty for media, and for the image encoder in a folder of an earlier release."""
+        return self.encoders.get(kind.encoder) or {}
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "DatasetInfo":
+        encoders = {TEXT: fields.get("text"), VAE: fields.get("latents")}
+        encoders |= fields.get("encoders", {})
+        if latents := encoders[VAE]:  # earlier releases left this to the reader
+            takes_mean = fields["model"]["family"] in ("wan", "hunyuanvideo")
+            latents.setdefault("samples_first_frame", not takes_mean)
+        known = {name: fields[name] for name in cls.__dataclass_fields__ if name in fields}
+        known["encoders"] = {name: value for name, value in encoders.items() if value}
+        known["empty_caption"] = {k: p for k in KINDS if (p := fields.get(f"empty_{k.name}"))}
+        return cls(**known)
+
+    def to_json(self) -> Json:
+        others = {name: value for name, value in self.encoders.items() if name not in (TEXT, VAE)}
+        empty = _TEXT_FIELDS | {kind.name: path for kind, path in self.empty_caption.items()}
+        rare = {"encoders": others} | _pick(self, "text_options merged_folders num_withdrawn")
+        return {
+            **_pick(self, "num_samples fps fan_out shard model text latents"),
+            **{f"empty_{name}": path for name, path in empty.items()},
+            "options": self.options,
+            **{name: value for name, value in rare.items() if value},
+            "checksums": self.checksums,
+        }
+
+
+def _pick(owner: object, names: str) -> Json:
+    return {name: getattr(owner, name) for name in names.split()}

@@ -1,0 +1,124 @@
+"""Who may write to an output folder, and how its manifest is replaced."""
+
+import filecmp
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from latentprep.core.hashing import hash_file
+from latentprep.core.marker import EMPTY_CAPTION_LINE, GENERATOR, INFO_FILE
+from latentprep.core.version import __version__
+from latentprep.store.files import (
+    json_lines,
+    partial_of,
+    stage,
+    staged,
+    sync_folder,
+    write_atomically,
+)
+from latentprep.store.index import INDEX_FOLDER
+from latentprep.store.lock import locked
+from latentprep.store.naming import listed_path
+from latentprep.store.reader import (
+    CAPTION_LIST,
+    FORMAT_VERSION,
+    LISTS,
+    MANIFEST_FILE,
+    PATH_LIST,
+    REJECTED_FILE,
+    FolderReader,
+)
+from latentprep.store.schema import DatasetInfo, Json, RejectedRow, Row
+from latentprep.store.source_ledger import Ledger
+
+MAX_LOST_SHARE = 0.05  # of a manifest's sources, past which its successor looks like an accident
+
+_ALIGNED_LISTS = (CAPTION_LIST, PATH_LIST, MANIFEST_FILE)  # each has a line for each row
+
+
+class FolderWriter(FolderReader):
+    """Get one from `open`, which holds the folder's lock."""
+
+    @classmethod
+    @contextmanager
+    def open(cls, root: Path) -> Iterator["FolderWriter"]:
+        FolderReader(root)  # refuses a folder that is not ours, before a lock is put there
+        with locked(root, root / INDEX_FOLDER / "lock", "--output_dir"):
+            folder = cls(root)
+            if not (root / INFO_FILE).exists():  # marks an unfinished folder as ours
+                write_atomically(root / INFO_FILE, _info_bytes({}))
+            for name in (*LISTS, INFO_FILE):
+                partial_of(root / name).unlink(missing_ok=True)  # of a job that was killed
+            folder.index.collect_staged()
+            if not (ledger := Ledger(folder)).exists():  # in a folder of an earlier release
+                ledger.reset()
+            yield folder
+
+    def withdraw_broken_rows(self) -> int:
+        """Unlist the rows whose files are lost or about to be replaced, and count them."""
+
+        def is_whole(row: Row) -> bool:
+            return all(map(self.index.key_of, row.files.values()))
+
+        count = sum(not is_whole(row) for row in self.rows())
+        if count:
+            info = replace(self.info, num_withdrawn=(self.info.num_withdrawn or 0) + count)
+            self.publish(filter(is_whole, self.rows()), self.rejected_rows(), info)
+        return count
+
+    def publish(
+        self, rows: Iterable[Row], rejected: Iterable[RejectedRow], info: DatasetInfo
+    ) -> None:
+        """Replace the manifest. The files that its rows name must be on the disk."""
+        num_samples = self._stage_aligned_lists(rows, info.fan_out)
+        stage(self.root / REJECTED_FILE, json_lines(row.to_json() for row in rejected))
+        checksums = {name: hash_file(partial_of(self.root / name)) for name in LISTS}
+        info = replace(info, num_samples=num_samples, checksums=checksums)
+        stage(self.root / INFO_FILE, _info_bytes(info.to_json()))
+        if self.info.num_samples is None or _identities(self.info) - _identities(info):
+            # For an instant there is no manifest, rather than old rows under a new scaling.
+            for name in (MANIFEST_FILE, PATH_LIST):
+                (self.root / name).unlink(missing_ok=True)
+        self._replace((REJECTED_FILE, INFO_FILE, *_ALIGNED_LISTS))
+        self.info = info
+
+    def _stage_aligned_lists(self, rows: Iterable[Row], fan_out: bool) -> int:
+        count = 0
+        with ExitStack() as stack:
+            files = [stack.enter_context(staged(self.root / name)) for name in _ALIGNED_LISTS]
+            for row in rows:
+                caption = " ".join(row.prompt.splitlines()) or EMPTY_CAPTION_LINE
+                lines = caption, listed_path(row, fan_out), json.dumps(row.to_json())
+                for file, line in zip(files, lines, strict=True):
+                    file.write(f"{line}\n".encode())
+                count += 1
+        return count
+
+    def _replace(self, names: Sequence[str]) -> None:
+        """Rename the staged files that differ from the present ones, in order."""
+        changed = []
+        for name in names:
+            path = self.root / name
+            filecmp.clear_cache()
+            is_same = path.exists() and filecmp.cmp(path, partial_of(path), shallow=False)
+            # The two lists pair by position, so a new one must never lie beside an old one.
+            if is_same and not (name == PATH_LIST and CAPTION_LIST in changed):
+                partial_of(path).unlink()
+            else:
+                changed.append(name)
+        if CAPTION_LIST in changed:
+            (self.root / PATH_LIST).unlink(missing_ok=True)
+        for name in changed:
+            partial_of(self.root / name).replace(self.root / name)
+        sync_folder(self.root)
+
+
+def _identities(info: DatasetInfo) -> set[str]:
+    return {encoder["identity"] for encoder in info.encoders.values()}
+
+
+def _info_bytes(fields: Json) -> Iterable[bytes]:
+    header = {"generator": GENERATOR, "version": __version__, "format_version": FORMAT_VERSION}
+    return [json.dumps(header | fields, indent=2).encode(), b"\n"]
