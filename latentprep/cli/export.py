@@ -1,15 +1,20 @@
 """The flags of the export command."""
 
-import re
-from argparse import ArgumentTypeError
 from collections.abc import Sequence
+from dataclasses import MISSING
 
-from latentprep.cli import values
 from latentprep.cli.parser import Parser
+from latentprep.core import values
 from latentprep.tools.export.options import DEFAULT_SHARD_SIZE, ExportOptions
 from latentprep.tools.export.registry import FORMATS, SHARDED_FORMATS
 
 _UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9}
+_FILE_SIZE = values.Rule(
+    "a size above 0, such as 200MB or 1.5GB",
+    lambda text: round(values.POSITIVE(text[:-2]) * _UNITS[text[-2:].upper()]),
+    values.POSITIVE.accepts,
+    "SIZE",
+)
 
 
 def main(arguments: Sequence[str], prog: str) -> int:
@@ -30,23 +35,13 @@ def _build_parser(prog: str) -> Parser:
         epilog="formats:\n" + "\n".join(f"  {name:12}{use}" for name, use in FORMATS.items()),
         keep_lines=True,
     )
-    add = parser.add_argument
-    add("folder", type=values.path, metavar="OUT", help="the --output_dir of a run with latents")
-    add("--format", choices=FORMATS, required=True, metavar="NAME", help="one of those below")
-    add("--to", type=values.path, required=True, metavar="DIR", help="the folder to write")
-    add(
-        "--shard_size",
-        type=_size,
-        metavar="SIZE",
-        help=f"the largest file of {' or '.join(SHARDED_FORMATS)} "
+    parser.add_positional("folder", values.FOLDER.shown_as("OUT"), "a run's --output_dir")
+    parser.add("format", values.one_of(tuple(FORMATS), "NAME"), "one of those below", MISSING)
+    parser.add("to", values.FOLDER, "the folder to write", MISSING)
+    parser.add(
+        "shard_size",
+        _FILE_SIZE,
+        f"the largest file of {' or '.join(SHARDED_FORMATS)} "
         f"(default: {DEFAULT_SHARD_SIZE // _UNITS['MB']}MB)",
     )
     return parser
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]B)", text.upper())
-    size = round(float(match[1]) * _UNITS[match[2]]) if match else 0
-    if not size:
-        raise ArgumentTypeError(f"{text!r} is not a size above 0, such as 200MB or 1.5GB")
-    return size

@@ -8,7 +8,6 @@ from latentprep.cli.launch import run_alone
 from latentprep.cli.parser import Parser
 from latentprep.cli.signals import stopping_on_signals
 from latentprep.core.console import show_messages
-from latentprep.core.version import __version__
 
 _COMMANDS = {
     "prepare": (prepare.main, "turn media and captions into tensors"),
@@ -26,7 +25,7 @@ def main(arguments: Sequence[str] | None = None, prog: str | None = None) -> int
     listed = "".join(f"  {name:13}{purpose}\n" for name, (_, purpose) in _COMMANDS.items())
     epilog = f"commands:\n{listed}\nEach has its own --help."
     parser = Parser(prog="latentprep", epilog=epilog, keep_lines=True)
-    parser.add_argument("--version", action="version", version=f"latentprep {__version__}")
+    parser.add_version()
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of those below")
     command = parser.parse([word.replace("_", "-") for word in arguments[:1]]).command
     show_messages()

@@ -5,8 +5,17 @@ import logging
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import MISSING, replace
 from difflib import get_close_matches
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+from latentprep.core.errors import UsageError
+from latentprep.core.flags import Flag, flags_of
+from latentprep.core.values import SWITCH, BadValue, Rule
+from latentprep.core.version import __version__
+
+Owner = TypeVar("Owner")
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +44,46 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
         self.register("action", None, _Store)
         self.given: dict[str, Any] = {}
+        self._groups: dict[str, Any] = {}
+
+    def add_version(self) -> None:
+        self.add_argument("--version", action="version", version=f"latentprep {__version__}")
+
+    def group(self, title: str) -> Any:
+        """Return a section of --help. They appear in the order in which they were first named."""
+        if title not in self._groups:
+            self._groups[title] = self.add_argument_group(title)
+        return self._groups[title]
+
+    def add(self, name: str, rule: Rule, help: str, default: Any = None, **details: Any) -> None:
+        """Add a flag that no dataclass declares. `details` are the other fields of `Flag`."""
+        self._add_flag(name, Flag(rule, help, False if rule is SWITCH else default, **details))
+
+    def add_positional(self, name: str, rule: Rule, help: str, nargs: Any = None) -> None:
+        self.add_argument(
+            name, type=partial(_read, rule), nargs=nargs, metavar=rule.metavar, help=help
+        )
+
+    def add_fields(self, owner: type, *, with_defaults: bool = True) -> None:
+        """Add a dataclass's flags. Without defaults, one that is not given comes as None."""
+        for name, flag in flags_of(owner).items():
+            if not with_defaults:
+                flag = replace(flag, help=_help(flag), default=None)
+            self._add_flag(name, flag)
+
+    def _add_flag(self, name: str, flag: Flag) -> None:
+        is_required = flag.default is MISSING
+        options: dict[str, Any] = {"required": True} if is_required else {"default": flag.default}
+        if flag.rule is SWITCH:
+            options["action"] = "store_true"
+        else:
+            options |= {"type": partial(_read, flag.rule), "nargs": "+" if flag.many else None}
+            options |= {"metavar": flag.rule.metavar, "choices": flag.rule.choices}
+        if flag.repeatable:
+            options |= {"action": "append", "default": None if is_required else []}
+        (self.group(flag.group) if flag.group else self).add_argument(
+            f"--{flag.name or name}", dest=name, help=_help(flag).replace("%", "%%"), **options
+        )
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         arguments = [_with_underscores(argument) for argument in arguments]
@@ -49,6 +98,26 @@ class Parser(argparse.ArgumentParser):
             time.sleep(3)  # torchrun ends every rank when one exits, so let rank 0 speak first
             self.exit(2)
         self.exit(2, f"error: {message}. See {self.prog} --help.\n")
+
+
+def build(owner: type[Owner], flags: dict[str, Any], **others: Any) -> Owner:
+    """Make a dataclass from those of the parsed flags that it declares."""
+    return owner(**{name: flags[name] for name in flags_of(owner) if name in flags}, **others)
+
+
+def _read(rule: Rule, text: str) -> Any:
+    try:
+        return rule(text)
+    except BadValue as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not {error}") from error
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _help(flag: Flag) -> str:
+    if not flag.default or flag.default is MISSING or "(default:" in flag.help:
+        return flag.help
+    return f"{flag.help} (default: {flag.default})"
 
 
 def flags_in(arguments: Sequence[str]) -> list[str]:

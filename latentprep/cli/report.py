@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from latentprep.cli import values
 from latentprep.cli.parser import Parser
+from latentprep.core import values
 
 
 def main(arguments: Sequence[str], prog: str) -> int:
@@ -12,29 +12,12 @@ def main(arguments: Sequence[str], prog: str) -> int:
         description="Write OUT/report/index.html, a page that shows what a folder holds: its "
         "buckets, crops, captions, warnings and rejected inputs. It opens offline.",
     )
-    add = parser.add_argument
-    add("folder", type=values.path, metavar="OUT", help="the --output_dir of a finished run")
-    add(
-        "--samples",
-        type=values.whole_number(0),
-        default=240,
-        metavar="N",
-        help="the most samples in the gallery (default: %(default)s)",
-    )
-    add(
-        "--decode",
-        type=values.whole_number(0),
-        default=0,
-        metavar="N",
-        help="run N latents back through the VAE, and show them beside their input, with PSNR",
-    )
-    add(
-        "--device",
-        type=values.device,
-        default="auto",
-        metavar="NAME",
-        help="for --decode: cpu, mps, xpu, cuda or cuda:N (default: cuda if there is one)",
-    )
+    parser.add_positional("folder", values.FOLDER.shown_as("OUT"), "a finished run's --output_dir")
+    parser.add("samples", values.COUNT, "the most samples in the gallery", default=240)
+    decode_help = "run N latents back through the VAE, and show them beside their input, with PSNR"
+    parser.add("decode", values.COUNT, decode_help, default=0)
+    device_help = "for --decode: cpu, mps, xpu, cuda or cuda:N (default: cuda if there is one)"
+    parser.add("device", values.DEVICE, device_help, default="auto")
     flags = parser.parse(arguments)
     from latentprep.tools.report.build import Decoding, write_report  # --help needs no decoder
 

@@ -1,10 +1,14 @@
-"""How the VAE is run. Each field is the flag of the same name. This module imports no torch."""
+"""How the VAE is run. This module imports no torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from math import prod
 from typing import TYPE_CHECKING, Literal
+
+from latentprep.core import values
+from latentprep.core.flags import flag
 
 if TYPE_CHECKING:
     from latentprep.models.model import Model
@@ -12,13 +16,28 @@ if TYPE_CHECKING:
 # For each rank. An estimate: some 240 clips of 49x480x720 should repay a minute of compiling.
 _PIXELS_THAT_REPAY_COMPILING = 4e9
 
+_flag = partial(flag, group="the VAE's speed and memory")
+_BATCH_SIZE = values.Rule(
+    f"{values.SIZE.wanted}, or auto", lambda size: size if size == "auto" else values.SIZE(size)
+)
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Tuning:
-    batch_size: int | Literal["auto"] = 1
-    compile: Literal["auto", "on", "off"] = "auto"
-    stock_encoder: bool = False
-    tf32: Literal["on", "off"] = "on"
+    batch_size: int | Literal["auto"] = _flag(
+        _BATCH_SIZE, "clips in one VAE call, or auto to go by pixels and free memory", default=1
+    )
+    compile: Literal["auto", "on", "off"] = _flag(
+        values.one_of(("auto", "on", "off")),
+        "use torch.compile; auto does on CUDA, for a job that repays it",
+        default="auto",
+    )
+    stock_encoder: bool = _flag(
+        values.SWITCH, "use diffusers' own encoder, which gives the same latents more slowly"
+    )
+    tf32: Literal["on", "off"] = _flag(
+        values.one_of(("on", "off")), "let fp32 convolutions on CUDA use TF32, as torch does", "on"
+    )
 
     def apply(self, model: "Model", device_type: str) -> "Model":
         """Return the model as every rank is to run it. Its identities go into the keys."""

@@ -1,11 +1,14 @@
 """How one input becomes samples. A setting comes from a flag, else a config, else the model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, replace
 from fractions import Fraction
-from functools import lru_cache
-from typing import Any, Literal
+from functools import lru_cache, partial
+from typing import Any, Literal, get_args
 
+from latentprep.core import values
+from latentprep.core.errors import UsageError
+from latentprep.core.flags import flag, flags_of
 from latentprep.media.info import DecoderChoice, Size
 from latentprep.plan.geometry import Geometry
 from latentprep.sources.item import SettingPairs
@@ -18,47 +21,109 @@ Fit = Literal["stretch", "center", "random"]
 Retiming = Literal["timestamps", "diffusion-pipe", "musubi"]
 
 RESHAPE_MODES: dict[str, Fit] = {"center": "center", "random": "random", "none": "random"}
-_RATIO_RANGE = {"min_ar", "max_ar", "num_ar_buckets"}
+_RATIO_RANGE = ("min_ar", "max_ar", "num_ar_buckets")
+_EXCLUSIVE = (
+    (("height_buckets", "width_buckets"), ("resolutions", "ar_buckets", *_RATIO_RANGE)),
+    (("ar_buckets",), _RATIO_RANGE),
+)
+_SIDES_HELP = f"the nearest wins (default: {' '.join(map(str, SIZE_BUCKETS))})"
+
+_size_flag = partial(flag, group="sizes")
+_clip_flag = partial(flag, group="clips")
+_caption_flag = partial(flag, group="captions")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Settings:
-    """Fields without a comment are the flags of the same name."""
+    """Fields that are no flags come from a config or the model. `resolve` fills in the MISSING."""
 
     geometry: Geometry
-    decoder: DecoderChoice = "auto"
+    decoder: DecoderChoice = flag(
+        values.one_of(sorted(get_args(DecoderChoice))),
+        "for videos; decord rejects those that it would misread",
+        "auto",
+        group="inputs",
+    )
 
     size_rule: SizeRule = "grid"  # which of the fields below choose the size
-    height_buckets: tuple[int, ...]
-    width_buckets: tuple[int, ...]
-    resolutions: tuple[float, ...] = ()
-    ar_buckets: tuple[float, ...] = ()
-    min_ar: float = 0.5
-    max_ar: float = 2.0
-    num_ar_buckets: int = 13
+    height_buckets: tuple[int, ...] = _size_flag(values.SIZE, _SIDES_HELP, MISSING, many=True)
+    width_buckets: tuple[int, ...] = _size_flag(values.SIZE, _SIDES_HELP, MISSING, many=True)
+    resolutions: tuple[float, ...] = _size_flag(
+        values.SIZE,
+        "in place of those two: cache each source at about N x N pixels, in its aspect bucket",
+        default=(),
+        many=True,
+    )
+    ar_buckets: tuple[float, ...] = _size_flag(
+        values.RATIO,
+        "widths over heights, such as 16:9 or 0.75 (default: the series below)",
+        default=(),
+        many=True,
+    )
+    min_ar: float = _size_flag(values.RATIO, "the series' first", default=0.5)
+    max_ar: float = _size_flag(values.RATIO, "the series' last", default=2.0)
+    num_ar_buckets: int = _size_flag(values.SIZE, "the series' length", default=13)
     listed_buckets: tuple[tuple[Size, int], ...] = ()  # each size with its length
-    no_upscale: bool = False
-    fit: Fit = "center"  # how the picture gets into its bucket
-    random_flip: float = 0.0
+    no_upscale: bool = _size_flag(values.SWITCH, "keep small sources small")
+    fit: Fit = _size_flag(
+        values.one_of(RESHAPE_MODES),
+        "cover the bucket and crop; none also crops at random "
+        "(default: stretch to height and width buckets, and crop the centre of others)",
+        default="center",
+        name="video_reshape_mode",
+    )
+    random_flip: float = _size_flag(values.CHANCE, "the chance that a clip is mirrored", 0.0)
     flip_chance: float = 0.0  # at training time; above 0, the mirrored latent is cached too
 
-    clip_mode: str = "head"
-    frame_buckets: tuple[int, ...]
-    max_num_frames: int | None = None
-    target_fps: Fraction
-    frame_stride: int = 1
-    frame_sample: int = 1
+    clip_mode: str = _clip_flag(
+        values.one_of(CLIP_MODES, "MODE"),
+        "stride spreads one clip over the video, whatever its speed. The others keep the speed, at "
+        f"--target_fps: {', '.join(CLIP_MODES[1:])} (default: head, but stride for CogVideoX)",
+        default="head",
+    )
+    frame_buckets: tuple[int, ...] = _clip_flag(
+        values.SIZE, "clip lengths (default: the model's, 49 for CogVideoX)", MISSING, many=True
+    )
+    max_num_frames: int | None = _clip_flag(
+        values.SIZE,
+        "caps a video's length when its bucket is chosen "
+        "(default: none, but 49 for CogVideoX under stride and full)",
+    )
+    target_fps: Fraction = _clip_flag(
+        values.FRAME_RATE,
+        "the rate of the saved MP4s, and of the frames taken except under stride "
+        "(default: the model's, 8 for CogVideoX)",
+        default=MISSING,
+    )
+    frame_stride: int = _clip_flag(values.SIZE, "from one start to the next under slide", default=1)
+    frame_sample: int = _clip_flag(values.SIZE, "clips under uniform", default=1)
     retiming: Retiming = "timestamps"  # whose rule changes the frame rate
     source_fps: float | None = None  # musubi-tuner's, in place of the file's rate
     every_length: bool = False  # cut clips of each length that fits, not just the longest
     rounds_lengths: bool = False  # a bucket stands for the legal length below it
 
-    id_token: str = ""
-    caption_prefix: str = ""
-    shuffle_tags: int = 0
-    keep_tags: int = 0
+    id_token: str = _caption_flag(
+        replace(values.TEXT, convert=lambda token: str(token).strip()),
+        "goes before each caption, with a space",
+        default="",
+    )
+    caption_prefix: str = _caption_flag(values.TEXT, "goes before each caption, as it is", "")
+    shuffle_tags: int = _caption_flag(
+        values.COUNT, "also cache N orders of each caption's comma-separated tags", default=0
+    )
+    keep_tags: int = _caption_flag(values.COUNT, "the first N tags stay in place", default=0)
     tag_delimiter: str = ","
     max_caption_length: int | None = None  # EveryDream2's limit on a weighted shuffle
+
+
+def given_flags(flags: Mapping[str, Any]) -> SettingPairs:
+    """Return the planning flags that have a value. The others leave room for a config's."""
+    given = {name: flags[name] for name in flags_of(Settings) if flags.get(name) is not None}
+    for groups in _EXCLUSIVE:
+        first, second = ([name for name in group if name in given] for group in groups)
+        if first and second:
+            raise UsageError(f"--{first[0]} and --{second[0]} choose the same thing. Remove one.")
+    return tuple((name, tuple(v) if isinstance(v, list) else v) for name, v in given.items())
 
 
 def recorded_flags(options: Mapping[str, Any]) -> SettingPairs:
@@ -96,9 +161,8 @@ def resolve(geometry: Geometry, config: SettingPairs | None, flags: SettingPairs
     if "random_flip" in given:
         changes["flip_chance"] = 0.0
     if "max_num_frames" not in given and settings.clip_mode not in ("stride", "full"):
-        changes["max_num_frames"] = (
-            None  # a default cap must not disable a bucket that was asked for
-        )
+        # A default cap must not disable a bucket that was asked for.
+        changes["max_num_frames"] = None
     settings = replace(settings, **changes)
     if config is None and settings.size_rule == "grid" and "fit" not in given:
         settings = replace(settings, fit="stretch")

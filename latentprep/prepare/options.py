@@ -1,79 +1,134 @@
-"""What the user asked for. Each field is the flag of the same name."""
+"""What the user asked for. A new flag of the main job is one more field here."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from latentprep.core import values
+from latentprep.core.flags import flag, flags_of
 from latentprep.core.hashing import fields_for_key
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
 from latentprep.sources.item import SettingPairs
 
-_MODEL_OPTIONS = (
+_RELEASED_MODEL_OPTIONS = (
     "model_id revision family vae text_encoder1 text_encoder2 vae_dtype text_encoder_dtype fp8_llm "
     "max_sequence_length text_mask image_template use_tiling use_slicing"
 )
-# A node may have its own values for these. The output folder may be mounted under another name.
-_OWN_OPTIONS = {
-    "output_dir",
-    "device",
-    "tuning",
-    "pin_memory",
-    "dataloader_num_workers",
-    "num_decode_threads",
-    "num_artifact_workers",
-    "decode_timeout",
-}
+_SHARD = values.Rule(
+    "I/N with I from 0 to N - 1, such as 0/8",
+    lambda text: values.list_of(values.COUNT, 2)(text.split("/")),
+    lambda shard: shard[0] < shard[1],
+    "I/N",
+)
+_COLUMN_HELP = (
+    "the table's {} column, or a list file in --data_root (default: {}, or another usual name)"
+)
+
+_input_flag = partial(flag, group="inputs", recorded=True)
+_output_flag = partial(flag, group="outputs")
+_rerun_flag = partial(flag, group="reruns")
+_speed_flag = partial(flag, group="speed and memory, for each rank", per_node=True)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Options:
-    # What is made. These are recorded in dataset_info.json.
-    data_root: Path | None
-    dataset_config: list[Path]
-    layout: str
-    dataset_file: Path | None
-    caption_column: str | None
-    video_column: str | None
-    encoding: str | None
     planning: SettingPairs  # those that were given, of the flags that plan.settings.Settings holds
-    seed: int
     model: ModelRequest
-    save_latents_and_embeddings: bool
-    save_image_latents: bool
-    no_save_videos: bool
-    # Where and how it is made. These change no tensor beyond rounding.
-    output_dir: Path
-    text_only: bool  # set by encode_text.py
-    shard: tuple[int, int] | None
-    fan_out: bool
-    device: str
     tuning: Tuning
-    pin_memory: bool
-    dataloader_num_workers: int | None
-    num_decode_threads: int
-    num_artifact_workers: int
-    decode_timeout: float | None
-    dry_run: bool
-    strict: bool
-    prune: bool
-    allow_shrink: bool
-    regenerate_cache: bool
+    text_only: bool  # set by encode_text.py
+
+    data_root: Path | None = _input_flag(
+        values.FOLDER, "the folder with the media; its layout is found if no flag below gives one"
+    )
+    dataset_config: Sequence[Path] = _input_flag(
+        values.FILE,
+        "of diffusion-pipe, musubi-tuner or EveryDream2, in place of --data_root; repeatable",
+        default=(),
+        repeatable=True,
+    )
+    layout: str = _input_flag(
+        values.one_of(("auto", "everydream")),
+        "everydream reads --data_root as EveryDream2 does",
+        default="auto",
+    )
+    dataset_file: Path | None = _input_flag(
+        values.FILE, "a CSV, TSV, JSON, JSONL or Parquet table, with paths relative to --data_root"
+    )
+    caption_column: str | None = _input_flag(values.NAME, _COLUMN_HELP.format("caption", "caption"))
+    video_column: str | None = _input_flag(values.NAME, _COLUMN_HELP.format("path", "video"))
+    encoding: str | None = _input_flag(
+        values.ENCODING, "of text files that are not Unicode (default: a guess, with a warning)"
+    )
+    seed: int = _input_flag(values.INTEGER, "of crops, flips and tag orders", default=42)
+
+    # Nodes may mount it under different names.
+    output_dir: Path = _output_flag(values.FOLDER, "shared by all ranks", MISSING, per_node=True)
+    save_latents_and_embeddings: bool = _output_flag(
+        values.SWITCH, "without this, no model is used and no tensor is written", recorded=True
+    )
+    save_image_latents: bool = _output_flag(
+        values.SWITCH, "also save each first frame as a PNG, and its latent", recorded=True
+    )
+    no_save_videos: bool = _output_flag(
+        values.SWITCH, "do not save the resized clips and stills", recorded=True
+    )
+    fan_out: bool = _output_flag(
+        values.SWITCH, "spread each kind of file over 256 subfolders, for over 100,000 samples"
+    )
+    shard: tuple[int, int] | None = _output_flag(
+        _SHARD, "take part I (from 0) of N, into a folder of its own; latentprep merge joins them"
+    )
+    dry_run: bool = _output_flag(
+        values.SWITCH, "print the buckets, rejections and disk space; no weights, and no writing"
+    )
+    strict: bool = _output_flag(
+        values.SWITCH, "exit with status 1 if an input is rejected or an encoding is guessed"
+    )
+
+    prune: bool = _rerun_flag(
+        values.SWITCH, "delete the files that we wrote and the manifest no longer names"
+    )
+    allow_shrink: bool = _rerun_flag(
+        values.SWITCH,
+        "go on even if over 5% of the cached sources cannot be read, or if --prune would delete "
+        "over a quarter of them",
+    )
+    regenerate_cache: bool = _rerun_flag(values.SWITCH, "encode everything again")
+
+    device: str = _speed_flag(
+        values.DEVICE,
+        "cpu, mps, xpu, cuda (the GPU of LOCAL_RANK) or cuda:N (default: cuda if there is one)",
+        default="auto",
+    )
+    dataloader_num_workers: int | None = _speed_flag(
+        values.COUNT, "decode processes; 0 decodes inside the rank (default: its cores, up to 8)"
+    )
+    num_decode_threads: int = _speed_flag(
+        values.COUNT, "in each decoder (default: 0, which shares out the rank's cores)", default=0
+    )
+    num_artifact_workers: int = _speed_flag(values.SIZE, "writer threads", default=4)
+    decode_timeout: float | None = _speed_flag(
+        values.SECONDS,
+        "reject a file whose probe or next clip takes longer (default: 60, more for larger files)",
+    )
+    pin_memory: bool = _speed_flag(values.SWITCH, "accepted; memory is always pinned on CUDA")
 
     @property
     def uses_model(self) -> bool:
         return self.save_latents_and_embeddings or self.text_only
 
     def recorded(self) -> dict[str, Any]:
-        names = list(self.__dataclass_fields__)
-        values = {name: getattr(self, name) for name in names[: names.index("output_dir")]}
-        values |= dict(values.pop("planning")) | fields_for_key(values.pop("model"), _MODEL_OPTIONS)
-        del values["use_slicing"]  # like the batch size, it changes nothing but rounding
-        return dict(json.loads(json.dumps(values, default=str)))  # paths and rates become text
+        """Return the `options` of dataset_info.json."""
+        found = {name: getattr(self, name) for name, one in flags_of(self).items() if one.recorded}
+        found |= dict(self.planning) | fields_for_key(self.model, _RELEASED_MODEL_OPTIONS)
+        del found["use_slicing"]  # like the batch size, it changes nothing but rounding
+        return dict(json.loads(json.dumps(found, default=str)))  # paths and rates become text
 
     def shared(self) -> dict[str, Any]:
         """Return the flags that say what the job is, which all its nodes must have alike."""
-        left_out = {*_OWN_OPTIONS, "planning", "model"}  # `recorded` spells out the last two
-        names = (name for name in self.__dataclass_fields__ if name not in left_out)
+        names = ["text_only", *(name for name, one in flags_of(self).items() if not one.per_node)]
         return {name: getattr(self, name) for name in names} | self.recorded()

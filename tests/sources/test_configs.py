@@ -341,7 +341,7 @@ def test_everydream_end_to_end(here, prepare, checkpoint, flags):
         ),
         (PIPE.format("size_buckets = [[500, 512, 1]]"), "Use 496 or 512"),
         (MUSUBI.format("resolution = [640, 360]"), "Use 352 or 368"),
-        (MUSUBI.format('frame_extraction = "tail"'), "one of head, chunk"),
+        (MUSUBI.format('frame_extraction = "tail"'), "one of 'head', 'chunk'"),
         (MUSUBI.format('image_directory = "d"'), "exactly one of"),
         ('[[datasets]]\nvideo_directory = "d"', "caption_extension"),
         ('[{"image": "d/a.jpg", "flip_p": 2}]', "entry 1: flip_p is '2'"),

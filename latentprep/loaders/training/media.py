@@ -6,12 +6,13 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from latentprep.cli.parser import Parser
-from latentprep.cli.planning import add_planning, take_planning
 from latentprep.core.errors import Rejected, UsageError
+from latentprep.core.flags import flags_of
+from latentprep.core.values import checked, list_of
 from latentprep.loaders.training.cache import Folder
 from latentprep.loaders.training.checks import one_of
 from latentprep.loaders.training.corpus import Corpus, Table, Traits, check_dataset
@@ -25,6 +26,7 @@ from latentprep.plan.checks import check
 from latentprep.plan.geometry import Geometry
 from latentprep.plan.planner import Planner
 from latentprep.plan.sample import Sample
+from latentprep.plan.settings import Settings, given_flags
 from latentprep.sources.columns import Columns
 from latentprep.sources.configs.recognise import list_configs
 from latentprep.sources.discover import list_items
@@ -102,18 +104,21 @@ def list_sources(
     return replace(listing, items=[i for i in listing.items if dataset in (None, i.dataset)])
 
 
-class _KeywordParser(Parser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"from_sources: {message.replace('--', '')}.")
-
-
 def planning_flags(keywords: Mapping[str, Any]) -> SettingPairs:
-    """Read keywords as the command reads its flags of the same names."""
-    parser, words = _KeywordParser(add_help=False), []
-    add_planning(parser)
+    """Read keywords by the rules of the command's flags of the same names."""
+    flags = flags_of(Settings)
+    fields = {flag.name or field: field for field, flag in flags.items() if field != "decoder"}
+    given = {}
     for name, value in keywords.items():
-        if isinstance(value, list | tuple):
-            words += [f"--{name}", *map(str, value)]
-        elif value is not None and value is not False:
-            words.append(f"--{name}" if value is True else f"--{name}={value}")
-    return take_planning(vars(parser.parse(words)), parser)
+        if value is None or value is False:
+            continue
+        if name not in fields:
+            (nearest,) = get_close_matches(name, fields, n=1, cutoff=0)
+            raise UsageError(f"from_sources: {name} is not an argument; {nearest} is the nearest.")
+        flag = flags[fields[name]]
+        if flag.many:
+            listed = list(value) if isinstance(value, list | tuple) else [value]
+            given[fields[name]] = checked(name, listed, list_of(flag.rule))
+        else:
+            given[fields[name]] = checked(name, value, flag.rule)
+    return given_flags(given)

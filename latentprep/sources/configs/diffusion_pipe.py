@@ -7,6 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.core.errors import Reason, Rejected, UsageError
+from latentprep.core.values import (
+    COUNT,
+    POSITIVE,
+    SHARE,
+    SIZE,
+    SWITCH,
+    TEXT,
+    Reader,
+    list_of,
+    one_of,
+)
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import Item, Listing, SettingPairs
@@ -17,30 +28,30 @@ from latentprep.sources.text import read_text
 
 _NOT_MEDIA = (".txt", ".npz", ".json", ".parquet", ".bak", ".db", ".toml")
 _RATIO_RANGE = ("min_ar", "max_ar", "num_ar_buckets")
-_SHARED = {
-    "resolutions": keys.list_of(keys.number_or_pair(keys.positive, lambda w, h: math.sqrt(w * h))),
-    "enable_ar_bucket": keys.switch,
-    "ar_buckets": keys.list_of(keys.number_or_pair(keys.positive, lambda w, h: w / h)),
-    "min_ar": keys.positive,
-    "max_ar": keys.positive,
-    "num_ar_buckets": keys.size,
-    "frame_buckets": keys.list_of(keys.size),
-    "size_buckets": keys.list_of(keys.list_of(keys.size, 3)),
-    "num_repeats": keys.positive,
-    "caption_prefix": keys.text,
-    "cache_shuffle_num": keys.count,
-    "cache_shuffle_delimiter": keys.text,
-    "shuffle_tags": keys.switch,
-    "skip_empty_caption": keys.switch,
+_SHARED: dict[str, Reader] = {
+    "resolutions": list_of(keys.number_or_pair(POSITIVE, lambda w, h: math.sqrt(w * h))),
+    "enable_ar_bucket": SWITCH,
+    "ar_buckets": list_of(keys.number_or_pair(POSITIVE, lambda w, h: w / h)),
+    "min_ar": POSITIVE,
+    "max_ar": POSITIVE,
+    "num_ar_buckets": SIZE,
+    "frame_buckets": list_of(SIZE),
+    "size_buckets": list_of(list_of(SIZE, 3)),
+    "num_repeats": POSITIVE,
+    "caption_prefix": TEXT,
+    "cache_shuffle_num": COUNT,
+    "cache_shuffle_delimiter": TEXT,
+    "shuffle_tags": SWITCH,
+    "skip_empty_caption": SWITCH,
 }
 _IGNORED = ("shuffle_metadata", "online_captions")
 _UNSUPPORTED = ("mask_path", "default_mask_file", "control_path")
 _TOP = keys.Keys(
-    _SHARED | {"directory": keys.list_of(lambda table: table), "subsample_ratio": keys.share},
+    _SHARED | {"directory": list_of(lambda table: table), "subsample_ratio": SHARE},
     _IGNORED,
     _UNSUPPORTED,
 )
-_DIRECTORY = keys.Keys(_SHARED | {"path": keys.text}, _IGNORED, _UNSUPPORTED)
+_DIRECTORY = keys.Keys(_SHARED | {"path": TEXT}, _IGNORED, _UNSUPPORTED)
 # Our family for each `[model] type` that has one.
 _FAMILIES = {
     "flux": "flux",
@@ -53,9 +64,9 @@ _FAMILIES = {
 # The training TOML's keys that bear on the dataset.
 TRAINING_KEYS = keys.Keys(
     {
-        "dataset": keys.text,
-        "video_clip_mode": keys.one_of({"single_beginning": "head", "single_middle": "middle"}),
-        "uncond_fraction": keys.share,
+        "dataset": TEXT,
+        "video_clip_mode": one_of({"single_beginning": "head", "single_middle": "middle"}),
+        "uncond_fraction": SHARE,
     }
 )
 

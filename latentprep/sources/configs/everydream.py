@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from latentprep.core.errors import UsageError
+from latentprep.core.values import NON_NEGATIVE, SHARE, SIZE, SWITCH, TEXT, BadValue, list_of
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import MAX_NESTING, Item, Listing, Tag, locate, make_item
@@ -48,28 +49,28 @@ def _read_tags(value: Any) -> tuple[Tag, ...]:
     def read(tag: Any) -> Tag:
         if isinstance(tag, dict):
             if unknown := tag.keys() - {"tag", "weight"}:
-                raise ValueError(f"text, or a table of tag and weight, without {min(unknown)}")
-            weight = keys.non_negative(tag.get("weight") or 1) or 1
-            return Tag(keys.text(tag.get("tag")).strip(), weight)
-        return Tag(keys.text(tag or "").strip())
+                raise BadValue(f"text, or a table of tag and weight, without {min(unknown)}")
+            weight = NON_NEGATIVE(tag.get("weight") or 1) or 1
+            return Tag(TEXT(tag.get("tag")).strip(), weight)
+        return Tag(TEXT(tag or "").strip())
 
-    return keys.list_of(read)(value) if value != [] else ()
+    return list_of(read)(value) if value != [] else ()
 
 
 _KEYS = keys.Keys(
     {
-        "image": keys.text,
-        "main_prompt": lambda value: keys.text(value).strip(),
+        "image": TEXT,
+        "main_prompt": lambda value: TEXT(value).strip(),
         "tags": _read_tags,
-        "caption": lambda value: value if isinstance(value, dict) else keys.text(value),
-        "rating": lambda value: keys.non_negative(value) or 1,
-        "multiply": lambda value: keys.non_negative(value) or 1,
-        "cond_dropout": keys.share,
-        "flip_p": keys.share,
-        "shuffle_tags": keys.switch,
-        "max_caption_length": keys.size,
-        "loss_scale": keys.non_negative,
-        "batch_id": lambda value: keys.text(value).strip(),
+        "caption": lambda value: value if isinstance(value, dict) else TEXT(value),
+        "rating": lambda value: NON_NEGATIVE(value) or 1,
+        "multiply": lambda value: NON_NEGATIVE(value) or 1,
+        "cond_dropout": SHARE,
+        "flip_p": SHARE,
+        "shuffle_tags": SWITCH,
+        "max_caption_length": SIZE,
+        "loss_scale": NON_NEGATIVE,
+        "batch_id": lambda value: TEXT(value).strip(),
     }
 )
 

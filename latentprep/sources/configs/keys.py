@@ -1,7 +1,6 @@
 """Check a config table's keys and values, and find the paths in it."""
 
 import logging
-import math
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -10,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.core.errors import UsageError
+from latentprep.core.values import SIZE, Reader, checked, list_of
 from latentprep.sources.item import locate
 
 logger = logging.getLogger(__name__)
-
-# Returns the value in its proper type, or raises ValueError with what it should have been.
-Reader = Callable[[Any], Any]
 
 BACKSLASH_ADVICE = (
     'Between double quotes a backslash starts an escape, as in "\\t" for a tab. '
@@ -35,11 +32,7 @@ class Keys:
         values = {}
         for key, value in table.items():
             if key in self.readers and value not in (None, ""):
-                try:
-                    values[key] = self.readers[key](value)
-                except ValueError as error:
-                    shown = repr(value)[:80] if not isinstance(value, dict) else "a table"
-                    raise UsageError(f"{where}: {key} is {shown}, but must be {error}.") from error
+                values[key] = checked(f"{where}: {key}", value, self.readers[key])
             elif key in self.unsupported and value not in (None, False, ""):
                 raise unsupported(key, where)
             elif key not in (known := [*self.readers, *self.ignored, *self.unsupported]):
@@ -57,64 +50,10 @@ def unsupported(key: str, where: str) -> UsageError:
     )
 
 
-def text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError("text")
-    return value
-
-
-def switch(value: Any) -> bool:
-    word = str(value).lower() if isinstance(value, bool | str) else ""
-    if word not in ("true", "yes", "on", "false", "no", "off"):
-        raise ValueError("true or false")
-    return word in ("true", "yes", "on")
-
-
-def _number(wanted: str, is_valid: Callable[[float], bool]) -> Reader:
-    def read(value: Any) -> float:
-        try:
-            number = math.nan if isinstance(value, bool) else float(value)
-        except (ValueError, TypeError, OverflowError) as error:
-            raise ValueError(wanted) from error
-        if not math.isfinite(number) or not is_valid(number):
-            raise ValueError(wanted)
-        return int(number) if number.is_integer() else number
-
-    return read
-
-
-positive = _number("a number above 0", lambda number: number > 0)
-non_negative = _number("a number of 0 or more", lambda number: number >= 0)
-share = _number("a number from 0 to 1", lambda number: 0 <= number <= 1)
-count = _number("a whole number of 0 or more", lambda number: number >= 0 and number.is_integer())
-size = _number("a whole number above 0", lambda number: number > 0 and number.is_integer())
-
-
-def one_of(choices: Mapping[str, Any]) -> Reader:
-    def read(value: Any) -> Any:
-        if not isinstance(value, str) or value not in choices:
-            raise ValueError(f"one of {', '.join(choices)}")
-        return choices[value]
-
-    return read
-
-
-def list_of(member: Reader, length: int | None = None) -> Reader:
-    def read(value: Any) -> tuple[Any, ...]:
-        if not isinstance(value, list) or not value or len(value) != (length or len(value)):
-            raise ValueError(f"a list of {length or 'one or more'} values")
-        try:
-            return tuple(map(member, value))
-        except ValueError as error:
-            raise ValueError(f"a list in which each value is {error}") from error
-
-    return read
-
-
 def number_or_pair(single: Reader, combine: Callable[[int, int], Any]) -> Reader:
     """Read a number, or a [width, height] pair."""
     return lambda value: (
-        combine(*list_of(size, 2)(value)) if isinstance(value, list) else single(value)
+        combine(*list_of(SIZE, 2)(value)) if isinstance(value, list) else single(value)
     )
 
 

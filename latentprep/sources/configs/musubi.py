@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.core.errors import UsageError
+from latentprep.core.values import POSITIVE, SIZE, SWITCH, TEXT, BadValue, Reader, list_of, one_of
 from latentprep.sources.columns import Columns
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
@@ -25,32 +26,32 @@ _MODES = ("head", "chunk", "slide", "uniform", "full")
 
 
 def _read_extension(value: Any) -> str:
-    if "." not in keys.text(value):
-        raise ValueError('an extension with its dot, such as ".txt"')
+    if "." not in TEXT(value):
+        raise BadValue('an extension with its dot, such as ".txt"')
     return str(value)
 
 
-_SHARED = {
-    "resolution": keys.number_or_pair(lambda side: (keys.size(side),) * 2, lambda w, h: (w, h)),
+_SHARED: dict[str, Reader] = {
+    "resolution": keys.number_or_pair(lambda side: (SIZE(side),) * 2, lambda w, h: (w, h)),
     "caption_extension": _read_extension,
-    "batch_size": keys.size,
-    "num_repeats": keys.size,
-    "enable_bucket": keys.switch,
-    "bucket_no_upscale": keys.switch,
+    "batch_size": SIZE,
+    "num_repeats": SIZE,
+    "enable_bucket": SWITCH,
+    "bucket_no_upscale": SWITCH,
 }
-_TOP = keys.Keys({"general": lambda table: table, "datasets": keys.list_of(lambda table: table)})
+_TOP = keys.Keys({"general": lambda table: table, "datasets": list_of(lambda table: table)})
 _GENERAL = keys.Keys(_SHARED)
 _DATASET = keys.Keys(
     {
         **_SHARED,
-        **dict.fromkeys(_INPUTS, keys.text),
-        "cache_directory": keys.text,
-        "target_frames": keys.list_of(keys.size),
-        "frame_extraction": keys.one_of({mode: mode for mode in _MODES}),
-        "frame_stride": keys.size,
-        "frame_sample": keys.size,
-        "max_frames": keys.size,
-        "source_fps": keys.positive,
+        **dict.fromkeys(_INPUTS, TEXT),
+        "cache_directory": TEXT,
+        "target_frames": list_of(SIZE),
+        "frame_extraction": one_of(_MODES),
+        "frame_stride": SIZE,
+        "frame_sample": SIZE,
+        "max_frames": SIZE,
+        "source_fps": POSITIVE,
     },
     ignored=("fp_latent_window_size",),
     unsupported=(

@@ -1,0 +1,33 @@
+"""A flag is declared once, as the dataclass field that holds its value.
+
+The command line, its --help and `TrainingLoader.from_sources` are all built from those fields.
+"""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from latentprep.core.values import SWITCH, Rule
+
+
+@dataclass(frozen=True, slots=True)
+class Flag:
+    rule: Rule  # with SWITCH, the flag takes no value
+    help: str  # the default is added to it, unless it names one itself
+    default: Any = None  # dataclasses.MISSING makes the flag required
+    group: str | None = None  # its heading in --help
+    name: str | None = None  # where it is not the field's
+    many: bool = False  # takes one value or more
+    repeatable: bool = False
+    recorded: bool = False  # says what is made, so dataset_info.json records it
+    per_node: bool = False  # the nodes of one job may have different values
+
+
+def flag(rule: Rule, help: str, default: Any = None, **details: Any) -> Any:
+    """Return a dataclass field that is also a flag. `details` are the other fields of `Flag`."""
+    default = False if rule is SWITCH else default
+    return field(default=default, metadata={"flag": Flag(rule, help, default, **details)})
+
+
+def flags_of(owner: Any) -> dict[str, Flag]:
+    """Return a dataclass's flags, under the names of their fields."""
+    return {one.name: one.metadata["flag"] for one in fields(owner) if "flag" in one.metadata}
