@@ -5,15 +5,20 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 from latentprep.core.errors import RunError, UsageError
 from latentprep.core.hashing import hash_file
 from latentprep.core.marker import INFO_FILE, is_output_folder
+from latentprep.plan.kinds import FirstFrame, Kind
+from latentprep.store.checked import BadFile, read_checked
 from latentprep.store.files import read_json_lines, stays_inside
 from latentprep.store.index import INDEX_FOLDER, Index
 from latentprep.store.memo import Memo
 from latentprep.store.schema import DatasetInfo, RejectedRow, Row
+
+if TYPE_CHECKING:
+    import torch
 
 FORMAT_VERSION = 1
 MANIFEST_FILE, REJECTED_FILE = "data.jsonl", "rejected.jsonl"
@@ -25,7 +30,10 @@ _REWRITE_INFO = "Delete it and run its job again, which encodes nothing twice."
 
 
 class FolderReader:
-    """It takes no lock and writes nothing. The folder may be absent or unfinished."""
+    """It takes no lock and writes nothing. The folder may be absent or unfinished.
+
+    Threads may share it to read tensors. torch is imported only when the first one is read.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -67,6 +75,83 @@ class FolderReader:
     def rejected_rows(self) -> Iterator[RejectedRow]:
         return (RejectedRow(**line) for line in read_json_lines(self.root / REJECTED_FILE))
 
+    def read(self, path: str, sha256: str | None = None) -> bytes:
+        """Return a file's bytes, checked. Only a tensor file can do without its `sha256`."""
+        return read_checked(self.root / path, sha256)
+
+    def load(
+        self,
+        row: Row | None,
+        kind: Kind,
+        variant: str = "",
+        *,
+        sha256: str | None = None,
+        padded: bool = True,
+    ) -> Any:
+        """Return a stored tensor, or a dict of them. The row None stands for the empty caption.
+
+        Raise `BadFile` unless it passes its checksum and has the shape and dtype that are due.
+        """
+        from latentprep.store import tensors
+
+        path, encoder = self._path(row, kind, variant), self.info.encoder_of(kind)
+        value = tensors.load_checked(path, sha256)
+        clip = row.metadata.shape if row and row.metadata else (1, 0, 0)
+        try:
+            extents = kind.extents(encoder, clip)
+        except KeyError as error:
+            raise BadFile(path, f"belongs to a model that {INFO_FILE} does not describe") from error
+        if problem := tensors.mismatch(value, extents, encoder.get("dtype")):
+            raise BadFile(path, problem)
+        return tensors.with_padding(value, encoder) if padded and kind.reads_caption else value
+
+    def verify(self, row: Row | None, kind: Kind, variant: str, sha256: str) -> None:
+        """Raise `BadFile` unless a file is as the index records it, and its values are finite."""
+        from latentprep.store import tensors
+
+        path = self._path(row, kind, variant)
+        if kind.media:
+            read_checked(path, sha256)
+        elif not tensors.is_finite(self.load(row, kind, variant, sha256=sha256, padded=False)):
+            raise BadFile(path, "holds a NaN or an infinity")
+
+    def latent(
+        self,
+        row: Row,
+        kind: Kind,
+        generator: "torch.Generator | None" = None,
+        variant: str = "",
+        *,
+        scaled: bool = True,
+    ) -> "torch.Tensor":
+        """Return a latent as the denoiser takes it, float32 [C, f, h, w].
+
+        It is a sample, or the mean if there is no generator or the denoiser expects the mean.
+        """
+        from latentprep.store import tensors
+
+        moments_CFHW = self.load(row, kind, variant)
+        if _is_first_frame(kind) and not self.info.encoder_of(kind)["samples_first_frame"]:
+            generator = None
+        raw_CFHW = tensors.sample(moments_CFHW, generator)
+        return self.scaled(raw_CFHW, kind) if scaled else raw_CFHW
+
+    def scaled(self, raw_CFHW: "torch.Tensor", kind: Kind) -> "torch.Tensor":
+        """Shift and scale a raw float32 latent for the denoiser."""
+        vae = self.info.encoder_of(kind)
+        shift, scale = (raw_CFHW.new_tensor(vae[k]).view(-1, 1, 1, 1) for k in ("shift", "scale"))
+        if _is_first_frame(kind) and vae.get("invert_scale_latents"):
+            scale = 1 / scale
+        return (raw_CFHW - shift).mul_(scale)
+
+    def _path(self, row: Row | None, kind: Kind, variant: str) -> Path:
+        path = row.path(kind, variant) if row else self.info.empty_caption.get(kind)
+        if path is None:
+            owner = f"{row.id} {variant}".strip() if row else "the empty caption"
+            fix = "Run prepare_dataset.py again."
+            raise BadFile(self.root, f"has no {kind.name} for {owner}", fix)
+        return self.root / path
+
     def has_pixels(self) -> bool:
         """Whether its rows are of clips, and not of text alone."""
         return any(row.origin for row in islice(self.rows(), 1))
@@ -89,6 +174,10 @@ class FolderReader:
         """Return the lists that were edited, or that a kill left behind dataset_info.json."""
         checksums, paths = self.info.checksums, (self.root / name for name in LISTS)
         return [p for p in paths if not p.exists() or hash_file(p) != checksums.get(p.name)]
+
+
+def _is_first_frame(kind: Kind) -> bool:
+    return isinstance(kind.frames, FirstFrame)
 
 
 def _read_info(root: Path) -> DatasetInfo:

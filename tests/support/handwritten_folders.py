@@ -9,6 +9,7 @@ STILL, WIDE, CLIP = (1, 16, 16), (1, 16, 32), (9, 16, 16)
 INFO = {
     "generator": "latentprep",
     "format_version": 1,
+    "num_samples": 1,
     "model": {"family": "cogvideox"},
     "text": {
         "identity": "t",
@@ -27,6 +28,19 @@ INFO = {
         "first_frame": "alone",
     },
     "empty_prompt_embed": "empty.pt",
+}
+ORIGIN = {
+    "path": "../source.mp4",
+    "sha256": "0" * 64,
+    "kind": "video",
+    "decoder": "pyav",
+    "size_hw": [16, 32],
+    "start": 0,
+    "frames": [0],
+    "resized_hw": [16, 32],
+    "resampling": "bicubic",
+    "crop_yx": [0, 0],
+    "flip": False,
 }
 MEAN, DEVIATION = 3.0, 0.5
 
@@ -55,7 +69,7 @@ def write_cache(root, samples, **latents):
                 "video_latent": latent,
                 "metadata": {"num_frames": frames, "height": height, "width": width},
                 "training": training,
-                "origin": {"flip": False},
+                "origin": ORIGIN,
             }
         )
     write_rows(root, rows)

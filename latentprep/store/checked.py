@@ -1,0 +1,60 @@
+"""Read a stored file, and notice damage. Nothing here needs torch."""
+
+import hashlib
+import io
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from latentprep.core.errors import Reason, Rejected, RunError
+
+
+class BadFile(Rejected, RunError):
+    """A stored file that cannot be used. `problem` is the predicate, such as "is missing"."""
+
+    def __init__(
+        self, path: Path, problem: str, fix: str = "Delete it and run prepare_dataset.py again."
+    ) -> None:
+        super().__init__(f"{path}: {problem}. {fix}", Reason.DAMAGED)
+        self.path, self.problem, self.fix = path, problem, fix
+
+    def __reduce__(self) -> tuple[type, tuple[Path, str, str]]:
+        return type(self), (self.path, self.problem, self.fix)
+
+
+class MissingFile(BadFile, FileNotFoundError):
+    pass
+
+
+def read_checked(path: Path, sha256: str | None = None) -> bytes:
+    """Return a file's bytes, once they have passed a checksum.
+
+    That is `sha256` if it is given. Otherwise it is the CRCs inside a tensor file, which is a zip
+    archive. torch.load ignores them, and would take a flipped bit or a block of zeros for data.
+    """
+    with blaming(path):
+        data = path.read_bytes()
+        if sha256 is None:
+            is_whole = zipfile.ZipFile(io.BytesIO(data)).testzip() is None
+        else:
+            is_whole = hashlib.sha256(data).hexdigest() == sha256
+    if not is_whole:
+        raise BadFile(path, "fails its checksum")
+    return data
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Turn what reading or parsing a file raises into a `BadFile`."""
+    try:
+        yield
+    except (MemoryError, PermissionError):
+        raise  # neither is a sign of damage
+    except FileNotFoundError as error:
+        fix = "Run prepare_dataset.py again to restore it."
+        raise MissingFile(path, "is missing", fix) from error
+    except Exception as error:  # damage makes zipfile and the unpickler raise almost anything
+        if isinstance(error, OSError) and error.errno:
+            raise BadFile(path, f"cannot be read ({error.strerror})", "Check its disk.") from error
+        raise BadFile(path, f"cannot be loaded ({type(error).__name__})") from error

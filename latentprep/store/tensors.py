@@ -1,0 +1,79 @@
+"""Load, check, pad and sample stored tensors. `FolderReader` is the way in for a row's files."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from latentprep.plan.kinds import Description, Extents
+from latentprep.store.checked import blaming, read_checked
+
+_LOG_VARIANCE_RANGE = (-30, 20)  # as in diffusers
+
+
+def load_checked(path: Path, sha256: str | None = None) -> Any:
+    data = read_checked(path, sha256)
+    with blaming(path):
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def mismatch(value: Any, extents: Extents | None, dtype: str | None) -> str | None:
+    """Say how a value differs from a tensor of these extents or, without any, a dict of tensors."""
+    is_dict, tensors = isinstance(value, dict), _tensors_in(value)
+    if is_dict != (extents is None) or not all(map(torch.is_tensor, tensors)):
+        return "holds something else than its tensors"
+    if extents is not None and not _fits(value.shape, extents):
+        expected = ", ".join("any" if isinstance(side, range) else str(side) for side in extents)
+        return f"has the shape {list(value.shape)}, and its row needs [{expected}]"
+    for tensor in tensors:
+        found = str(tensor.dtype).removeprefix("torch.")
+        if dtype and found not in (dtype, "bool"):
+            return f"is {found}, and dataset_info.json says {dtype}"
+    return None
+
+
+def is_finite(value: Any) -> bool:
+    return all(tensor.isfinite().all() for tensor in _tensors_in(value))
+
+
+def with_padding(value: Any, text: Description) -> Any:
+    """Restore the zeros that were cut from an embedding [S, D], or from the mask [S] in a dict."""
+    if text.get("padding_stored", True):
+        return value
+    if not isinstance(value, dict):
+        return _padded(value, text["max_tokens"])
+    return {
+        name: _padded(tensor, text["max_tokens"]) if name == "attention_mask" else tensor
+        for name, tensor in value.items()
+    }
+
+
+def mean_and_deviation(moments_CFHW: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Split stored moments, [2C, f, h, w], into two raw float32 tensors [C, f, h, w]."""
+    mean, log_variance = moments_CFHW.float().chunk(2)
+    return mean, log_variance.clamp(*_LOG_VARIANCE_RANGE).mul_(0.5).exp_()
+
+
+def sample(moments_CFHW: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
+    """Return a raw float32 draw [C, f, h, w], or the mean if there is no generator."""
+    if generator is None:
+        return moments_CFHW.chunk(2)[0].float()
+    mean, deviation = mean_and_deviation(moments_CFHW)
+    return mean.new_empty(mean.shape).normal_(generator=generator).mul_(deviation).add_(mean)
+
+
+def _tensors_in(value: Any) -> list[Any]:
+    return list(value.values()) if isinstance(value, dict) else [value]
+
+
+def _fits(shape: torch.Size, extents: Extents) -> bool:
+    return len(shape) == len(extents) and all(
+        length in allowed if isinstance(allowed, range) else length == allowed
+        for length, allowed in zip(shape, extents, strict=True)
+    )
+
+
+def _padded(sequence: torch.Tensor, length: int) -> torch.Tensor:
+    return pad(sequence, (0, 0) * (sequence.ndim - 1) + (0, length - len(sequence)))
