@@ -4,6 +4,7 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from typing import TypeGuard
 
 BAD_INSTALLATION = (
     "The installation is at fault, and not your files. To get the tested versions, run this in "
@@ -77,6 +78,11 @@ class Rejected(ValueError):
         return cls(f"is damaged ({detail}). Download or export it again.", Reason.DAMAGED)
 
 
+def is_from_the_system(error: Exception) -> TypeGuard[OSError]:
+    """Libraries raise `OSError` for bad data too, but then it has no error number."""
+    return isinstance(error, OSError) and bool(error.errno)
+
+
 @contextmanager
 def blaming_the_file() -> Iterator[None]:
     """Turn whatever a decoder raises into a rejection, so that one odd file never ends a job."""
@@ -87,7 +93,7 @@ def blaming_the_file() -> Iterator[None]:
     except MemoryError as error:
         raise Rejected.shortage() from error
     except Exception as error:
-        if isinstance(error, OSError) and error.errno:  # without one, it is a library's own
+        if is_from_the_system(error):
             raise Rejected.from_os_error(error) from error
         raise Rejected(
             f"its decoder failed ({type(error).__name__}: {error}). If memory was short, run "

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import os
 import stat
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from latentprep.core.systems import change_time_ns
 
@@ -32,16 +33,21 @@ def fields_for_key(instance: Any, released: str) -> dict[str, Any]:
 
 
 def hash_file(path: Path, algorithm: str = "sha256", prefix: bytes = b"") -> str:
-    hasher = hashlib.new(algorithm, prefix)
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            hasher.update(block)
+        return hash_open_file(file, algorithm, prefix)
+
+
+def hash_open_file(file: BinaryIO, algorithm: str = "sha256", prefix: bytes = b"") -> str:
+    hasher = hashlib.new(algorithm, prefix)
+    file.seek(0)
+    while block := file.read(1 << 20):
+        hasher.update(block)
     return hasher.hexdigest()
 
 
-def stamp_of(path: Path) -> Stamp:
+def stamp_of(path: Path, status: os.stat_result | None = None) -> Stamp:
     """Return what changes whenever a file does, or a folder's files, without reading them."""
-    status = path.stat()
+    status = status or path.stat()
     # `cp -p` and rsync restore the modification time; nothing can restore the change time.
     size, modified, changed = status.st_size, status.st_mtime_ns, change_time_ns(path, status)
     if stat.S_ISDIR(status.st_mode):

@@ -68,7 +68,7 @@ def read_clips(
         held.update(((frame, scaling), pixels_HWC) for scaling, pixels_HWC in scaled.items())
         if frame not in ending_at:
             continue
-        check_unchanged(source)  # before a clip leaves, to be stored under this source's key
+        check_unchanged(source)  # or new pixels could be stored under the old file's key
         for index in ending_at[frame]:
             clip = clips[index]
             yield index, _assemble(clip, [held[number, clip.scaling] for number in clip.frames])

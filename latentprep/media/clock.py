@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate, islice, pairwise
-from pathlib import Path
 from statistics import median_low
+from typing import BinaryIO
 
 from latentprep.media.container import PacketEntry, Video, fraction, lost_packets
 from latentprep.media.timing import usual_step
 
-# As in the ffmpeg command. In other containers, a long step is a frame that is held on screen.
+# The containers whose clock may jump, as in the ffmpeg command. In others, a long step between
+# timestamps is a frame that is held on screen.
 _MAY_JUMP = {"mpeg", "mpegts", "dhav", "live_flv"}
 _JUMP_SECONDS, _RESTART_SECONDS = 10, Fraction(1, 10)
 _REORDERED = 64  # the last frame to show is among this many last packets
@@ -20,7 +21,7 @@ _PARSER_LAG = 3  # FFmpeg marks a break in a transport stream up to this many pa
 
 @dataclass(frozen=True)
 class Clock:
-    path: Path
+    file: BinaryIO
     container: str
     tick: Fraction  # in seconds
     end: int  # according to the header, or 0
@@ -28,13 +29,13 @@ class Clock:
     packets: Sequence[PacketEntry]
 
     @classmethod
-    def of(cls, video: Video, path: Path, packets: Sequence[PacketEntry]) -> "Clock":
+    def of(cls, video: Video, file: BinaryIO, packets: Sequence[PacketEntry]) -> "Clock":
         stream = video.stream
         duration, index = stream.duration or 0, stream.index_entries
         end = duration and (stream.start_time or 0) + duration
         spare = duration - index[len(index) - 1].timestamp + index[0].timestamp if len(index) else 0
         return cls(
-            path, video.format, fraction(stream.time_base) or Fraction(1), end, spare, packets
+            file, video.format, fraction(stream.time_base) or Fraction(1), end, spare, packets
         )
 
     @cached_property
@@ -56,7 +57,7 @@ class Clock:
         return steps
 
     def check_losses(self) -> None:
-        """Raise if packets are lost. A join breaks their count too, but also the clock."""
+        """Raise for a packet flagged as corrupt, unless the clock shows a join there."""
         for position in (n for n, packet in enumerate(self.packets) if packet.is_corrupt):
             nearby = range(position + 1, position + 1 + _PARSER_LAG)
             steps = (self._steps_to_keyframes.get(n, 0) * self.tick for n in nearby)
@@ -87,11 +88,11 @@ class Clock:
             return 0
         start, length = last = max(shown)
         if self.container == "mov":
-            # Its durations go by decoding order, and FFmpeg 9 drops that of a reordered last
-            # packet. An edit list may cut the last frame short.
+            # MP4 stores durations in decoding order, so the last frame's may be on a later packet,
+            # or in FFmpeg 9 only in the header. An edit list may cut the last frame short.
             longest = max(self.spare, *(length for _, length in shown[: shown.index(last) + 1]))
             return min(longest, self.end - start) if self.end else 0
-        # A track's default duration says nothing of this frame.
+        # Matroska gives the track's default duration to a frame that states none.
         return 0 if length == median_low(length for _, length in shown) else length
 
     def _is_jump(self, pts: int, gap: int) -> bool:
@@ -105,12 +106,11 @@ class Clock:
         if self.container != "mpegts":
             return set()
         found = set()
-        with self.path.open("rb") as file:
-            for packet in self.packets:
-                if packet.is_keyframe and packet.offset is not None:
-                    file.seek(packet.offset)
-                    if _has_discontinuity_indicator(file.read(10)):
-                        found.add(packet.pts)
+        for packet in self.packets:
+            if packet.is_keyframe and packet.offset is not None:
+                self.file.seek(packet.offset)
+                if _has_discontinuity_indicator(self.file.read(10)):
+                    found.add(packet.pts)
         return found
 
 

@@ -1,13 +1,13 @@
 """Open a video with FFmpeg and decode it strictly, so that damage is an error and not a smear."""
 
+import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import dropwhile
-from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import av
 from av.container import InputContainer
@@ -16,7 +16,7 @@ from av.stream import Disposition
 from latentprep.core.errors import Reason, Rejected
 from latentprep.media.info import MAX_PIXELS, check_frame_size
 
-SHORTAGES = MemoryError, BlockingIOError  # the second is how a thread fails to start
+SHORTAGES = MemoryError, BlockingIOError  # FFmpeg gives the second if no thread can start
 _MISSING_FEATURES = av.error.PatchWelcomeError, av.error.NotImplementedError
 _COVER_ART = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
 # FFmpeg's own VP8 and VP9 decoders drop WebM's alpha plane.
@@ -56,7 +56,7 @@ class Video:
 
     def packets(self) -> Iterator["av.Packet[Any]"]:
         for packet in self.container.demux(self.stream):
-            # In a transport stream it may be a join, which the probe tells by the clock.
+            # Joining transport streams sets this flag too: see `Clock.check_losses`.
             if packet.is_corrupt and self.format != "mpegts":
                 raise lost_packets()
             if packet.size:
@@ -110,35 +110,57 @@ def lost_packets() -> Rejected:
     return Rejected.damaged("part of its video stream is cut off or lost")
 
 
+class _Cursor:
+    """FFmpeg's own position in a file that other code reads too.
+
+    It has no name, so content alone decides the format.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._position = file, 0
+
+    def read(self, size: int) -> bytes:
+        self._file.seek(self._position)
+        data = self._file.read(size)
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int) -> int:
+        if whence == io.SEEK_CUR:
+            self._file.seek(self._position)
+        self._position = self._file.seek(offset, whence)
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+
 @contextmanager
-def open_video(path: Path, threads: int = 1) -> Iterator[Video]:
-    # FFmpeg gets a nameless file and no protocol. So content alone decides the format, and a
-    # playlist cannot make it open anything else.
-    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+def open_video(file: BinaryIO, threads: int = 1) -> Iterator[Video]:
+    options = {"protocol_whitelist": "none"}  # so a playlist cannot make FFmpeg open anything else
+    try:
+        container = av.open(_Cursor(file), "r", container_options=options, **_ANY_TAGS)
+    except av.FFmpegError as error:
+        if isinstance(error, (*SHORTAGES, *_MISSING_FEATURES)):
+            raise _blame(error, error.strerror) from error
+        file.seek(0)
+        problem = (
+            f"has a broken or lost header ({error.strerror}). Download it again."
+            if _VIDEO_START.match(file.read(12))
+            else f"is not a video or picture ({error.strerror}). Take it off the list."
+        )
+        raise Rejected(problem, Reason.NOT_MEDIA) from error
+    with container:
+        stream = _main_stream(container)
+        decoder = _strict_decoder(stream, threads)
         try:
-            container = av.open(
-                file, "r", container_options={"protocol_whitelist": "none"}, **_ANY_TAGS
-            )
+            yield Video(container, stream, decoder)
         except av.FFmpegError as error:
-            if isinstance(error, (*SHORTAGES, *_MISSING_FEATURES)):
-                raise _blame(error, error.strerror) from error
-            file.seek(0)
-            problem = (
-                f"has a broken or lost header ({error.strerror}). Download it again."
-                if _VIDEO_START.match(file.read(12))
-                else f"is not a video or picture ({error.strerror}). Take it off the list."
-            )
-            raise Rejected(problem, Reason.NOT_MEDIA) from error
-        with container:
-            stream = _main_stream(container)
-            decoder = _strict_decoder(stream, threads)
-            try:
-                yield Video(container, stream, decoder)
-            except av.FFmpegError as error:
-                raise _blame(error, error.strerror) from error
-            finally:
-                # PyAV frees a decoder with Python's lock held, which a thread that logs waits for.
-                decoder.flush_buffers()
+            raise _blame(error, error.strerror) from error
+        finally:
+            # Wait for the decoder's threads now. PyAV would do so while it holds the GIL, and
+            # hang if one of them needs the GIL to log.
+            decoder.flush_buffers()
 
 
 def _main_stream(container: InputContainer) -> av.VideoStream:
@@ -173,7 +195,7 @@ def check_jpeg(data: bytes) -> None:
     """Raise if a JPEG's picture data is broken, which Pillow would paint grey without a word."""
     decoder = av.CodecContext.create("mjpeg", "r")
     decoder.thread_count = 1
-    decoder.options = {"err_detect": "explode", "lowres": "3"}  # all the bits, few of the pixels
+    decoder.options = {"err_detect": "explode", "lowres": "3"}  # check all, output at 1/8 size
     try:
         decoder.decode(av.Packet(data))
     except av.error.PatchWelcomeError:

@@ -1,10 +1,14 @@
 """A folder of pictures, read as a video with no frame rate of its own."""
 
+import hashlib
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
 
-from latentprep.core.errors import Reason, Rejected
+from latentprep.core.errors import Reason, Rejected, blaming_the_file
+from latentprep.core.hashing import hash_open_file
+from latentprep.core.location import Location
 from latentprep.media import pictures
 from latentprep.media.info import FrameRequest, MediaInfo, Scaled
 
@@ -12,66 +16,82 @@ _PICTURE_NAME = re.compile(r"[^.].*\.(avif|bmp|jpe?g|png|tiff?|webp)", re.IGNORE
 _JPEG_START = b"\xff\xd8\xff"
 
 
-def list_frames(folder: Path) -> list[Path]:
-    """List the pictures in name order, with 2 before 10."""
-
-    def order(path: Path) -> list[str | int]:
-        parts = re.split(r"([0-9]+)", path.name)
-        return [*(int(part) if n % 2 else part for n, part in enumerate(parts)), 0, path.name]
-
-    return sorted((p for p in folder.iterdir() if _PICTURE_NAME.fullmatch(p.name)), key=order)
-
-
-def probe_frames(folder: Path) -> MediaInfo:
-    frames = list_frames(folder)
+def probe_frames(members: Iterable[Location]) -> tuple[MediaInfo, str]:
+    """Describe and hash the pictures among a folder's members."""
+    frames = _pictures_in_order(members)
     if not frames:
         raise Rejected("is a folder with no pictures in it. List a media file.", Reason.NOT_MEDIA)
-    size_hw, corrections = _probe(frames[0]).size_hw, dict[str, int]()
+    corrections, hasher = dict[str, int](), hashlib.sha256()
     for index, frame in enumerate(frames):
-        for name in _corrections_of(frame):
-            corrections.setdefault(name, index)
-    return MediaInfo(
-        kind="frames", size_hw=size_hw, num_frames=len(frames), corrections=(*corrections.items(),)
+        with _open(frame) as (file, head):
+            if index == 0:
+                first = _probe(frame, file, head)
+            for name in _corrections_of(frame, file, head) if index else dict(first.corrections):
+                corrections.setdefault(name, index)
+            hasher.update(hash_open_file(file).encode())
+    info = MediaInfo(
+        kind="frames",
+        size_hw=first.size_hw,
+        num_frames=len(frames),
+        corrections=tuple(corrections.items()),
     )
+    return info, hasher.hexdigest()
 
 
-def _corrections_of(frame: Path) -> list[str]:
-    if frame.is_file() and _head_of(frame).startswith(_JPEG_START):  # none was ever misread
-        return []
-    try:
-        return [name for name, _ in _probe(frame).corrections]
-    except Rejected as error:  # raised again if a clip needs this frame
-        if error.reason == Reason.DECODER_CRASHED:
-            raise
-        return ["refused"] if error.reason == Reason.UNSUPPORTED else []
-
-
-def read_frames(folder: Path, info: MediaInfo, request: FrameRequest) -> Iterator[Scaled]:
-    frames = list_frames(folder)
+def read_frames(folder: Location, info: MediaInfo, request: FrameRequest) -> Iterator[Scaled]:
+    frames = _pictures_in_order(folder.members() or ())
     if len(frames) != info.num_frames:
         raise Rejected.changed()
     for index, scalings in request.scalings.items():
-        frame = _probe(frames[index])
-        if frame.size_hw != info.size_hw:
-            message = f"its frames {frames[0].name} and {frames[index].name} differ in size."
-            raise Rejected(f"{message} Keep one video in a folder.", Reason.UNSUPPORTED)
-        try:
-            yield from pictures.read_frames(frames[index], frame, FrameRequest({0: scalings}))
-        except Rejected as error:
-            raise error.about(frames[index].name) from error
+        frame = frames[index]
+        with _open(frame) as (file, head):
+            picture = _probe(frame, file, head)
+            if picture.size_hw != info.size_hw:
+                message = f"its frames {frames[0].name} and {frame.name} differ in size."
+                raise Rejected(f"{message} Keep one video in a folder.", Reason.UNSUPPORTED)
+            with _naming(frame):
+                yield from pictures.read_frames(frame, file, picture, FrameRequest({0: scalings}))
 
 
-def _probe(path: Path) -> MediaInfo:
+def _pictures_in_order(members: Iterable[Location]) -> list[Location]:
+    """Sort by name, with 2 before 10."""
+
+    def order(frame: Location) -> list[str | int]:
+        parts = re.split(r"([0-9]+)", frame.name)
+        return [*(int(part) if n % 2 else part for n, part in enumerate(parts)), 0, frame.name]
+
+    return sorted((m for m in members if _PICTURE_NAME.fullmatch(m.name)), key=order)
+
+
+def _corrections_of(frame: Location, file: BinaryIO, head: bytes) -> list[str]:
+    if head.startswith(_JPEG_START):  # no correction applies to a JPEG
+        return []
     try:
-        info = pictures.probe_picture(path, _head_of(path)) if path.is_file() else None
-    except Rejected as error:
-        raise error.about(path.name) from error
+        return [name for name, _ in _probe(frame, file, head).corrections]
+    except Rejected as error:  # a bad frame costs only the clips that need it, when they are read
+        return ["refused"] if error.reason == Reason.UNSUPPORTED else []
+
+
+def _probe(frame: Location, file: BinaryIO, head: bytes) -> MediaInfo:
+    with _naming(frame):
+        info = pictures.probe_picture(frame, file, head)
     if info is None:
-        message = f"its frame {path.name} is no picture that can be read. Replace or remove it."
+        message = f"its frame {frame.name} is no picture that can be read. Replace or remove it."
         raise Rejected(message, Reason.DAMAGED)
     return info
 
 
-def _head_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(256)
+@contextmanager
+def _open(frame: Location) -> Iterator[tuple[BinaryIO, bytes]]:
+    with _naming(frame), blaming_the_file():
+        file = frame.open()
+    with file:
+        yield file, file.read(pictures.HEAD_BYTES)
+
+
+@contextmanager
+def _naming(frame: Location) -> Iterator[None]:
+    try:
+        yield
+    except Rejected as error:
+        raise error.about(frame.name) from error

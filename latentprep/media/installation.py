@@ -62,7 +62,7 @@ def _check(decoder: Decoder, make_sample: Callable[[], bytes]) -> None:
             cause = error.__cause__ or error
             if isinstance(cause, MemoryError):
                 raise RunError("There is too little memory to decode. Free some.") from error
-            if isinstance(cause, OSError) and cause.filename:  # the temporary disk
+            if isinstance(cause, OSError) and cause.filename:  # the temporary folder failed
                 raise cause from None
             detail = f"{type(cause).__name__}: {cause}"
             raise broken_installation(_describe(decoder), detail) from error
@@ -98,4 +98,4 @@ def try_probe(location: Location) -> Source | Rejected:
         return probe(location)
     except Rejected as error:
         check_blame(error)
-        return Rejected(str(error), error.reason)  # without the frames that its traceback holds
+        return Rejected(str(error), error.reason)  # a copy, as the traceback holds on to pixels

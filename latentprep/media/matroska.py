@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 from latentprep.core.errors import Rejected
@@ -14,29 +13,30 @@ _HEIGHT, _WIDTH = 0xBA, 0xB0
 _CROP_TOP, _CROP_BOTTOM, _CROP_LEFT, _CROP_RIGHT = 0x54BB, 0x54AA, 0x54CC, 0x54DD
 
 
-def check_structure(path: Path) -> None:
+def check_structure(file: BinaryIO) -> None:
     """Walk the elements' headers, since FFmpeg skips broken parts without an error."""
-    file_size = path.stat().st_size
+    file_size = file.seek(0, io.SEEK_END)
     end = None  # a recording that was never finalised states no size, and may stop anywhere
-    with path.open("rb") as file:
-        while file.tell() < (end or file_size):
-            (element, _), (marked_size, length) = _read_number(file), _read_number(file)
-            if not length:
-                break
-            all_ones = (1 << 7 * length) - 1  # stands for an unknown size
-            size = marked_size & all_ones
-            if element == _SEGMENT and size not in (all_ones, 0):
-                end = file.tell() + size
-                if end > file_size:
-                    raise Rejected.damaged(f"it is cut off, at {file_size:,} of {end:,} bytes")
-            elif element not in (_SEGMENT, _CLUSTER):
-                if end and file.tell() + size > end:
-                    raise _broken(file)
-                file.seek(min(file.tell() + size, file_size))
+    file.seek(0)
+    while file.tell() < (end or file_size):
+        (element, _), (marked_size, length) = _read_number(file), _read_number(file)
+        if not length:
+            break
+        all_ones = (1 << 7 * length) - 1  # stands for an unknown size
+        size = marked_size & all_ones
+        if element == _SEGMENT and size not in (all_ones, 0):
+            end = file.tell() + size
+            if end > file_size:
+                raise Rejected.damaged(f"it is cut off, at {file_size:,} of {end:,} bytes")
+        elif element not in (_SEGMENT, _CLUSTER):
+            if end and file.tell() + size > end:
+                raise _broken(file)
+            file.seek(min(file.tell() + size, file_size))
 
 
 def track_crop(file: BinaryIO, number: int, size_hw: Size) -> Margins | None:
     """Return the crop of a video track, counted from 0, whose frames decode to this size."""
+    file.seek(0)
     tracks = io.BytesIO(next(_contents(file, _TRACKS), b""))
     videos = [
         v for entry in _contents(tracks, _TRACK) for v in _contents(io.BytesIO(entry), _VIDEO)

@@ -3,13 +3,13 @@
 import io
 import logging
 import os
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageCms
 
 from latentprep.core.errors import Reason, Rejected
+from latentprep.core.location import Location
 from latentprep.media import boxes, tiff, tone
 from latentprep.media.shortage import check_room
 
@@ -58,7 +58,7 @@ def _stated_code_points(image: Image.Image, file: BinaryIO) -> tuple[int, int, b
     return None
 
 
-def to_srgb(image: Image.Image, gamut: int | None, path: Path) -> Image.Image:
+def to_srgb(image: Image.Image, gamut: int | None, location: Location) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them
         image = _to_eight_bits(image)
@@ -71,7 +71,7 @@ def to_srgb(image: Image.Image, gamut: int | None, path: Path) -> Image.Image:
     if gamut:
         image = _apply_gamut(image, gamut)
     elif profile:
-        image = _apply_profile(image, profile, path)
+        image = _apply_profile(image, profile, location)
     image = image.convert("RGB")
     if alpha is None:
         return image
@@ -93,18 +93,20 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 
 def _apply_gamut(image: Image.Image, primaries: int) -> Image.Image:
     pixels_HWC = np.array(image.convert("RGB"))
-    # In bands, since a photo's light would take gigabytes as floats.
+    # In bands, since a whole photo would take gigabytes as floats.
     for band_HWC in np.array_split(pixels_HWC, 1 + pixels_HWC.size // 10**6):
         band_HWC[...] = tone.picture_to_srgb(band_HWC, primaries)
     return Image.fromarray(pixels_HWC)
 
 
-def _apply_profile(image: Image.Image, profile: bytes, path: Path) -> Image.Image:
+def _apply_profile(image: Image.Image, profile: bytes, location: Location) -> Image.Image:
     srgb = ImageCms.createProfile("sRGB")
     try:
         source = ImageCms.getOpenProfile(io.BytesIO(profile))
         return ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
     except ImageCms.PyCMSError as error:
-        check_room()  # a shortage gives the same error, and must not give other colours
-        logger.warning("%s: its ICC profile is unusable (%s), so it is read as sRGB.", path, error)
+        check_room()  # a lack of memory gives the same error, and must not change the colours
+        logger.warning(
+            "%s: its ICC profile is unusable (%s), so it is read as sRGB.", location, error
+        )
         return image

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
-from latentprep.core.errors import Reason, Rejected
-from latentprep.core.hashing import hash_file
+from latentprep.core.errors import Reason, Rejected, is_from_the_system
+from latentprep.core.hashing import hash_open_file
+from latentprep.core.location import Location
 from latentprep.media import boxes, picture_color, tiff
 from latentprep.media.container import check_jpeg
 from latentprep.media.info import (
@@ -33,6 +33,8 @@ from latentprep.media.info import (
 from latentprep.media.timing import time_animation
 
 logger = logging.getLogger(__name__)
+
+HEAD_BYTES = 256  # enough of a file's start to tell its format
 
 # Further frames in other formats are pages, previews or depth maps.
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
@@ -60,19 +62,20 @@ _DECODE_ERRORS = (
 _MISSING_FEATURE = re.compile("unsupported|not (supported|implemented|available)", re.IGNORECASE)
 
 
-def probe_picture(path: Path, head: bytes) -> MediaInfo | None:
+def probe_picture(location: Location, file: BinaryIO, head: bytes) -> MediaInfo | None:
     """Describe the file, or return None if it is not a picture. `head` is its first bytes."""
-    tiff.check_not_raw(path, head)
+    tiff.check_not_raw(file, head)
     try:
-        with _open(path) as image:
-            gamut, crop = _gamut_and_crop(image)
+        with _open(file) as image:
+            gamut, crop = picture_color.wide_gamut(image, file), _crop_of(image, file)
             levels = tiff.odd_black_and_white(image)
-            orientation = _orientation_of(image, path)
+            orientation = _orientation_of(image, location)
             size_hw = orientation.swap(size_within(crop, (image.height, image.width)))
             fallback = _has_fallback(image) and _would_show_fallback(image)
             delays_ms = _frame_delays(image)
             if isinstance(image, JpegImagePlugin.JpegImageFile):
-                check_jpeg(path.read_bytes())
+                file.seek(0)
+                check_jpeg(file.read())
     except UnidentifiedImageError as error:
         if head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
             message = "is a HEIC picture. To read it, run: pip install pillow-heif"
@@ -92,40 +95,44 @@ def probe_picture(path: Path, head: bytes) -> MediaInfo | None:
     )
 
 
-def read_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[Scaled]:
-    with _open(path) as image:
+def read_frames(
+    location: Location, file: BinaryIO, info: MediaInfo, request: FrameRequest
+) -> Iterator[Scaled]:
+    with _open(file) as image:
         if isinstance(image, JpegImagePlugin.JpegImageFile):
-            yield {scaling: _read_jpeg(path, info, scaling) for scaling in request.scalings[0]}
+            yield {s: _read_jpeg(location, file, info, s) for s in request.scalings[0]}
             return
         if has_fallback := _has_fallback(image):
             _skip_fallback(image)
         for index, scalings in request.scalings.items():
             if info.kind == "animation":
                 image.seek(index + has_fallback)
-            srgb = picture_color.to_srgb(image, info.gamut, path)
+            srgb = picture_color.to_srgb(image, info.gamut, location)
             if info.crop:
                 top, bottom, left, right = info.crop
                 srgb = srgb.crop((left, top, srgb.width - right, srgb.height - bottom))
             yield {scaling: _resize(srgb, info, scaling) for scaling in scalings}
 
 
-def _read_jpeg(path: Path, info: MediaInfo, scaling: Resize) -> NDArray[np.uint8]:
+def _read_jpeg(
+    location: Location, file: BinaryIO, info: MediaInfo, scaling: Resize
+) -> NDArray[np.uint8]:
     """Decode at a fraction of the size, which is faster. Twice the target keeps the detail."""
     height, width = info.orientation.swap(scaling[0])
-    with _open(path) as image:
+    with _open(file) as image:
         draft = image.draft(None, (2 * width, 2 * height))
         try:
             image.load()
         except OSError as error:
             if "truncated" not in str(error):
                 raise
-            # A progressive JPEG that is cut between two scans looks no different.
+            # It may be whole, but a progressive JPEG that is cut between two scans looks the same.
             raise Rejected(
                 "stops without JPEG's end marker, so it may be cut off. If it looks whole, save "
                 "it again from an editor. Otherwise get a whole copy.",
                 Reason.DAMAGED,
             ) from error
-        srgb = picture_color.to_srgb(image, info.gamut, path)
+        srgb = picture_color.to_srgb(image, info.gamut, location)
         return _resize(srgb, info, scaling, box=draft and draft[1])
 
 
@@ -155,9 +162,9 @@ def _formats() -> tuple[str, ...]:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[ImageFile.ImageFile]:
+def _open(file: BinaryIO) -> Iterator[ImageFile.ImageFile]:
     try:
-        with path.open("rb") as file, Image.open(file, formats=_formats()) as image:
+        with Image.open(file, formats=_formats()) as image:
             check_frame_size(image.height, image.width)
             yield image
     except (Rejected, UnidentifiedImageError):
@@ -165,38 +172,32 @@ def _open(path: Path) -> Iterator[ImageFile.ImageFile]:
     except Image.DecompressionBombError as error:
         raise too_large(f"more than {2 * MAX_PIXELS // 10**6} megapixels") from error
     except _DECODE_ERRORS as error:
-        if _is_from_the_disk(error):
+        if is_from_the_system(error):
             raise
-        hash_file(path)  # libtiff reports a disk's error as bad data, and this raises it as it is
+        # libtiff reports a disk's error as bad data. Reading the whole file raises the real error.
+        hash_open_file(file)
         if _MISSING_FEATURE.search(str(error)):
             message = f"is a picture of a kind that is not read ({error}). Save it as PNG."
             raise Rejected(message, Reason.UNSUPPORTED) from error
         raise Rejected.damaged(error) from error
 
 
-def _is_from_the_disk(error: Exception) -> bool:
-    return isinstance(error, OSError) and bool(error.errno)
-
-
-def _gamut_and_crop(image: ImageFile.ImageFile) -> tuple[int | None, Margins | None]:
-    """Call this before the pixels are loaded, when Pillow lets go of the file."""
-    file = cast(BinaryIO, image.fp)
-    gamut = picture_color.wide_gamut(image, file)
+def _crop_of(image: Image.Image, file: BinaryIO) -> Margins | None:
     claps = boxes.picture_properties(file, b"clap") if image.format == "AVIF" else []
-    return gamut, boxes.aperture_crop(claps[0], (image.height, image.width)) if claps else None
+    return boxes.aperture_crop(claps[0], (image.height, image.width)) if claps else None
 
 
-def _orientation_of(image: Image.Image, path: Path) -> Orientation:
+def _orientation_of(image: Image.Image, location: Location) -> Orientation:
     if image.format == "TIFF":  # Pillow turns these upright itself
         return Orientation()
     if image.format == "PNG":
-        image.load()  # getexif would, and damage to the pixels must not pass for bad EXIF
+        image.load()  # or getexif loads it below, where damaged pixels would pass for bad EXIF
     try:
         code = image.getexif().get(ExifTags.Base.Orientation, 1)
     except _DECODE_ERRORS as error:
-        if _is_from_the_disk(error):
+        if is_from_the_system(error):
             raise
-        logger.warning("%s: its EXIF is unusable (%s), so it is read as stored.", path, error)
+        logger.warning("%s: its EXIF is unusable (%s), so it is read as stored.", location, error)
         code = 1
     return _EXIF_ORIENTATIONS.get(code, Orientation())
 

@@ -1,18 +1,19 @@
 """Tell what a file is from its content."""
 
-import hashlib
 import re
 from collections.abc import Callable
-from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 from latentprep.core.errors import Reason, Rejected, blaming_the_file
-from latentprep.core.hashing import Stamp, hash_file
+from latentprep.core.hashing import Stamp, hash_open_file
 from latentprep.core.location import Location
-from latentprep.media.frame_folder import list_frames, probe_frames
+from latentprep.media.frame_folder import probe_frames
 from latentprep.media.info import MediaInfo, Source
-from latentprep.media.pictures import probe_picture
+from latentprep.media.pictures import HEAD_BYTES, probe_picture
 from latentprep.media.shortage import DOUBTFUL_REASONS, ruling_out_a_shortage
 from latentprep.media.video_probe import probe_video
+
+T = TypeVar("T")
 
 # Raise this when a probe's result changes, so that remembered probes are taken again.
 PROBE_VERSION = 2
@@ -26,13 +27,12 @@ _PLAYLIST = re.compile(
 def probe(location: Location) -> Source:
     """Describe and hash a file or a folder of frames, or raise `Rejected`."""
     with blaming_the_file():
-        path, stamp = location.path, location.stamp()
-        if path.is_dir():
-            info = _with_a_second_try(probe_frames, path)
-            hashes = "".join(map(hash_file, list_frames(path)))
-            sha256 = hashlib.sha256(hashes.encode()).hexdigest()
+        stamp, members = location.stamp(), location.members()
+        if members is None:
+            with location.open() as file:
+                info, sha256 = _describe(location, file), hash_open_file(file)
         else:
-            info, sha256 = _describe(path), hash_file(path)
+            info, sha256 = _with_a_second_try(lambda: probe_frames(members))
     source = Source(location=location, stamp=stamp, sha256=sha256, info=info)
     check_unchanged(source)
     return source
@@ -51,11 +51,8 @@ def try_stamp(location: Location) -> Stamp | Rejected:
         return Rejected.from_os_error(error)
 
 
-def _describe(path: Path) -> MediaInfo:
-    if not path.is_file():  # opening a pipe would block for ever
-        raise Rejected("is a pipe or a device. List a media file.", Reason.NOT_MEDIA)
-    with path.open("rb") as file:
-        head = file.read(256)
+def _describe(location: Location, file: BinaryIO) -> MediaInfo:
+    head = file.read(HEAD_BYTES)
     if not head:
         raise Rejected("is empty. Download or export it again.", Reason.NOT_MEDIA)
     if head.startswith(b"version https://git-lfs"):
@@ -66,14 +63,15 @@ def _describe(path: Path) -> MediaInfo:
     if head.startswith(_JPEG_XL_STARTS):
         message = "is a JPEG XL picture, which is not read. Save it as PNG."
         raise Rejected(message, Reason.UNSUPPORTED)
-    return _with_a_second_try(lambda _: probe_picture(path, head) or probe_video(path), path)
+    return _with_a_second_try(lambda: probe_picture(location, file, head) or probe_video(file))
 
 
-def _with_a_second_try(describe: Callable[[Path], MediaInfo], path: Path) -> MediaInfo:
+def _with_a_second_try(describe: Callable[[], T]) -> T:
+    """Damage shows twice, and a shortage of memory may not: see shortage.py."""
     try:
-        return describe(path)
+        return describe()
     except Rejected as error:
         if error.reason not in DOUBTFUL_REASONS:
             raise
     with ruling_out_a_shortage():
-        return describe(path)
+        return describe()

@@ -3,8 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 import av
 
@@ -15,21 +14,23 @@ from latentprep.media.filters import cropped, deinterlaced
 from latentprep.media.info import FrameRequest, MediaInfo, Scaled
 
 
-def read_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[Scaled]:
+def read_frames(file: BinaryIO, info: MediaInfo, request: FrameRequest) -> Iterator[Scaled]:
     scalers = {
         (size_hw, resampling): RgbScaler(info.orientation.swap(size_hw), resampling)
         for size_hw, resampling in request.distinct_scalings()
     }
-    frames = decode_frames(path, info, request)
+    frames = decode_frames(file, info, request)
     if info.crop:
         frames = cropped(frames, info.crop)
     for frame, scalings in zip(frames, request.scalings.values(), strict=True):
         yield {scaling: info.orientation.apply(scalers[scaling](frame)) for scaling in scalings}
 
 
-def decode_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[av.VideoFrame]:
+def decode_frames(
+    file: BinaryIO, info: MediaInfo, request: FrameRequest
+) -> Iterator[av.VideoFrame]:
     """Yield exactly the asked frames as they are stored, or raise `Rejected`."""
-    frames = _by_timestamp(path, request) if info.indexed else _by_counting(path, info, request)
+    frames = _by_timestamp(file, request) if info.indexed else _by_counting(file, info, request)
     first_ratio = None
     for frame in frames:
         first_ratio = first_ratio or frame.width / frame.height
@@ -41,26 +42,26 @@ def decode_frames(path: Path, info: MediaInfo, request: FrameRequest) -> Iterato
         yield frame
 
 
-def _by_counting(path: Path, info: MediaInfo, request: FrameRequest) -> Iterator[av.VideoFrame]:
-    with open_video(path, request.threads) as video:
+def _by_counting(file: BinaryIO, info: MediaInfo, request: FrameRequest) -> Iterator[av.VideoFrame]:
+    with open_video(file, request.threads) as video:
         frames = deinterlaced(video) if info.interlaced else video.frames()
         yield from _pick(enumerate(frames), deque(request.scalings))
 
 
-def _by_timestamp(path: Path, request: FrameRequest) -> Iterator[av.VideoFrame]:
-    with open_video(path) as video:
+def _by_timestamp(file: BinaryIO, request: FrameRequest) -> Iterator[av.VideoFrame]:
+    with open_video(file) as video:
         packets = video.list_packets()
     times = sorted(cast(int, packet.pts) for packet in packets if packet.is_shown)
     if max(request.scalings) >= len(times):
         raise Rejected.damaged("it has fewer frames than when it was probed")
     pending = deque(times[index] for index in request.scalings)
     try:
-        with open_video(path, request.threads) as video:
+        with open_video(file, request.threads) as video:
             frames = _decode_sparsely(video, packets, set(pending))
             yield from _pick(((frame.pts, frame) for frame in frames), pending)
     except Rejected:
-        # Decoding cannot restart at every keyframe (intra refresh), so the full walk decides.
-        with open_video(path, request.threads) as video:
+        # With intra refresh, decoding cannot start at every keyframe. Try from the first frame.
+        with open_video(file, request.threads) as video:
             yield from _pick(((frame.pts, frame) for frame in video.frames()), pending)
 
 

@@ -8,12 +8,6 @@ from latentprep.media.info import Decoder, DecoderChoice, FrameRequest, MediaInf
 from latentprep.media.probe import check_unchanged
 from latentprep.media.shortage import DOUBTFUL_REASONS, ruling_out_a_shortage
 
-_READERS = {
-    "pyav": pyav_reader.read_frames,
-    "decord": decord_reader.read_frames,
-    "pillow": pictures.read_frames,
-}
-
 
 def choose_decoder(info: MediaInfo, choice: DecoderChoice) -> Decoder:
     if info.kind != "video":
@@ -39,10 +33,10 @@ def read_frames(source: Source, request: FrameRequest, decoder: Decoder) -> Iter
 
 
 def _with_a_second_try(source: Source, request: FrameRequest, decoder: Decoder) -> Iterator[Scaled]:
-    read = frame_folder.read_frames if source.info.kind == "frames" else _READERS[decoder]
+    """Damage shows twice, and a shortage of memory may not: see shortage.py."""
     num_read = 0
     try:
-        for scaled in read(source.location.path, source.info, request):
+        for scaled in _read(source, request, decoder):
             yield scaled
             num_read += 1
         return
@@ -51,4 +45,18 @@ def _with_a_second_try(source: Source, request: FrameRequest, decoder: Decoder) 
             raise
     rest = FrameRequest(dict(list(request.scalings.items())[num_read:]), threads=1)
     with ruling_out_a_shortage():
-        yield from read(source.location.path, source.info, rest)
+        yield from _read(source, rest, decoder)
+
+
+def _read(source: Source, request: FrameRequest, decoder: Decoder) -> Iterator[Scaled]:
+    location, info = source.location, source.info
+    if info.kind == "frames":
+        yield from frame_folder.read_frames(location, info, request)
+        return
+    with location.open() as file:
+        if decoder == "pyav":
+            yield from pyav_reader.read_frames(file, info, request)
+        elif decoder == "decord":
+            yield from decord_reader.read_frames(location, file, info, request)
+        else:
+            yield from pictures.read_frames(location, file, info, request)

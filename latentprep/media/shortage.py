@@ -13,7 +13,7 @@ import numpy as np
 
 from latentprep.core.errors import Reason, Rejected
 
-# What a shortage can pass for.
+# The rejections that a shortage can cause in a good file.
 DOUBTFUL_REASONS = {Reason.DAMAGED, Reason.NOT_MEDIA, Reason.UNSUPPORTED, Reason.WRONG_DECODER}
 
 # More than a decoder needs. It is never touched, so asking for it costs no memory.

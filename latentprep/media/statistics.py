@@ -24,7 +24,7 @@ _QUARTERS = np.kron(_HALVES, _HALVES).T  # averages the 64 cells into 4
 
 def measure(pixels_FHWC: NDArray[np.uint8]) -> Statistics:
     """Describe an sRGB clip. docs/report.md defines the values."""
-    # The time goes to NumPy's calls and not to the points, so a still skips all that it can.
+    # With so few points, each NumPy call costs the same. So a still skips the calls over time.
     points_CFHW = pixels_FHWC.take(_grid(*pixels_FHWC.shape[:3]))
     red, green, blue = points_CFHW
     level_FHW = np.maximum(np.maximum(red, green), blue)
@@ -52,7 +52,7 @@ def _grid(frames: int, height: int, width: int) -> NDArray[np.intp]:
 
 def _bars(level_HW: NDArray[np.uint8]) -> float:
     """Return the share of the height that bars take at the top and bottom."""
-    if level_HW[0, _SIDE // 2] > _BLACK:  # settles most pictures
+    if level_HW[0, _SIDE // 2] > _BLACK:  # a quick answer for most pictures
         return 0.0
     lit_HW = level_HW > _BLACK
     if lit_HW[0].any() or lit_HW[-1].any() or not lit_HW.any():

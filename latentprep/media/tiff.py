@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from PIL import Image, TiffImagePlugin
 
@@ -15,16 +14,15 @@ _WHITE_IS_ZERO, _SENSOR_DATA = 0, (32803, 34892)  # photometric interpretations
 _RAW_START = re.compile(rb"II\*\0....CR\x02|....ftypcrx |IIR[OS]|MMOR|IIU\0|FUJIFILMCCD", re.DOTALL)
 
 
-def check_not_raw(path: Path, head: bytes) -> None:
+def check_not_raw(file: BinaryIO, head: bytes) -> None:
     """Raise for a file of which Pillow or FFmpeg would show only a preview."""
     if _RAW_START.match(head):
         raise _raw()
     if not head.startswith((b"II*\0", b"MM\0*")) or len(head) < 8:
         return
     page = TiffImagePlugin.ImageFileDirectory_v2(head[:8])
-    with path.open("rb") as file:
-        file.seek(page.next)
-        page.load(file)
+    file.seek(page.next)
+    page.load(file)
     if _DNG_VERSION in page or page.get(_PHOTOMETRIC) in _SENSOR_DATA:
         raise _raw()
     if page.get(_SUBFILE_TYPE) == 1 and (_SUB_PAGES in page or page.next):  # a reduced copy

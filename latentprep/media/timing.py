@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from statistics import median_low
 from typing import Any
 
-# Muxers often pad the last frame by less, to end with the sound.
+# A last frame that stays for less is only padding, which muxers add to end with the sound.
 _SHORTEST_HOLD_SECONDS = Fraction(1, 4)
 
 
@@ -29,7 +29,7 @@ def usual_step(ticks: Sequence[int]) -> int:
 
 def odd_duration(ticks: Sequence[int], last_length: int, tick: Fraction) -> Fraction | None:
     """Return the whole length in seconds, if the last frame is held for far longer than usual."""
-    if last_length * tick <= _SHORTEST_HOLD_SECONDS:  # settles most videos
+    if last_length * tick <= _SHORTEST_HOLD_SECONDS:  # a quick answer for most videos
         return None
     usual = usual_step(ticks)
     is_held = last_length > 2 * usual > 0 and (last_length - usual) * tick > _SHORTEST_HOLD_SECONDS

@@ -1,11 +1,11 @@
 """Learn a video's size, length and rate from its stream, since headers can be wrong."""
 
+import io
 import struct
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from itertools import chain
-from pathlib import Path
-from typing import cast
+from typing import BinaryIO, cast
 
 import av
 
@@ -31,13 +31,13 @@ _DECORD_CODECS = {"h264", "hevc", "vp9", "ffv1"}
 _DECORD_PIXEL_FORMATS = {"yuv420p", "yuv422p", "yuv444p", "gbrp", "bgr0"}
 
 
-def probe_video(path: Path) -> MediaInfo:
-    with open_video(path) as video:
-        _check_complete(video, path)
+def probe_video(file: BinaryIO) -> MediaInfo:
+    with open_video(file) as video:
+        _check_complete(video, file)
         packets, may_have_fields = _list_packets(video)
-        clock = Clock.of(video, path, packets)
+        clock = Clock.of(video, file, packets)
         clock.check_losses()
-    with open_video(path) as video:
+    with open_video(file) as video:
         frames = video.frames()
         # Rotation, interlacing and colour are only reliable on a decoded frame.
         first = next(frames, None)
@@ -48,7 +48,7 @@ def probe_video(path: Path) -> MediaInfo:
         corrections = {}
         if indexed and clock.restarts:
             indexed, corrections["order"] = False, 0
-        if indexed and may_have_fields and _turns_interlaced(path):
+        if indexed and may_have_fields and _turns_interlaced(file):
             indexed = False
         if indexed:
             times = [packet.pts for packet in packets if packet.is_shown]
@@ -64,7 +64,7 @@ def probe_video(path: Path) -> MediaInfo:
             raise Rejected(message, Reason.UNSUPPORTED)
         ticks = [] if None in times else clock.steady_ticks(cast(list[int], times))
         orientation = _orientation_of(first)
-        if crop := _crop_of(video, path, (first.height, first.width)):
+        if crop := _crop_of(video, file, (first.height, first.width)):
             corrections["crop"] = 0
         height, width = size_within(crop, (first.height, first.width))
         width = max(1, round(width * (fraction(video.stream.sample_aspect_ratio) or 1)))
@@ -103,9 +103,9 @@ def _list_packets(video: Video) -> tuple[list[PacketEntry], bool]:
     return video.list_packets(parameters.add), parameters.allow_fields()
 
 
-def _turns_interlaced(path: Path) -> bool:
+def _turns_interlaced(file: BinaryIO) -> bool:
     try:
-        with open_video(path) as video:
+        with open_video(file) as video:
             return any(frame.interlaced_frame for frame in video.frames())
     except Rejected as error:
         if error.reason != Reason.DAMAGED:
@@ -128,30 +128,27 @@ def _walk(frames: Iterable[av.VideoFrame]) -> tuple[list[int | None], int, int]:
     return times, first_interlaced, first_changed
 
 
-def _crop_of(video: Video, path: Path, size_hw: Size) -> Margins | None:
-    if video.format not in ("mov", "matroska"):
-        return None
-    with path.open("rb") as file:
-        if video.format == "mov":
-            return boxes.track_crop(file, video.stream.id, size_hw)
-        number = [stream.index for stream in video.container.streams.video].index(
-            video.stream.index
-        )
-        return matroska.track_crop(file, number, size_hw)
+def _crop_of(video: Video, file: BinaryIO, size_hw: Size) -> Margins | None:
+    if video.format == "mov":
+        return boxes.track_crop(file, video.stream.id, size_hw)
+    if video.format == "matroska":
+        indexes = [stream.index for stream in video.container.streams.video]
+        return matroska.track_crop(file, indexes.index(video.stream.index), size_hw)
+    return None
 
 
 def _codec(video: Video) -> str:
     return video.stream.codec_context.codec.canonical_name
 
 
-def _check_complete(video: Video, path: Path) -> None:
+def _check_complete(video: Video, file: BinaryIO) -> None:
     """Catch lost parts that leave no packet looking damaged."""
     if video.format == "matroska":
-        matroska.check_structure(path)
+        matroska.check_structure(file)
     entries = video.stream.index_entries
     if video.format == "mov" and len(entries):
         last = entries[len(entries) - 1]
-        if last.pos + last.size > path.stat().st_size:
+        if last.pos + last.size > file.seek(0, io.SEEK_END):
             raise Rejected.damaged(f"it is cut off before the last of its {len(entries)} frames")
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 _MATRIX_BT601 = 6
-# Without the last, x264's result on some processors depends on what was in its memory before.
+# Without cpu-independent, x264's result on some processors depends on uninitialised memory.
 _X264_OPTIONS = {"crf": "16", "preset": "veryfast", "x264-params": "cpu-independent=1"}
 
 

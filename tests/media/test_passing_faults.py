@@ -18,7 +18,6 @@ from latentprep.media import container
 from latentprep.media.info import FrameRequest
 from latentprep.media.probe import probe
 from latentprep.media.read import read_frames
-from latentprep.prepare.probe_cache import _LASTING_REASONS
 from tests.media.test_odd_pictures import SRGB_PROFILE
 from tests.media.test_pictures import save
 from tests.media.test_video import DECODERS, X265, read
@@ -59,7 +58,7 @@ def rejection_of(path, **options):
 
 
 def assert_passes(rejection):
-    assert rejection.reason not in _LASTING_REASONS
+    assert rejection.reason in ("decoder_crashed", "unreadable")  # the next run tries these again
     assert "Download" not in str(rejection)
 
 
@@ -78,9 +77,6 @@ def break_the_disk(monkeypatch, path, start, stop):
         "open",
         lambda p, *a, **k: BadSectors(io.FileIO(p)) if p == path else real_open(p, *a, **k),
     )
-    monkeypatch.setattr(
-        container, "open", lambda fd, *_, **k: BadSectors(io.FileIO(fd, **k)), raising=False
-    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
@@ -98,21 +94,22 @@ def test_a_real_shortage_of_memory_passes(tmp_path, name):
     assert set(done.stdout.decode().split()) == {"read", "decoder_crashed"}
 
 
-@pytest.mark.parametrize("failing_call", [1, 8])
-def test_a_shortage_that_is_over_at_once_costs_nothing(tmp_path, monkeypatch, failing_call):
+@pytest.mark.parametrize("failing_frame", [1, 7])  # in the probe, and halfway through the reading
+def test_a_shortage_that_is_over_at_once_costs_nothing(tmp_path, monkeypatch, failing_frame):
     path = write_video(tmp_path / "a.ts", cards(4), f"{H264} -bf 0")
-    decode, calls = container.Video._decode_packet, []
+    decode, frames = container.Video.decode, []
 
-    def failing_once(video, packet):
-        calls.append(packet)
-        if len(calls) == failing_call:
-            raise Rejected.damaged("as H.264's decoder reports a failed allocation")
-        return decode(video, packet)
+    def failing_once(video, packets):
+        for frame in decode(video, packets):
+            frames.append(frame)
+            if len(frames) == failing_frame:
+                raise Rejected.damaged("as H.264's decoder reports a failed allocation")
+            yield frame
 
-    monkeypatch.setattr(container.Video, "_decode_packet", failing_once)
+    monkeypatch.setattr(container.Video, "decode", failing_once)
 
     assert numbers_on(read(path)) == [0, 1, 2, 3]
-    assert len(calls) > failing_call
+    assert len(frames) > failing_frame
 
 
 def test_a_failure_while_no_thread_can_start_passes(tmp_path, monkeypatch):
@@ -197,12 +194,11 @@ def test_a_whole_file_that_is_not_read_is_not_called_damaged(tmp_path, write):
 # Older torchvision turns FFmpeg's log on, and each line of it then waits for Python's lock.
 ABANDON = """
 import sys, av.logging
-from pathlib import Path
 from latentprep.media.container import open_video
 
 av.logging.set_level(av.logging.DEBUG)
 for _ in range(50):
-    with open_video(Path(sys.argv[1]), threads=4) as video:
+    with open(sys.argv[1], "rb") as file, open_video(file, threads=4) as video:
         next(video.frames())
 """
 

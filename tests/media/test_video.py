@@ -113,19 +113,17 @@ def test_skipping_frames_changes_no_pixel(tmp_path, name):
         assert np.array_equal(read(path, range(1, 40, stride)), everything[1::stride])
 
 
-def test_frames_that_nothing_needs_are_not_decoded(tmp_path, monkeypatch):
+def test_frames_that_nothing_needs_are_not_decoded(tmp_path):
     path = write_video(tmp_path / "long.mp4", cards(200), f"{H264} -g 10 -sc_threshold 0")
-    decode, decoded = container.Video._decode_packet, []
-
-    def counting(video, packet):
-        frames = decode(video, packet)
-        decoded.extend(frames)
-        return frames
-
-    monkeypatch.setattr(container.Video, "_decode_packet", counting)
+    data = bytearray(path.read_bytes())
+    with av.open(path) as file:
+        for number, packet in enumerate(p for p in file.demux(video=0) if p.size):
+            if number // 10 not in (0, 10, 19):  # decoding any other group of frames will fail
+                data[packet.pos + 5 : packet.pos + packet.size] = bytes(packet.size - 5)
+    path.write_bytes(data)
 
     assert numbers_on(read(path, (5, 105, 195))) == [5, 105, 195]
-    assert len(decoded) < 30
+    assert reason_for(path, indices=(55,)) == "damaged"
 
 
 @pytest.mark.parametrize("decoder", DECODERS)
@@ -419,7 +417,11 @@ def test_ffmpeg_itself_is_kept_from_following_a_playlist(tmp_path, monkeypatch):
         }
         for name, text in playlists.items():
             (tmp_path / name).write_text(text)
-            with pytest.raises(Rejected), container.open_video(tmp_path / name):
+            with (
+                (tmp_path / name).open("rb") as file,
+                pytest.raises(Rejected),
+                container.open_video(file),
+            ):
                 pass
         with pytest.raises(BlockingIOError):
             server.accept()

@@ -90,13 +90,13 @@ def test_interlacing_that_the_probe_cannot_see_is_never_served_combed(tmp_path):
 @pytest.mark.parametrize("profile", ["-profile:v baseline", "", "-x264-params cqm=jvt"])
 def test_the_probe_of_progressive_video_decodes_only_its_start(tmp_path, monkeypatch, profile):
     path = write_video(tmp_path / "a.mp4", cards(60), f"{H264} {profile}")
-    decode, packets = container.Video._decode_packet, []
+    decode, frames = container.Video.decode, []
     monkeypatch.setattr(
-        container.Video, "_decode_packet", lambda v, p: packets.append(p) or decode(v, p)
+        container.Video, "decode", lambda *given: (frames.append(f) or f for f in decode(*given))
     )
 
     assert probe(Location(path)).info.num_frames == 60
-    assert len(packets) < 5
+    assert len(frames) == 1
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from latentprep.core.location import Location
+from latentprep.core import location
 from tests.support.commands import link
 from tests.support.known_media import noise
 
@@ -16,7 +16,7 @@ from tests.support.known_media import noise
 @pytest.fixture(autouse=True)
 def _unpacked_together(monkeypatch):
     """Every file has the same times, as within one tick of the clock."""
-    monkeypatch.setattr(Location, "stamp", lambda self: (self.path.stat().st_size, 0, 0))
+    monkeypatch.setattr(location, "stamp_of", lambda path, *_: (path.stat().st_size, 0, 0))
 
 
 @pytest.fixture
