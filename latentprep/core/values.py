@@ -2,6 +2,7 @@
 
 import math
 import re
+import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -51,8 +52,7 @@ def checked(name: str, value: Any, read: Reader) -> Any:
     try:
         return read(value)
     except BadValue as error:
-        shown = "a table" if isinstance(value, dict) else repr(value)[:80]
-        raise UsageError(f"{name} is {shown}, but must be {error}.") from error
+        raise UsageError(f"{name} is {reprlib.repr(value)}, but must be {error}.") from error
 
 
 def _number(value: Any) -> int | float:
@@ -124,7 +124,9 @@ _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 TEXT = Rule("text", lambda value: value, lambda value: isinstance(value, str), "TEXT")
 NAME = TEXT.shown_as("NAME")
-SWITCH = Rule("true or false", lambda value: _TRUTHS[str(value).lower()])
+SWITCH = Rule(
+    "true or false", lambda word: word if isinstance(word, bool) else _TRUTHS[str.lower(word)]
+)
 INTEGER = Rule("a whole number", int)
 COUNT = whole_number(0)
 SIZE = whole_number(1)

@@ -10,7 +10,7 @@ from latentprep.core.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-Row = dict[str, object]
+TableRow = dict[str, object]  # cells under their columns' names
 
 
 def fold(name: str) -> str:
@@ -34,7 +34,7 @@ class Column:
         wanted = {fold(name) for name in ([self.asked] if self.asked else self.usual_names)}
         return [name for name in header if fold(name) in wanted]
 
-    def choose(self, table: Path, header: Sequence[str], rows: Sequence[Row]) -> list[str]:
+    def choose(self, table: Path, header: Sequence[str], rows: Sequence[TableRow]) -> list[str]:
         """Return the column's name, or several names if no row fills more than one of them."""
         found = self.candidates(header)
         if not found:

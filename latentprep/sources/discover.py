@@ -12,6 +12,7 @@ from latentprep.sources.item import Listing
 from latentprep.sources.lists import read_lists
 from latentprep.sources.names import stem_of
 from latentprep.sources.tables import read_table
+from latentprep.sources.text import TextReader
 from latentprep.sources.tree import scan
 
 logger = logging.getLogger(__name__)
@@ -26,22 +27,23 @@ def list_items(
 ) -> Listing:
     if not root.is_dir():
         raise UsageError(f"{root}: is not a folder. Point --data_root at the one with your clips.")
+    reader = TextReader(encoding)
     if dataset_file is None:
         top = Folder.open(root, listed_as="")
-        listing = _as_lists(top, columns, encoding) or _as_tree(top, columns, encoding)
+        listing = _as_lists(top, columns, reader) or _as_tree(top, columns, reader)
     else:
         if not dataset_file.exists() and (root / dataset_file).exists():
             dataset_file = root / dataset_file
-        items = read_table(root, dataset_file, columns, encoding)
+        items = read_table(root, dataset_file, columns, reader)
         listing = Listing(layout=str(dataset_file), items=items)
     if not listing.items:
         raise UsageError(
             f"Found no clip or picture in {listing.layout}. Check --data_root and --dataset_file."
         )
-    return listing
+    return reader.finish(listing)
 
 
-def _as_lists(top: Folder, columns: Columns, encoding: str | None) -> Listing | None:
+def _as_lists(top: Folder, columns: Columns, reader: TextReader) -> Listing | None:
     """Read two list files: those that the column flags name, or else those of the usual names."""
     root = top.path
     files = {name.lower(): name for name in top.names}
@@ -63,7 +65,7 @@ def _as_lists(top: Folder, columns: Columns, encoding: str | None) -> Listing | 
         for column, path, is_there, fallback in zip(both, named, are_there, usual, strict=True)
     )
     if caption_file and path_file:
-        items = read_lists(root, caption_file, path_file, encoding)
+        items = read_lists(root, caption_file, path_file, reader)
         return Listing(layout=f"the lists {caption_file} and {path_file}", items=items)
     if found := caption_file or path_file:
         lacking, name = (both[1], "videos.txt") if caption_file else (both[0], "prompts.txt")
@@ -75,7 +77,7 @@ def _as_lists(top: Folder, columns: Columns, encoding: str | None) -> Listing | 
 
 
 def _is_list(name: str, folder: Folder) -> bool:
-    """Beside video.mp4, video.txt is a caption."""
+    """False if a clip has the same stem: beside video.mp4, video.txt is its caption."""
     twins = (other for other in folder.names if stem_of(other.lower()) == stem_of(name))
     return not any(map(folder.may_be_media, twins))
 
@@ -85,14 +87,14 @@ def _is_entry(path: Path) -> bool:
     return os.path.lexists(path) and not path.is_dir()
 
 
-def _as_tree(top: Folder, columns: Columns, encoding: str | None) -> Listing:
+def _as_tree(top: Folder, columns: Columns, reader: TextReader) -> Listing:
     root, tree = top.path, scan(top)
     folders = (("", root),)
     if tables := _metadata_files(tree):
         items = []
         for table in tables:
             prefix = "".join(f"{part}/" for part in table.parent.relative_to(root).parts)
-            listed = read_table(table.parent, table, columns, encoding)
+            listed = read_table(table.parent, table, columns, reader)
             items += [replace(item, source=prefix + item.source) for item in listed]
         _warn_of_uncovered_media(tree, tables)
         others = f" and {len(tables) - 1} more metadata files" if tables[1:] else ""
@@ -103,7 +105,7 @@ def _as_tree(top: Folder, columns: Columns, encoding: str | None) -> Listing:
                 f"{root / column.asked}: no such list file. {column.flag} names a file in "
                 "--data_root, or a column of the table that --dataset_file gives."
             )
-    items = read_folders(tree, encoding)
+    items = read_folders(tree, reader)
     layout = f"{root}, with caption files beside the media"
     return Listing(layout=layout, items=items, folders=folders)
 

@@ -13,7 +13,7 @@ from latentprep.sources.files import why_unreadable
 from latentprep.sources.item import Item
 from latentprep.sources.masks import without_masks
 from latentprep.sources.names import Names, fold
-from latentprep.sources.text import BadCaptionFile, read_caption_file
+from latentprep.sources.text import BadCaptionFile, TextReader
 
 logger = logging.getLogger(__name__)
 
@@ -81,9 +81,9 @@ class Folder:
         item = Item(source=self.prefix + name, folder=self.path, name=name, problem=problem)
         return item.with_caption(caption)
 
-    def captioned_item(self, name: str, caption_file: Path, encoding: str | None) -> Item:
+    def captioned_item(self, name: str, caption_file: Path, reader: TextReader) -> Item:
         try:
-            return self.item(name, read_caption_file(caption_file, encoding))
+            return self.item(name, reader.read_caption(caption_file))
         except BadCaptionFile as error:
             return self.item(name, "").with_bad_caption_file(error)
 
@@ -104,12 +104,12 @@ def _visible_entries(path: Path) -> list[os.DirEntry[str]]:
         ) from error
 
 
-def read_folders(folders: Sequence[Folder], encoding: str | None) -> list[Item]:
+def read_folders(folders: Sequence[Folder], reader: TextReader) -> list[Item]:
     items, bare = [], set()
     for folder in folders:
         for name in filter(folder.may_be_media, folder.names):
             if caption_file := folder.sidecar(name, _CAPTION_SUFFIXES):
-                items.append(folder.captioned_item(name, caption_file, encoding))
+                items.append(folder.captioned_item(name, caption_file, reader))
             else:
                 items.append(folder.item(name, ""))
                 bare.add(items[-1].source)

@@ -33,17 +33,17 @@ class Item:
     """A media file with one caption. The two never travel apart."""
 
     source: str  # the path as listed
-    # Its `location`, in two parts that are mostly shared. A Path each would double a list's size.
+    # Together, its `location`. Items share their folder, which halves the memory of a long list.
     folder: Path = Path()
     name: str = ""
     caption: str = ""
-    problem: Rejected | None = None  # known from the list alone
+    problem: Rejected | None = None  # why it is rejected, if the list alone shows that
     # The rest comes from a dataset config.
     dataset: str | None = None
     config: SettingPairs | None = None
-    training: SettingPairs = ()  # for the trainer, under their names in the row
+    training: SettingPairs = ()  # values such as `repeats`, which the manifest passes on
     tags: tuple[Tag, ...] = ()  # the caption's parts, where they have weights
-    cache_directory: Path | None = None  # musubi-tuner's
+    cache_directory: Path | None = None  # where musubi-tuner keeps its cache
 
     @property
     def location(self) -> Location:
@@ -71,6 +71,7 @@ class Listing:
     # The model that a training config names: by our family's name, or else by the trainer's.
     family: str | None = None
     unknown_model_type: str | None = None
+    guessed_encodings: tuple[str, ...] = ()  # the files that were not Unicode, without --encoding
 
 
 def make_item(root: Path, entry: str, caption: str) -> Item:

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.core.errors import UsageError
-from latentprep.sources.columns import Columns, Row
-from latentprep.sources.item import MAX_NESTING
+from latentprep.sources.columns import Columns, TableRow
 
 _JSON_START = re.compile(r'\s*(\{|\[\s*([]{"]|\[\s*[][{"]))')  # but not TOML's [table] or [[table]]
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
 def looks_like_json(text: str) -> bool:
@@ -27,7 +26,7 @@ def json_document(text: str, file: Path) -> Any:
     return values[0]
 
 
-def parse_json(text: str, table: Path, columns: Columns) -> dict[str, Row]:
+def parse_json(text: str, table: Path, columns: Columns) -> dict[str, TableRow]:
     """Return the rows under their places in the file."""
     values = list(_values(text, table))
     rows = {f"row {number} (line {line})": value for number, (line, value) in enumerate(values, 1)}
@@ -63,20 +62,17 @@ def _values(text: str, table: Path) -> Iterator[tuple[int, Any]]:
     """Yield each top-level value with its line number."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        fields = {sys.intern(name): value for name, value in pairs}  # every row repeats them
+        fields = {sys.intern(name): value for name, value in pairs}  # rows share their keys
         if len(fields) < len(pairs):
             raise UsageError(f"{table}: an object from line {line} on repeats a key. Remove one.")
         return fields
 
-    def too_deep() -> UsageError:
-        return UsageError(f"{table}: line {line} nests over {MAX_NESTING} levels deep. Flatten it.")
-
     # Numbers stay as they were written: a caption of 1.50 is not 1.5.
     decoder = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=unique)
-    line, previous, end = 1, 0, 0
-    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line += text.count("\n", previous, start)
-        previous = start
+    line, start, end = 1, 0, 0
+    while found := _NOT_SPACE.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -85,15 +81,5 @@ def _values(text: str, table: Path) -> Iterator[tuple[int, Any]]:
                 f"({error.msg}). Correct or remove that line."
             ) from error
         except RecursionError as error:
-            raise too_deep() from error
-        if _depth(value) > MAX_NESTING:
-            raise too_deep()
+            raise UsageError(f"{table}: line {line} nests too deeply. Flatten it.") from error
         yield line, value
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [node for node in level if isinstance(node, dict | list)]:
-        depth += 1
-        level = [child for n in level for child in (n.values() if isinstance(n, dict) else n)]
-    return depth

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from latentprep.core.errors import UsageError
 from latentprep.sources.item import Item, make_item
-from latentprep.sources.text import read_text
+from latentprep.sources.text import TextReader
 
 logger = logging.getLogger(__name__)
 
 
-def read_lists(root: Path, caption_file: Path, path_file: Path, encoding: str | None) -> list[Item]:
-    caption_lines, path_lines = _lines(caption_file, encoding), _lines(path_file, encoding)
+def read_lists(root: Path, caption_file: Path, path_file: Path, reader: TextReader) -> list[Item]:
+    caption_lines, path_lines = _lines(caption_file, reader), _lines(path_file, reader)
     entries = [line for line in path_lines if line]
     for captions in _readings(caption_lines, path_lines):
         if len(captions) != len(entries):
@@ -35,7 +35,7 @@ def read_lists(root: Path, caption_file: Path, path_file: Path, encoding: str | 
 def _check_skipped_lines(
     caption_file: Path, caption_lines: list[str], path_file: Path, path_lines: list[str]
 ) -> None:
-    """The counts agree without the blank lines. Stop if that may be a coincidence."""
+    """Stop if skipping blank lines made the lists equally long by coincidence."""
     if all(caption_lines) and all(path_lines):
         return
     caption_gaps, path_gaps = _gaps(caption_lines), _gaps(path_lines)
@@ -75,9 +75,9 @@ def _gaps(lines: list[str]) -> dict[int, int]:
     }
 
 
-def _lines(path: Path, encoding: str | None) -> list[str]:
+def _lines(path: Path, reader: TextReader) -> list[str]:
     # Not splitlines, which also splits at characters that a caption may hold.
-    lines = read_text(path, encoding).split("\n")
+    lines = reader.read(path).split("\n")
     return [line.strip() for line in (lines if lines[-1] else lines[:-1])]
 
 

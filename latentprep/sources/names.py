@@ -65,7 +65,7 @@ class Names:
         return not any(remoteness(name) < own and self._is_media(name) for name in claims)
 
     def _goes_by_stem(self, media: str, suffix: str) -> bool:
-        """Whether x.jpg leaves x.jpg.txt to x.jpg.png, as x.txt would be nobody's otherwise."""
+        """Whether x.jpg takes x.txt, which no other file would, and so leaves x.jpg.txt free."""
         stem = stem_of(media)
         return (
             fold(stem + suffix) in self._by_folded_name

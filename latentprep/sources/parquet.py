@@ -4,10 +4,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from latentprep.core.errors import UsageError
-from latentprep.sources.columns import Columns, Row
+from latentprep.sources.columns import Columns, TableRow
 
 
-def read_parquet(table: Path, columns: Columns) -> dict[str, Row]:
+def read_parquet(table: Path, columns: Columns) -> dict[str, TableRow]:
     """Return the rows under their places in the file."""
     if not find_spec("pyarrow"):
         raise UsageError(f"{table}: is a Parquet file. To read it, run: pip install pyarrow")

@@ -1,26 +1,25 @@
 """Notice a caption that an unquoted delimiter has split, where its tail fills the next column."""
 
 import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from latentprep.core.errors import UsageError
 from latentprep.sources.columns import Columns
 
 logger = logging.getLogger(__name__)
 
-Record = tuple[int, list[str]]  # its first line's number, and its cells
+
+class CsvRecord(NamedTuple):
+    line: int  # where it starts
+    cells: list[str]
+    written: str  # with the quotes and the padding that its cells have lost
 
 
 def refuse_split_cells(
-    text: str,
-    table: Path,
-    delimiter: str,
-    header: list[str],
-    records: Sequence[Record],
-    columns: Columns,
-    has_quoting: bool,
+    table: Path, delimiter: str, header: list[str], records: Sequence[CsvRecord], columns: Columns
 ) -> None:
     """Stop at a row that may have a cell too many, although its surplus cells are empty."""
     media, captions = (
@@ -28,56 +27,44 @@ def refuse_split_cells(
         for column in (columns.media, columns.caption)
     )
     # A split before the path's column shifts the path too, so the row is rejected as missing.
-    exposed = [at for at in range(min(media), max(captions) + 1) if at not in media]
-    widths = {len(cells) for _, cells in records if any(cells) and cells != header}
-    if not exposed or not widths:
-        return
-    narrowest = min(len(header), *widths)
-    num_named = named_width(header)
+    at_risk = [at for at in range(min(media), max(captions) + 1) if not {at, at + 1} & set(media)]
+    widths = {len(record.cells) for record in records}
+    narrowest, num_named = min({len(header), *widths}), named_width(header)
     usual = min((width for width in widths if width >= num_named), default=num_named)
 
-    has_warned, lines = False, text.split("\n")
-    ends = [line for line, _ in records[1:]] + [len(lines) + 1]
-    for (line, cells), end in zip(records, ends, strict=True):
-        is_wide = len(cells) > narrowest
-        if cells == header or (has_warned and not is_wide):
-            continue
-        has_surplus = is_wide and usual < len(cells) != len(header)
-        for at in exposed:
-            if at + 1 >= len(cells) or at + 1 in media or not (cells[at] and cells[at + 1]):
-                continue
-            record = "\n".join(lines[line - 1 : end - 1])
-            is_suspect = has_surplus and at in captions
-            if not is_suspect and f" {cells[at + 1]}" not in record:  # spares most rows the split
-                continue
-            written = _as_written(record, delimiter) if has_quoting else record.split(delimiter)
-            head, tail = written[at : at + 2]
-            if has_quoting and any(cell.lstrip().startswith('"') for cell in (head, tail)):
-                continue
-            # Prose has a space after its comma. So has a padded table, but after every one.
-            is_prose = tail.startswith(" ") and not head.startswith(" ")
-            if is_prose and not is_wide:
+    has_warned = False
+    for record in records:
+        is_wide = len(record.cells) > narrowest
+        has_surplus = is_wide and usual < len(record.cells) != len(header)
+        for at, is_prose in _unquoted_neighbours(record, delimiter, at_risk):
+            head, tail = record.cells[at][-40:], record.cells[at + 1][:40]
+            if (is_prose and is_wide) or (has_surplus and at in captions):
+                raise UsageError(
+                    f"{table}: line {record.line} has more cells than the header or other rows, so "
+                    f"{tail!r} may be the rest of {head!r} and not a cell of its own. Put double "
+                    f"quotes around the whole {header[at]!r} cell, or give every row as many cells "
+                    "as the header."
+                )
+            if is_prose and not has_warned:
                 logger.warning(
                     "%s: in line %d, %r is read as the next column, and not as the rest of %r. If "
                     "that is wrong, put double quotes around each cell that holds %r.",
-                    *(table, line, cells[at + 1][:40], cells[at][-40:], delimiter),
+                    *(table, record.line, tail, head, delimiter),
                 )
                 has_warned = True
-                break
-            if is_suspect or is_prose:
-                raise UsageError(
-                    f"{table}: line {line} has more cells than the header or other rows, so "
-                    f"{cells[at + 1][:40]!r} may be the rest of {cells[at][-40:]!r} and not a cell "
-                    f"of its own. Put double quotes around the whole {header[at]!r} cell, or give "
-                    "every row as many cells as the header."
-                )
 
 
 def named_width(header: list[str]) -> int:
     return max(position for position, name in enumerate(header, 1) if name)
 
 
-def _as_written(record: str, delimiter: str) -> list[str]:
-    """Split a record, and keep the quotes and the padding that the csv module drops."""
-    mark = re.escape(delimiter)
-    return re.findall(rf'( *+"(?:[^"]++|"")*+" *+|[^{mark}]*+){mark}', record + delimiter)
+def _unquoted_neighbours(
+    record: CsvRecord, delimiter: str, positions: list[int]
+) -> Iterator[tuple[int, bool]]:
+    """Yield each position whose cell and the next have no quotes, and if they read as prose."""
+    for at in positions:
+        if len(pair := record.cells[at : at + 2]) == 2 and all(pair):
+            for head, tail in pairwise(record.written.split(delimiter)):
+                if head.strip() == pair[0] and tail.strip() == pair[1]:
+                    # Prose has a space after its comma. So has a padded table, but after every one.
+                    yield at, tail.startswith(" ") and not head.startswith(" ")

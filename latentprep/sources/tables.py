@@ -4,20 +4,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from latentprep.core.errors import Reason, Rejected, UsageError
-from latentprep.sources.columns import Columns, Row
+from latentprep.sources.columns import Columns, TableRow
 from latentprep.sources.delimited import parse_delimited
 from latentprep.sources.files import open_regular
 from latentprep.sources.item import Item, make_item
 from latentprep.sources.json_rows import looks_like_json, parse_json
 from latentprep.sources.parquet import read_parquet
-from latentprep.sources.text import read_text
+from latentprep.sources.text import TextReader
 
 _WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def read_table(root: Path, table: Path, columns: Columns, encoding: str | None) -> list[Item]:
+def read_table(root: Path, table: Path, columns: Columns, reader: TextReader) -> list[Item]:
     """Read a table whose paths are relative to `root`."""
-    places = _read_rows(table, columns, encoding)
+    places = _read_rows(table, columns, reader)
     if not places:
         return []
     rows = list(places.values())
@@ -41,19 +41,19 @@ def read_table(root: Path, table: Path, columns: Columns, encoding: str | None) 
     return items
 
 
-def _read_rows(table: Path, columns: Columns, encoding: str | None) -> dict[str, Row]:
+def _read_rows(table: Path, columns: Columns, reader: TextReader) -> dict[str, TableRow]:
     with open_regular(table) as file:
         magic = file.read(4)
     if magic == b"PAR1":
         return read_parquet(table, columns)
     if magic in _WORKBOOK_MAGIC:
         raise UsageError(f"{table}: is a workbook or an archive. Save the sheet as CSV UTF-8.")
-    text = read_text(table, encoding)
+    text = reader.read(table)
     is_json = table.suffix.lower() in (".json", ".jsonl") or looks_like_json(text)
     return (parse_json if is_json else parse_delimited)(text, table, columns)
 
 
-def _cell(row: Row, names: list[str]) -> object:
+def _cell(row: TableRow, names: list[str]) -> object:
     return next((row[name] for name in names if row.get(name) not in (None, "")), None)
 
 

@@ -1,108 +1,116 @@
 """Read users' text files in whatever encoding their editor chose."""
 
-import codecs
 import logging
 import os
-import re
-from collections.abc import Iterator
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from latentprep.core.errors import UsageError
 from latentprep.sources.files import open_regular
-from latentprep.sources.item import MAX_CAPTION_CHARACTERS
+from latentprep.sources.item import MAX_CAPTION_CHARACTERS, Listing
 
 logger = logging.getLogger(__name__)
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
+_UNICODE = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_CODE_PAGES = (
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "koi8-r"),
+    *("cp932", "euc-jp", "gb18030", "big5hkscs", "cp949"),
 )
-# What text in other code pages looks like when it is read as Windows-1252. Statistical detectors
-# need more text than a caption has.
-_NOT_WESTERN = re.compile(
-    r"[\x00-\x08\ufffd]"  # bytes that Windows-1252 text does not have
-    r"|[\xc0-\xff]{3}|[^\x00-\x7f\u2013\u2014\u2018\u2019\u201c\u201d\u2026\xa0\xab\xbb]{4}"
-    r"|[\u0192\u201a\u02c6\u2020\u2021\u2030].[\u0192\u201a\u02c6\u2020\u2021\u2030]"  # Shift JIS
-    r"|[^\W\d][\xa3\xa5\xaf\xb3\xb9\xbe\xbf][a-z]"  # Central European letters, seen as signs
-    r"|[\xc2\xc3][\xa1-\xaa\xac-\xba\xbc-\xbf]|\xe2\u20ac"  # UTF-8, with a stray byte elsewhere
-)
+# A caption's one or two accents fit many code pages. Without this weight, about one Western
+# caption in 25 is read in another.
+_WEIGHTS = {"cp1252": 8}
+_WARNINGS_PER_ENCODING = 3
+_ADVICE = "Save it as UTF-8, or name its encoding with --encoding."
 
 
 class BadCaptionFile(UsageError):
     """Where the file is one input's own, only that input is rejected."""
 
 
-def read_text(path: Path, encoding: str | None) -> str:
-    """Return the file's text, with "\\n" for every line ending.
+class TextReader:
+    """Reads the text files of one listing, with "\\n" for every line ending."""
 
-    `encoding` applies to files that are not Unicode, so a folder may mix the two.
-    """
-    with open_regular(path, once=True) as file:
-        return _as_text(file.read(), path, encoding)
+    def __init__(self, encoding: str | None) -> None:
+        self._encoding = encoding  # of files that are not Unicode, so a folder may mix the two
+        self._guessed: dict[str, None] = {}  # the files' names, in order
+        self._counts = Counter[str]()  # of those files, by encoding
 
+    def read(self, path: Path) -> str:
+        with open_regular(path, once=True) as file:
+            return self._as_text(file.read(), path)
 
-def read_caption_file(path: Path, encoding: str | None) -> str:
-    max_bytes = 4 * MAX_CAPTION_CHARACTERS + 8  # four bytes are the most that a character takes
-    try:
-        with open_regular(path) as file:
-            if os.fstat(file.fileno()).st_size > max_bytes:
-                limit = f"{MAX_CAPTION_CHARACTERS:,} characters"
-                raise UsageError(f"{path}: is over the limit of {limit}. Shorten it.")
-            return _as_text(file.read(), path, encoding)
-    except UsageError as error:
-        raise BadCaptionFile(str(error)) from error
-
-
-def _as_text(data: bytes, path: Path, encoding: str | None) -> str:
-    text = _decode(data, path, encoding)
-    # Joining files leaves byte order marks in the middle.
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def lines_of(text: str) -> Iterator[str]:
-    """Yield the lines with their endings. StringIO would copy the text at four bytes a letter."""
-    return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
-
-
-def _decode(data: bytes, path: Path, encoding: str | None) -> str:
-    known = _unicode_encoding(data) or encoding
-    if known:
+    def read_caption(self, path: Path) -> str:
+        max_bytes = 4 * MAX_CAPTION_CHARACTERS + 8  # four bytes are the most that a character takes
         try:
-            return data.decode(known)
+            with open_regular(path) as file:
+                if os.fstat(file.fileno()).st_size > max_bytes:
+                    limit = f"{MAX_CAPTION_CHARACTERS:,} characters"
+                    raise UsageError(f"{path}: is over the limit of {limit}. Shorten it.")
+                return self._as_text(file.read(), path)
+        except UsageError as error:
+            raise BadCaptionFile(str(error)) from error
+
+    def finish(self, listing: Listing) -> Listing:
+        """Record the files whose encoding was guessed, and count them if some had no warning."""
+        if max(self._counts.values(), default=0) > _WARNINGS_PER_ENCODING:
+            counts = ", ".join(f"{count} as {name}" for name, count in self._counts.most_common())
+            logger.warning("Of the files that are not Unicode, we read %s.", counts)
+        return replace(listing, guessed_encodings=tuple(self._guessed))
+
+    def _as_text(self, data: bytes, path: Path) -> str:
+        try:
+            # UTF-16 without a byte order mark may be valid UTF-8, with a null in each letter.
+            text = self._decode(data, path) if b"\0" in data else data.decode("utf-8")
+        except UnicodeDecodeError:
+            text = self._decode(data, path)
+        # Joining files leaves byte order marks in the middle.
+        return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+
+    def _decode(self, data: bytes, path: Path) -> str:
+        detected = _detect(data)
+        encoding = detected if detected in _UNICODE else self._encoding or detected
+        try:
+            text = data.decode(encoding)
         except UnicodeDecodeError as error:
             raise UsageError(
-                f"{path}: is not valid {known} at byte {error.start}. "
-                "Save it as UTF-8, or name its encoding with --encoding."
+                f"{path}: is not valid {encoding} at byte {error.start}. {_ADVICE}"
             ) from error
-    text = data.decode("cp1252", errors="replace")
-    if odd := _NOT_WESTERN.search(text):
-        line = text.count("\n", 0, odd.start()) + 1
-        raise UsageError(
-            f"{path}: is not UTF-8, and line {line} does not look like Windows-1252. Save it as "
-            "UTF-8, or name its encoding, as in --encoding cp1251, cp1250, gbk or shift_jis."
-        )
-    accented = re.search(r".{0,15}[^\x00-\x7f].{0,15}", text)
-    logger.warning(
-        "%s: is not UTF-8, so it is read as Windows-1252: %r. If that is wrong, use --encoding.",
-        *(path, accented[0] if accented else ""),
+        if "\0" in text:
+            raise UsageError(f"{path}: has null bytes, which no text has. {_ADVICE}")
+        if detected not in _UNICODE and not self._encoding and str(path) not in self._guessed:
+            self._guessed[str(path)] = None
+            self._counts[encoding] += 1
+            if self._counts[encoding] <= _WARNINGS_PER_ENCODING:
+                at = next((at for at, letter in enumerate(text) if not letter.isascii()), 0)
+                logger.warning(
+                    "%s: is not UTF-8, so it is read as %s: %r. If that is wrong, use --encoding.",
+                    *(path, encoding, text[max(at - 15, 0) : at + 25]),
+                )
+        return text
+
+
+def _detect(data: bytes) -> str:
+    """Return the likeliest encoding of a file that is not sound UTF-8."""
+    import chardet  # slow to import, and most runs meet only UTF-8
+
+    if b"\0" in data:
+        evidence = data * 5 if len(data) < 10 else data  # chardet needs ten bytes to see UTF-16
+    else:  # it judges by the start, where a long table may have only ASCII
+        evidence = b"\n".join(line for line in data.splitlines() if not line.isascii())
+    found = chardet.detect_all(
+        evidence,
+        ignore_threshold=True,
+        include_encodings=_UNICODE + _CODE_PAGES,
+        compat_names=False,
     )
-    return text
+    best = max(found, key=lambda one: one["confidence"] * _WEIGHTS.get(one["encoding"] or "", 1))
+    if best["encoding"] not in _UNICODE and _is_damaged_utf8(data):
+        return "utf-8"  # a code page would garble all its sound letters
+    return best["encoding"] or "utf-8"
 
 
-def _unicode_encoding(data: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data:  # UTF-16 without a mark: ASCII leaves every other byte zero
-        even, odd = data[:4096:2].count(0), data[1:4096:2].count(0)
-        if max(even, odd) > 4 * min(even, odd) + min(len(data), 4096) / 8:
-            return "utf-16-be" if even > odd else "utf-16-le"
-        return None
-    try:
-        data.decode("utf-8")
-    except UnicodeDecodeError:
-        return None
-    return "utf-8"
+def _is_damaged_utf8(data: bytes) -> bool:
+    text = data.decode("utf-8", errors="replace")
+    num_stray, num_not_ascii = text.count("\ufffd"), len(text) - len(text.encode("ascii", "ignore"))
+    return text.startswith("\ufeff") or num_stray < num_not_ascii / 2

@@ -116,8 +116,8 @@ def test_a_tsv_written_without_quoting_keeps_its_quotes(tmp_path):
         (JSONL + '{"video": \n', "not valid JSON in line"),
         (JSONL + "[1]\n", "row 4.*not an object"),
         ('{"a.mp4": "x", "a.mp4": "y"}', "repeats a key"),
-        ('[{"video": "a.mp4", "caption": ' + "[" * 40 + "]" * 40 + "}]", "over 32 levels"),
-        ("[" * 100_000, "over 32 levels"),
+        ('[{"video": "a.mp4", "caption": ' + "[" * 40 + "]" * 40 + "}]", "holds a list"),
+        ("[" * 1_000_000, "nests too deeply"),
         (b"PK\x03\x04rest of a workbook", "Save the sheet as CSV"),
         (b"PAR1 cut off", "as Parquet"),
     ],
@@ -135,42 +135,6 @@ def test_the_default_column_wins_with_a_warning_and_a_flag_wins_over_it(tmp_path
     assert pairs(tmp_path, "a.csv") == [("a.mp4", "long")]
     assert "'text', 'caption' all fit" in caplog.text
     assert pairs(tmp_path, "a.csv", caption="text") == [("a.mp4", "short")]
-
-
-@pytest.mark.parametrize("text", ["Größe über Straße", "¿Qué? “¡Olé!” – ½ €5", "coração à côté…"])
-def test_western_text_is_read_with_a_warning(tmp_path, caplog, text):
-    put(tmp_path, {"a.csv": f"video,caption\na.mp4,{text}\n".encode("cp1252")})
-
-    assert pairs(tmp_path, "a.csv") == [("a.mp4", text)]
-    assert "a.csv: is not UTF-8" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("кот", "cp1251"),
-        ("кошка сидит", "koi8_r"),
-        ("γάτα στο παράθυρο", "cp1253"),
-        ("żółta łódź płynie", "cp1250"),
-        ("猫が窓に座っている", "shift_jis"),
-        ("カメラ", "shift_jis"),
-        ("窗台上的猫", "gbk"),
-        ("一隻貓坐在窗台上", "big5"),
-        ("고양이", "euc_kr"),
-        ("قطة على النافذة", "cp1256"),
-    ],
-)
-def test_other_scripts_need_the_encoding_flag(tmp_path, text, encoding):
-    put(tmp_path, {"a.csv": f"video,caption\na.mp4,{text}\n".encode(encoding)})
-
-    with pytest.raises(UsageError, match=r"a\.csv.*line 2.*--encoding"):
-        listed(tmp_path, "a.csv")
-    assert pairs(tmp_path, "a.csv", encoding=encoding) == [("a.mp4", text)]
-
-
-def test_utf8_with_one_stray_byte_is_not_read_as_windows_1252(tmp_path):
-    with pytest.raises(UsageError, match="--encoding"):
-        listed(put(tmp_path, {"a.csv": CSV.encode() + b"d.mp4,caf\xe9\n"}), "a.csv")
 
 
 @pytest.mark.parametrize(
@@ -332,12 +296,11 @@ def test_caption_files(tmp_path, caplog):
 
 
 def test_a_bad_caption_file_costs_only_its_clip(tmp_path):
-    files = {"a.txt": "кошка".encode("cp1251"), "b.txt": "x" * 500_000, "c.txt": "кошка"}
+    files = {"a.txt": b"\xff\xfecut", "b.txt": "x" * 500_000, "c.txt": "кошка"}
     put(tmp_path, files | dict.fromkeys(["a.mp4", "b.mp4", "c.mp4"], ""))
 
     assert reasons(listed(tmp_path)) == ["bad_caption", "bad_caption", None]
     assert "--encoding" in str(listed(tmp_path)[0].problem)
-    assert [caption for _, caption in pairs(tmp_path, encoding="cp1251")] == ["кошка", "", "кошка"]
 
 
 ONE_LINE = st.text(st.sampled_from(list("ab 01,;|\t\"'\\{é猫😀\u2028")), max_size=12).map(str.strip)

@@ -24,7 +24,7 @@ from latentprep.sources.item import Item, Listing, SettingPairs
 from latentprep.sources.json_rows import json_document
 from latentprep.sources.masks import without_masks
 from latentprep.sources.names import distance
-from latentprep.sources.text import read_text
+from latentprep.sources.text import TextReader
 
 _NOT_MEDIA = (".txt", ".npz", ".json", ".parquet", ".bak", ".db", ".toml")
 _RATIO_RANGE = ("min_ar", "max_ar", "num_ar_buckets")
@@ -72,7 +72,7 @@ TRAINING_KEYS = keys.Keys(
 
 
 def read(
-    document: dict[str, Any], config: Path, encoding: str | None, training: dict[str, Any]
+    document: dict[str, Any], config: Path, reader: TextReader, training: dict[str, Any]
 ) -> Listing:
     """`training` holds what `TRAINING_KEYS` read, if the training TOML was given."""
     top = training | _TOP.read(document, str(config))
@@ -87,7 +87,7 @@ def read(
         folder = Folder.open(keys.find(values["path"], config, where), listed_as=values["path"])
         folders.append((folder.prefix, folder.path))
         choices, for_trainer = _choices(values), _training(values)
-        for item in without_masks(_items(folder, values.get("skip_empty_caption", True), encoding)):
+        for item in without_masks(_items(folder, values.get("skip_empty_caption", True), reader)):
             items.append(replace(item, config=choices, training=for_trainer))
     return Listing(layout="diffusion-pipe", items=items, folders=tuple(folders))
 
@@ -134,8 +134,8 @@ def _training(values: dict[str, Any]) -> SettingPairs:
     return tuple((name, values[key]) for key, name in names.items() if key in values)
 
 
-def _items(folder: Folder, needs_caption: bool, encoding: str | None) -> Iterator[Item]:
-    listed = _read_captions(folder, encoding) if "captions.json" in folder.names else None
+def _items(folder: Folder, needs_caption: bool, reader: TextReader) -> Iterator[Item]:
+    listed = _read_captions(folder, reader) if "captions.json" in folder.names else None
     for name in folder.names:
         if name.lower().endswith(_NOT_MEDIA):
             continue
@@ -145,16 +145,16 @@ def _items(folder: Folder, needs_caption: bool, encoding: str | None) -> Iterato
         elif listed is not None and listed.get(name):
             yield from (folder.item(name, caption) for caption in listed[name])
         elif listed is None and (caption_file := folder.sidecar(name, (".txt",))):
-            yield folder.captioned_item(name, caption_file, encoding)
+            yield folder.captioned_item(name, caption_file, reader)
         elif needs_caption:
             yield folder.uncaptioned_item(name, "Add one, or set skip_empty_caption = false.")
         else:
             yield folder.item(name, "")
 
 
-def _read_captions(folder: Folder, encoding: str | None) -> dict[str, list[str]]:
+def _read_captions(folder: Folder, reader: TextReader) -> dict[str, list[str]]:
     file = folder.path / "captions.json"
-    document = json_document(read_text(file, encoding), file)
+    document = json_document(reader.read(file), file)
     example = 'Write it like {"a.mp4": ["a cat", "a pet"]}.'
     if not isinstance(document, dict):
         raise UsageError(f"{file}: is not an object. {example}")

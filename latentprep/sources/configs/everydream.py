@@ -15,7 +15,7 @@ from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import MAX_NESTING, Item, Listing, Tag, locate, make_item
 from latentprep.sources.masks import without_masks
-from latentprep.sources.text import BadCaptionFile, read_caption_file, read_text
+from latentprep.sources.text import BadCaptionFile, TextReader
 from latentprep.sources.tree import scan
 
 Layer = dict[str, Any]
@@ -75,46 +75,46 @@ _KEYS = keys.Keys(
 )
 
 
-def read_folder(root: Path, encoding: str | None) -> Listing:
-    items = without_masks(_scanned(root, encoding))
+def read_folder(root: Path, reader: TextReader) -> Listing:
+    items = without_masks(_scanned(root, reader))
     return Listing(layout=_TRAINER, items=items, folders=(("", root),))
 
 
-def read_list(rows: list[Any], file: Path, encoding: str | None) -> Listing:
-    items = [_entry(row, file, f"{file}, entry {n}", encoding) for n, row in enumerate(rows, 1)]
+def read_list(rows: list[Any], file: Path, reader: TextReader) -> Listing:
+    items = [_entry(row, file, f"{file}, entry {n}", reader) for n, row in enumerate(rows, 1)]
     return Listing(layout=_TRAINER, items=items)
 
 
-def _scanned(root: Path, encoding: str | None) -> Iterator[Item]:
+def _scanned(root: Path, reader: TextReader) -> Iterator[Item]:
     inherited: dict[Path, Layer] = {}
     for folder in scan(Folder.open(root, listed_as="")):
         files = (
             folder.path / name for name in ("global.yaml", "global.yml") if name in folder.names
         )
         above = inherited.get(folder.path.parent, {}) if folder.path != root else {}
-        inherited[folder.path] = _merge(above, *(_read_file(file, encoding) for file in files))
-        local = _merge(inherited[folder.path], *_local_layers(folder, encoding))
+        inherited[folder.path] = _merge(above, *(_read_file(file, reader) for file in files))
+        local = _merge(inherited[folder.path], *_local_layers(folder, reader))
         for name in folder.names:
             may_hide_images = name in folder.problems and not name.lower().endswith(
                 _SIDECAR_SUFFIXES
             )
             if may_hide_images or name.lower().endswith(_IMAGE_SUFFIXES):
-                yield _captioned(folder, name, local, encoding)
+                yield _captioned(folder, name, local, reader)
 
 
-def _captioned(folder: Folder, name: str, local: Layer, encoding: str | None) -> Item:
+def _captioned(folder: Folder, name: str, local: Layer, reader: TextReader) -> Item:
     sidecars = filter(None, (folder.sidecar(name, (suffix,)) for suffix in _SIDECAR_SUFFIXES))
     try:
-        layer = _merge(local, *(_read_file(file, encoding) for file in sidecars))
+        layer = _merge(local, *(_read_file(file, reader) for file in sidecars))
     except BadCaptionFile as error:
         return _finish(folder.item(name, ""), local).with_bad_caption_file(error)
     return _finish(folder.item(name, ""), layer)
 
 
-def _entry(row: Any, file: Path, where: str, encoding: str | None) -> Item:
+def _entry(row: Any, file: Path, where: str, reader: TextReader) -> Item:
     layer = _KEYS.read(row, where)
     try:
-        layer = _with_caption(layer, file, where, encoding)
+        layer = _with_caption(layer, file, where, reader)
     except BadCaptionFile as error:
         return _listed(_merge(layer), file, where).with_bad_caption_file(error)
     return _listed(layer, file, where)
@@ -126,18 +126,18 @@ def _listed(layer: Layer, file: Path, where: str) -> Item:
     return _finish(make_item(keys.base_of(layer["image"], file), layer["image"], ""), layer)
 
 
-def _local_layers(folder: Folder, encoding: str | None) -> Iterator[Layer]:
+def _local_layers(folder: Folder, reader: TextReader) -> Iterator[Layer]:
     for file in (folder.path / name for name in _LOCAL_FILES if name in folder.names):
         if file.name == "shuffle_tags.txt":
             yield {"shuffle_tags": True}
         elif file.suffix == ".txt":
-            yield _KEYS.read({file.stem: read_text(file, encoding).strip()}, str(file))
+            yield _KEYS.read({file.stem: reader.read(file).strip()}, str(file))
         else:
-            yield _read_file(file, encoding)
+            yield _read_file(file, reader)
 
 
-def _read_file(file: Path, encoding: str | None, depth: int = 0) -> Layer:
-    text = read_caption_file(file, encoding)
+def _read_file(file: Path, reader: TextReader, depth: int = 0) -> Layer:
+    text = reader.read_caption(file)
     if file.suffix.lower() not in (".yml", ".yaml"):
         return _read_caption(text)
     try:
@@ -145,11 +145,11 @@ def _read_file(file: Path, encoding: str | None, depth: int = 0) -> Layer:
     except (yaml.YAMLError, RecursionError) as error:
         detail = " ".join(str(error).split())
         raise UsageError(f"{file}: is not valid YAML ({detail}). Correct it.") from error
-    return _with_caption(_KEYS.read(document or {}, str(file)), file, str(file), encoding, depth)
+    return _with_caption(_KEYS.read(document or {}, str(file)), file, str(file), reader, depth)
 
 
 def _with_caption(
-    layer: Layer, file: Path, where: str, encoding: str | None, depth: int = 0
+    layer: Layer, file: Path, where: str, reader: TextReader, depth: int = 0
 ) -> Layer:
     """Replace the layer's `caption` by what it holds or names."""
     if depth > MAX_NESTING:
@@ -158,12 +158,12 @@ def _with_caption(
         )
     caption = layer.pop("caption", "")
     if isinstance(caption, dict):
-        inner = _with_caption(_KEYS.read(caption, where), file, where, encoding, depth + 1)
+        inner = _with_caption(_KEYS.read(caption, where), file, where, reader, depth + 1)
         return _merge(layer, inner)
     if caption.lower().endswith(_SIDECAR_SUFFIXES):
         path = locate(keys.base_of(caption, file), caption)
         if os.path.lexists(path):
-            return _merge(layer, _read_file(path, encoding, depth + 1))
+            return _merge(layer, _read_file(path, reader, depth + 1))
         if " " not in caption:  # a lost file's name is no caption
             raise UsageError(
                 f"{where}: {path}: cannot be read, as it does not exist. Check the path."

@@ -15,7 +15,7 @@ from latentprep.sources.folders import Folder
 from latentprep.sources.item import Item, Listing, SettingPairs, locate, make_item
 from latentprep.sources.json_rows import parse_json
 from latentprep.sources.masks import without_masks
-from latentprep.sources.text import read_text
+from latentprep.sources.text import TextReader
 
 _SUFFIXES = {
     "image": (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl"),
@@ -70,7 +70,7 @@ _DATASET = keys.Keys(
 _UNSUPPORTED_COLUMN = re.compile(r"control_path(_\d+)?|image_path_\d+")
 
 
-def read(document: dict[str, Any], config: Path, encoding: str | None) -> Listing:
+def read(document: dict[str, Any], config: Path, reader: TextReader) -> Listing:
     top = _TOP.read(document, str(config))
     general = _GENERAL.read(top.get("general", {}), f"{config}, general")
     listed, folders = list[Item](), []
@@ -83,12 +83,12 @@ def read(document: dict[str, Any], config: Path, encoding: str | None) -> Listin
         medium, _, form = inputs[0].partition("_")
         path = keys.find(values[inputs[0]], config, where)
         if form == "jsonl_file":
-            items = list(_from_jsonl(path, f"{medium}_path", encoding))
+            items = list(_from_jsonl(path, f"{medium}_path", reader))
         elif "caption_extension" in values:
             folder = Folder.open(path, listed_as=values[inputs[0]])
             folders.append((folder.prefix, folder.path))
             items = without_masks(
-                _from_folder(folder, _SUFFIXES[medium], values["caption_extension"], encoding)
+                _from_folder(folder, _SUFFIXES[medium], values["caption_extension"], reader)
             )
         else:
             raise UsageError(
@@ -98,9 +98,8 @@ def read(document: dict[str, Any], config: Path, encoding: str | None) -> Listin
         training = tuple((name, values[key]) for key, name in names.items() if key in values)
         choices = _choices(values)
         cache = path if form == "directory" else None
-        if (
-            "cache_directory" in values
-        ):  # it need not exist yet, so it goes where the media's path does
+        if "cache_directory" in values:
+            # It may not exist yet, so take it as relative to the same folder as the media.
             cache = locate(keys.base_of(values[inputs[0]], config), values["cache_directory"])
         for item in items:
             listed.append(replace(item, config=choices, training=training, cache_directory=cache))
@@ -128,20 +127,20 @@ def _choices(values: dict[str, Any]) -> SettingPairs:
 
 
 def _from_folder(
-    folder: Folder, suffixes: tuple[str, ...], caption_suffix: str, encoding: str | None
+    folder: Folder, suffixes: tuple[str, ...], caption_suffix: str, reader: TextReader
 ) -> Iterator[Item]:
     for name in folder.names:
         if not name.lower().endswith(suffixes):
             continue
         if caption_file := folder.sidecar(name, (caption_suffix,)):
-            yield folder.captioned_item(name, caption_file, encoding)
+            yield folder.captioned_item(name, caption_file, reader)
         else:
             yield folder.uncaptioned_item(name, f"Put a {caption_suffix} file beside it.")
 
 
-def _from_jsonl(file: Path, path_key: str, encoding: str | None) -> Iterator[Item]:
+def _from_jsonl(file: Path, path_key: str, reader: TextReader) -> Iterator[Item]:
     columns = Columns.of("caption", path_key, default_caption="caption")
-    for place, row in parse_json(read_text(file, encoding), file, columns).items():
+    for place, row in parse_json(reader.read(file), file, columns).items():
         for key in filter(_UNSUPPORTED_COLUMN.fullmatch, row):
             if row[key]:
                 raise keys.unsupported(key, f"{file}, {place}")

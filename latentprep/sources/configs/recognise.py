@@ -12,7 +12,7 @@ from latentprep.core.systems import real_path
 from latentprep.sources.configs import diffusion_pipe, everydream, keys, musubi
 from latentprep.sources.item import Item, Listing
 from latentprep.sources.json_rows import json_document, looks_like_json
-from latentprep.sources.text import read_text
+from latentprep.sources.text import TextReader
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +40,13 @@ def list_configs(configs: Sequence[Path], encoding: str | None) -> Listing:
         folders=tuple(dict.fromkeys(f for listing in listings.values() for f in listing.folders)),
         family=family,
         unknown_model_type=unknown_model_type,
+        guessed_encodings=sum((one.guessed_encodings for one in listings.values()), ()),
     )
 
 
 def list_config(config: Path, encoding: str | None) -> Listing:
-    listing = _recognise(config, encoding)
+    reader = TextReader(encoding)
+    listing = reader.finish(_recognise(config, reader))
     if not listing.items:
         raise UsageError(f"{config}: names no clip or picture. Check its paths.")
     folders = tuple(dict.fromkeys(listing.folders))
@@ -67,18 +69,18 @@ def _agreed_model(listings: dict[Path, Listing]) -> tuple[str | None, str | None
     return next(iter(configs), (None, None))
 
 
-def _recognise(config: Path, encoding: str | None) -> Listing:
-    """The result's layout is the trainer's name."""
+def _recognise(config: Path, reader: TextReader) -> Listing:
+    """Read a config with its trainer's reader. The result's `layout` names that trainer."""
     if config.is_dir():
-        return everydream.read_folder(config, encoding)
-    document = _parse(config, encoding)
+        return everydream.read_folder(config, reader)
+    document = _parse(config, reader)
     if isinstance(document, list):
-        return everydream.read_list(document, config, encoding)
+        return everydream.read_list(document, config, reader)
     if "datasets" in document:
-        return musubi.read(document, config, encoding)
+        return musubi.read(document, config, reader)
     if "directory" in document:
-        return diffusion_pipe.read(document, config, encoding, {})
-    if isinstance(document.get("dataset"), str):  # its training TOML, which names the other
+        return diffusion_pipe.read(document, config, reader, {})
+    if isinstance(document.get("dataset"), str):  # diffusion-pipe's training TOML
         relevant = {k: v for k, v in document.items() if k in diffusion_pipe.TRAINING_KEYS.readers}
         training = diffusion_pipe.TRAINING_KEYS.read(relevant, str(config))
         if document.get("eval_datasets"):
@@ -86,7 +88,7 @@ def _recognise(config: Path, encoding: str | None) -> Listing:
                 "%s: its eval_datasets are not read. Give each its own --dataset_config.", config
             )
         named = keys.find(document["dataset"], config, str(config))
-        listing = diffusion_pipe.read(_parse(named, encoding), named, encoding, training)
+        listing = diffusion_pipe.read(_parse(named, reader), named, reader, training)
         return diffusion_pipe.with_model(listing, document, config)
     raise UsageError(
         f"{config}: is not a dataset config of diffusion-pipe ([[directory]] tables), "
@@ -95,8 +97,8 @@ def _recognise(config: Path, encoding: str | None) -> Listing:
     )
 
 
-def _parse(config: Path, encoding: str | None) -> Any:
-    text = read_text(config, encoding)
+def _parse(config: Path, reader: TextReader) -> Any:
+    text = reader.read(config)
     if looks_like_json(text):
         return json_document(text, config)
     try:
