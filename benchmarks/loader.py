@@ -1,7 +1,9 @@
-"""The loader against bare loops. Run `python -m benchmarks.loader [rate] [workers] [manifest]`.
+"""The loader's two goals. Run `python -m benchmarks.loader [rate] [manifest]`.
 
-`rate` is in CPU time. `workers` is in wall time, so it needs two idle cores.
-The caches have the rows of a real run, and random tensors of the real models' sizes.
+`rate`: with two workers it gives 30 sampled Wan clips a second. This needs two idle cores.
+`manifest`: it opens a million rows within 300 MB.
+
+The folders have the row of a real run, and random tensors of Wan's sizes.
 """
 
 import json
@@ -9,199 +11,120 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from benchmarks.measure import cost_of, make_clip, print_row, run_parts
 from latentprep import TrainingLoader
 
-Row = dict[str, Any]
-Clock = Callable[[], float]
+Json = dict[str, Any]
 
-MODES: tuple[Literal["mean", "sample"], ...] = ("mean", "sample")
-BATCH_SIZE = 2
-CACHE_BYTES = 200e6  # well over the processor's caches
+BATCH_SIZE, NUM_WORKERS = 2, 2
+NUM_CLIPS = 48  # 200 MB, well over the processor's caches
 MANY_ROWS = 1_000_000
+WAN_CLIP = {"num_frames": 81, "height": 480, "width": 832}
+WAN_TEXT = {"max_tokens": 512, "width": 4096, "padding_stored": False, "has_extras": False}
+WAN_SHAPES = {"video_latent": (32, 21, 60, 104), "prompt_embed": (64, 4096)}
 CAPTION = (
     "A slow pan over a harbour at dawn, with gulls above the masts and mist on the water. " * 3
 )
 
 
-@dataclass(frozen=True)
-class Model:
-    shape: tuple[int, int, int]  # frames, height, width
-    channels: int
-    stored_tokens: int
-    max_tokens: int
-    width: int
-    pooled: int = 0
+def write_folder(scratch: Path, num_clips: int) -> tuple[Path, list[Json]]:
+    clips, root = scratch / "clips", scratch / "out"
+    clips.mkdir()
+    make_clip(clips / "harbour.mp4", "32x32").with_suffix(".txt").write_text(CAPTION)
+    flags = "-m latentprep prepare --model_id demo --device cpu --save_latents_and_embeddings"
+    flags += " --height_buckets 32 --width_buckets 32"
+    folders = "--data_root", str(clips), "--output_dir", str(root)
+    subprocess.run([sys.executable, *flags.split(), *folders], check=True, capture_output=True)
 
-
-MODELS = {
-    "Demo 17x96x128": Model((17, 96, 128), 16, 226, 226, 512),
-    "SD 1.5 512x512": Model((1, 512, 512), 4, 77, 77, 768),
-    "SDXL 1024x1024": Model((1, 1024, 1024), 4, 77, 77, 2048, pooled=1280),
-    "Flux 1024x1024": Model((1, 1024, 1024), 16, 512, 512, 4096, pooled=768),
-    "CogVideoX 49x480x720": Model((49, 480, 720), 16, 226, 226, 4096),
-    "Wan 81x480x832": Model((81, 480, 832), 16, 64, 512, 4096),
-}
-SMALL = Model((49, 64, 64), 16, 8, 8, 8)
-
-
-@cache
-def real_run() -> tuple[Row, Row]:
-    """Return the dataset_info.json and the row that the main job writes for one clip."""
-    with TemporaryDirectory() as folder:
-        clips, out = Path(folder, "clips"), Path(folder, "out")
-        clips.mkdir()
-        make_clip(clips / "harbour.mp4", "32x32").with_suffix(".txt").write_text(CAPTION)
-        flags = "-m latentprep prepare --model_id demo --device cpu --save_latents_and_embeddings"
-        flags += " --height_buckets 32 --width_buckets 32"
-        command = [
-            sys.executable,
-            *flags.split(),
-            "--data_root",
-            str(clips),
-            "--output_dir",
-            str(out),
-        ]
-        subprocess.run(command, check=True, capture_output=True)
-        info, row = ((out / name).read_text() for name in ("dataset_info.json", "data.jsonl"))
-    return json.loads(info), json.loads(row)
-
-
-def write_cache(root: Path, model: Model, count: int | None = None) -> list[Row]:
-    info, row = real_run()
-    frames, height, width = model.shape
-    moments = torch.randn(2 * model.channels, (frames + 3) // 4, height // 8, width // 8).bfloat16()
-    text = torch.randn(model.stored_tokens, model.width).bfloat16()
-    values: Row = {"video_latent": moments, "prompt_embed": text}
-    if model.pooled:
-        values["prompt_extras"] = {"pooled": torch.randn(model.pooled).bfloat16()}
-    info["latents"]["channels"] = model.channels
-    info["text"] |= {"max_tokens": model.max_tokens, "width": model.width}
-    info["text"] |= {
-        "padding_stored": len(text) == model.max_tokens,
-        "has_extras": model.pooled > 0,
-    }
-    root.mkdir()
+    info, row = (json.loads((root / n).read_text()) for n in ("dataset_info.json", "data.jsonl"))
+    info["latents"] |= {"channels": 16, "dtype": "bfloat16"}
+    info["text"] |= WAN_TEXT | {"dtype": "bfloat16"}
     (root / "dataset_info.json").write_text(json.dumps(info))
-    metadata = row["metadata"] | {"num_frames": frames, "height": height, "width": width}
+    row["metadata"] |= WAN_CLIP
     rows = []
-    for number in range(count or int(CACHE_BYTES / (moments.nbytes + text.nbytes)) // 2 * 2):
-        paths = {field: f"{field}s/harbour-{number:016}.pt" for field in values}
-        for field, value in values.items():
-            (root / paths[field]).parent.mkdir(exist_ok=True)
-            torch.save(value, root / paths[field])
-        rows.append(row | paths | {"metadata": metadata})
+    for number in range(num_clips):
+        paths = {field: f"{field}s/harbour-{number:016}.pt" for field in WAN_SHAPES}
+        for field, shape in WAN_SHAPES.items():
+            torch.save(torch.randn(shape).bfloat16(), root / paths[field])
+        rows.append(row | paths)
     write_rows(root, rows)
-    return rows
+    return root, rows
 
 
-def write_rows(root: Path, rows: Iterable[Row]) -> None:
+def write_rows(root: Path, rows: Iterable[Json]) -> None:
     with (root / "data.jsonl").open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def bare_loop(root: Path, rows: list[Row]) -> Iterator[list[Any]]:
-    for row in rows:
-        fields = ("video_latent", "prompt_embed", "prompt_extras")
-        yield [torch.load(root / row[field], weights_only=True) for field in fields if row[field]]
+def plain_loop(root: Path, rows: list[Json]) -> Iterator[Any]:
+    """What a trainer would write: sample, scale, pad and stack, in one thread and unchecked."""
 
+    def read(row: Json) -> tuple[torch.Tensor, torch.Tensor]:
+        moments, text = (torch.load(root / row[field], weights_only=True) for field in WAN_SHAPES)
+        mean, logvar = moments.float().chunk(2)
+        latent = (mean + (0.5 * logvar.clamp(-30, 20)).exp() * torch.randn_like(mean)) * 0.7
+        return latent, torch.nn.functional.pad(text, (0, 0, 0, WAN_TEXT["max_tokens"] - len(text)))
 
-def batching_loop(root: Path, rows: list[Row], model: Model) -> Iterator[Any]:
-    """The least that a trainer must add to the bare loop: scale, pad and stack."""
-    samples = bare_loop(root, rows)
+    samples = map(read, rows)
     while batch := list(islice(samples, BATCH_SIZE)):
-        padding = (0, 0, 0, model.max_tokens - model.stored_tokens)
-        yield (
-            torch.stack([sample[0].chunk(2)[0] for sample in batch]).float() * 0.7,
-            torch.stack([torch.nn.functional.pad(sample[1], padding) for sample in batch]),
-        )
+        yield [torch.stack(tensors) for tensors in zip(*batch, strict=True)]
 
 
-def least_seconds(passes: dict[str, Callable[[], Iterable[Any]]], clock: Clock) -> dict[str, float]:
-    """Take turns, so that a busy moment of the machine hits all alike."""
-    least = dict.fromkeys(passes, float("inf"))
-    for _ in range(7):
-        for name, one_pass in passes.items():
-            start = clock()
-            for _ in one_pass():
-                pass
-            least[name] = min(least[name], clock() - start)
-    return least
+def loader_loop(root: Path) -> Iterator[Any]:
+    # A new loader, so that no pass starts with batches that were read during another.
+    return TrainingLoader(root, BATCH_SIZE, num_workers=NUM_WORKERS).one_epoch()
 
 
-def one_epoch(loader: TrainingLoader) -> Iterator[Any]:
-    yield from islice(loader, len(loader))
-    loader.close()  # so that no pass starts with batches that were read during another
+def seconds_of(loop: Callable[[], Iterator[Any]]) -> tuple[float, float]:
+    """Return the wall time and the CPU time of one pass."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    for _ in loop():
+        pass
+    return time.perf_counter() - wall, time.process_time() - cpu
 
 
-def rate(folder: Path, num_workers: int, clock: Clock) -> None:
+def rate(scratch: Path) -> None:
     torch.set_num_threads(1)
-    for name, model in MODELS.items():
-        rows = write_cache(root := folder / name, model)
-        passes: dict[str, Callable[[], Iterable[Any]]] = {
-            "bare": partial(bare_loop, root, rows),
-            "batching": partial(batching_loop, root, rows, model),
-        }
-        for latents in MODES:
-            loader = TrainingLoader(root, BATCH_SIZE, latents=latents, num_workers=num_workers)
-            passes[latents] = partial(one_epoch, loader)
-        seconds = least_seconds(passes, clock)
-        for ours, baseline in (("mean", "bare"), ("mean", "batching"), ("sample", "bare")):
-            print_row(
-                f"{name}, {ours}, {num_workers} workers, against the {baseline} loop",
-                *(f"{len(rows) / seconds[one]:.0f} samples/s" for one in (baseline, ours)),
-                f"{seconds[baseline] / seconds[ours]:.2f}x",
-            )
+    root, rows = write_folder(scratch, NUM_CLIPS)
+    loops = partial(plain_loop, root, rows), partial(loader_loop, root)
+    # They take turns, so that a busy moment of the machine hits both alike.
+    seconds = torch.tensor([[seconds_of(loop) for loop in loops] for _ in range(5)]).amin(0)
+    for clock, (plain, ours) in zip(("wall", "CPU"), (NUM_CLIPS / seconds.T).tolist(), strict=True):
+        work = f"Sampled Wan clips a second of {clock} time"
+        print_row(work, f"{plain:.0f}", f"{ours:.0f}", f"{ours / plain:.2f}x")
 
 
-def parse_rows(root: Path, count: int) -> list[Row]:
+def parse_rows(root: Path, count: int) -> list[Json]:
     with (root / "data.jsonl").open("rb") as file:
         return [json.loads(line) for line in islice(file, count)]
 
 
-def first_batch(root: Path, num_workers: int = 0) -> None:
-    next(TrainingLoader(root, BATCH_SIZE, num_workers=num_workers))
+def first_batch(root: Path) -> None:
+    next(TrainingLoader(root, BATCH_SIZE, num_workers=NUM_WORKERS))
 
 
-def manifest(folder: Path) -> None:
-    rows = write_cache(root := folder / "cache", SMALL, count=16)
+def manifest(scratch: Path) -> None:
+    root, (row,) = write_folder(scratch, 1)
     settings = [{"repeats": 1 + n % 4 / 2, "batch_id": f"set {n}"} for n in range(100)]
-    write_rows(
-        root,
-        (
-            rows[n % 16] | {"id": f"harbour-{n:016}", "training": settings[n % 100]}
-            for n in range(MANY_ROWS)
-        ),
-    )
-    # A tenth, since all the parsed rows would need more memory than some machines have.
-    parsed, ours = (
-        cost_of(partial(parse_rows, root, MANY_ROWS // 10), 1),
-        cost_of(partial(first_batch, root), 1),
-    )
-    with_workers = cost_of(partial(first_batch, root, 4), 1)
-    size = f"{MANY_ROWS:,} rows ({(root / 'data.jsonl').stat().st_size / 1e9:.1f} GB)"
-    for work, theirs, mine, unit in (
-        (f"Open {size}, to the first batch", 10 * parsed.cpu_seconds, ours.cpu_seconds, "s"),
-        ("Its peak memory", 10 * parsed.peak_megabytes, ours.peak_megabytes, "MB"),
-        ("With 4 workers, against none", ours.peak_megabytes, with_workers.peak_megabytes, "MB"),
+    edits = ({"id": f"harbour-{n:016}", "training": settings[n % 100]} for n in range(MANY_ROWS))
+    write_rows(root, (row | edit for edit in edits))
+    # The baseline parses a tenth, since all rows would need more memory than some machines have.
+    tenth = cost_of(partial(parse_rows, root, MANY_ROWS // 10), 1)
+    loader = cost_of(partial(first_batch, root), 1)
+    for measure, parsed, ours in (
+        ("CPU seconds", 10 * tenth.cpu_seconds, loader.cpu_seconds),
+        ("Peak MB", 10 * tenth.peak_megabytes, loader.peak_megabytes),
     ):
-        print_row(work, f"{theirs:.1f} {unit}", f"{mine:.1f} {unit}", f"{theirs / mine:.1f}x")
+        work = f"{measure} to the first batch of {MANY_ROWS:,} rows"
+        print_row(work, f"{parsed:.0f}", f"{ours:.0f}", f"{parsed / ours:.2f}x")
 
 
 if __name__ == "__main__":
-    run_parts(
-        {
-            "rate": partial(rate, num_workers=0, clock=time.process_time),
-            "workers": partial(rate, num_workers=2, clock=time.perf_counter),
-            "manifest": manifest,
-        }
-    )
+    run_parts({"rate": rate, "manifest": manifest})

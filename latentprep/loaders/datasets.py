@@ -13,16 +13,17 @@ from torch.utils.data import Dataset
 
 from latentprep.core.errors import Rejected, UsageError
 from latentprep.core.marker import is_output_folder
-from latentprep.loaders.tensors import load_cached, load_text, pixel_shape
+from latentprep.loaders.by_stem import load_cached, load_text, pixel_shape
 from latentprep.media.clips import Shape, read_clips
 from latentprep.media.installation import try_probe
 from latentprep.plan.geometry import COGVIDEOX, Geometry
+from latentprep.plan.kinds import IMAGE_LATENT, VIDEO_LATENT
 from latentprep.plan.planner import Planner
 from latentprep.plan.settings import RESHAPE_MODES, SIZE_BUCKETS, Fit, SizeRule
 from latentprep.sources.columns import Columns
 from latentprep.sources.discover import list_items
 from latentprep.sources.item import Listing, SettingPairs
-from latentprep.store.folder import OutputFolder
+from latentprep.store.reader import FolderReader
 
 Example = dict[str, Any]
 
@@ -80,7 +81,7 @@ class VideoDataset(Dataset[Any]):
         )
         table = Path(dataset_file) if dataset_file else None
         if not _listing and is_output_folder(self.data_root):
-            OutputFolder(self.data_root).require_all_rows()
+            FolderReader(self.data_root).require_all_rows()
         flags = {
             "size_rule": self._size_rule,
             "fit": self._fit,
@@ -128,8 +129,8 @@ class VideoDataset(Dataset[Any]):
 
     def _load(self, index: int) -> Example:
         path = self._planner.listing.items[index].location.path
-        moments_CFHW = load_cached(path, "video_latents")
-        image_CFHW = load_cached(path, "image_latents") if self.image_to_video else None
+        moments_CFHW = load_cached(path, VIDEO_LATENT)
+        image_CFHW = load_cached(path, IMAGE_LATENT) if self.image_to_video else None
         embedding_SD, extras = load_text(path)
         return (
             _example(embedding_SD, image_CFHW, moments_CFHW, pixel_shape(path, moments_CFHW))
@@ -146,7 +147,7 @@ class VideoDataset(Dataset[Any]):
         """Yield each item's shape, or why it has none, without loading it."""
         if self.load_tensors:
             paths = (item.location.path for item in self._planner.listing.items)
-            yield from (pixel_shape(p, load_cached(p, "video_latents", lazily=True)) for p in paths)
+            yield from (pixel_shape(p, load_cached(p, VIDEO_LATENT, lazily=True)) for p in paths)
             return
         unprobed = self._planner.unprobed()
         with ThreadPoolExecutor(max_workers=8) as pool:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from latentprep.core.errors import Reason, Rejected, RunError
 
+_DOS_FOLDER_FLAG = 0x10
+
 
 class BadFile(Rejected, RunError):
     """A stored file that cannot be used. `problem` is the predicate, such as "is missing"."""
@@ -35,13 +37,17 @@ def read_checked(path: Path, sha256: str | None = None) -> bytes:
     """
     with blaming(path):
         data = path.read_bytes()
-        if sha256 is None:
-            is_whole = zipfile.ZipFile(io.BytesIO(data)).testzip() is None
-        else:
-            is_whole = hashlib.sha256(data).hexdigest() == sha256
+        is_whole = hashlib.sha256(data).hexdigest() == sha256 if sha256 else _is_whole_zip(data)
     if not is_whole:
         raise BadFile(path, "fails its checksum")
     return data
+
+
+def _is_whole_zip(data: bytes) -> bool:
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    # No CRC covers this flag, and torch returns uninitialised memory for an entry that has it.
+    has_folder = any(entry.external_attr & _DOS_FOLDER_FLAG for entry in archive.infolist())
+    return not has_folder and archive.testzip() is None
 
 
 @contextmanager

@@ -312,3 +312,20 @@ def test_without_a_process_group_torchruns_variables_give_the_rank(cache, monkey
 def test_wrong_arguments_are_refused(cache, options, message):
     with pytest.raises(UsageError, match=message):
         TrainingLoader(cache([STILL]), **options)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_one_epoch_ends_with_the_epoch_even_after_a_resume(tmp_path, rank):
+    root = write_cache(tmp_path / "r", [STILL] * 11)  # three global batches of four
+    unbroken, stopped, resumed = (
+        TrainingLoader(root, grad_accum_steps=2, rank=rank, world_size=2, num_workers=workers)
+        for workers in (0, 0, 2)
+    )
+    expected = plain(take(unbroken, 12))
+    take(stopped, 3)
+
+    resumed.load_state_dict(stopped.state_dict())
+
+    assert plain(resumed.one_epoch()) == expected[3:6]
+    assert plain(resumed.one_epoch()) == expected[6:]
+    assert resumed.epoch == 3

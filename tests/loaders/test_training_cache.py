@@ -4,20 +4,16 @@ import json
 import re
 import sys
 import threading
-import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from dataset import TrainingLoader, VideoDataset
 from latentprep.core.errors import Rejected, RunError, UsageError
-from latentprep.loaders.archive import load_saved
-from latentprep.loaders.checksum import crc32, folded_crc32
-from latentprep.loaders.training import manifest
+from latentprep.plan.kinds import KINDS, TEXT, VAE, Caption, Frames, Kind
 from tests.support.commands import REPOSITORY, read_rows, relative_error, write_lists
 from tests.support.handwritten_folders import (
     CLIP,
@@ -43,7 +39,7 @@ from tests.support.tiny_checkpoints import (
 
 
 @pytest.mark.parametrize("name", ["wan i2v", "hunyuanvideo", "flux"])
-def test_batches_are_what_the_pipeline_gives_its_denoiser(prepare, tmp_path, monkeypatch, name):
+def test_batches_are_what_the_pipeline_gives_its_denoiser(prepare, tmp_path, name):
     frames, root = CASES[name].frames, tmp_path / "data"
     media = {f"{n}.{'mkv' if frames > 1 else 'png'}": noise(n, frames, 32, 32) for n in range(2)}
     write_lists(root, dict(zip(media, CAPTIONS, strict=False)))
@@ -52,7 +48,6 @@ def test_batches_are_what_the_pipeline_gives_its_denoiser(prepare, tmp_path, mon
     buckets = f"--height_buckets 32 --width_buckets 32 --frame_buckets {frames} --target_fps 16"
     flags = "--save_image_latents --model_id", save(name, tmp_path / "model")
     run = prepare(root, *flags, buckets=buckets)
-    monkeypatch.setattr(manifest, "_parse", None)  # real rows must take the quick way
 
     batch = next(TrainingLoader(run.folder, 2, latents="mean"))
     dropped = next(TrainingLoader(run.folder, 2, caption_dropout=1))
@@ -164,32 +159,54 @@ def test_a_bad_file_raises_by_name_and_costs_no_batch(tmp_path, damage, num_work
     assert plain(one_epoch(loader)) == expected
 
 
-def test_a_file_that_cannot_be_opened_is_not_called_damaged(tmp_path):
-    with pytest.raises(Rejected, match=r"cannot be read .*Check its permissions"):
-        load_saved(tmp_path)
+TOY_TEXT = Kind(
+    name="toy_text",
+    folder="toy_texts",
+    inputs=(Caption(),),
+    encoder=TEXT,
+    batch_key={"value": "toy_texts"},
+)
+TOY_LATENT = replace(
+    TOY_TEXT,
+    name="toy_latent",
+    inputs=(Frames(),),
+    encoder=VAE,
+    shape=lambda _vae, _clip: (4, 1, 1, 1),
+    batch_key="toy_latents",
+    is_moments=True,
+)
 
 
-@pytest.mark.parametrize("num_workers", [0, 3])
-def test_reused_memory_never_changes_what_the_trainer_still_holds(tmp_path, num_workers):
-    root = write_cache(tmp_path / "r", [STILL] * 12, shift=0.0, scale=1.0)
-    shapes = {"video_latent": (4, 1, 2, 2), "image_latent": (4, 1, 2, 2)}
-    shapes |= {"prompt_embed": (4, 2), "image_embed": (3, 2)}
-    rows = read_rows(root / "data.jsonl")
-    for number, row in enumerate(rows):
-        for kind, (field, shape) in enumerate(shapes.items()):
-            row[field] = f"{field}{number}.pt"
-            torch.save(torch.full(shape, 100.0 * kind + number), root / row[field])
-    write_rows(root, rows)
-    loader, kept = TrainingLoader(root, 3, latents="mean", num_workers=num_workers), []
+@pytest.fixture
+def toy_kinds():
+    KINDS.extend([TOY_TEXT, TOY_LATENT])
+    yield
+    del KINDS[-2:]
 
-    for step in range(40):
-        batch = next(loader)
-        for kind, key in enumerate(("latents", "image_latents", "prompt_embeds", "image_embeds")):
-            if (step + kind) % 3 == 0:  # the others are let go, and their memory comes round
-                values = [100 * kind + int(name[1:]) for name in ids([batch])]
-                kept += zip(batch[key].numpy(), values, strict=True)
 
-    assert all((view == value).all() for view, value in kept)
+@pytest.mark.usefixtures("toy_kinds")
+def test_a_new_kind_is_in_the_batch_with_the_variant_that_was_drawn(tmp_path):
+    root = write_cache(tmp_path / "r", [(STILL, {"flip_chance": 0.5, "repeats": 60})])
+    texts = {"caption 0": 1.0, "0 caption": 2.0, "": 3.0}
+    for value in texts.values():
+        torch.save({"value": torch.tensor(value)}, root / f"text{value:.0f}.pt")
+    for name, mean in (("plain", 5.0), ("mirrored", 7.0)):
+        torch.save(torch.full((4, 1, 1, 1), mean), root / f"{name}.pt")
+    (row,) = read_rows(root / "data.jsonl")
+    order = {"prompt": "0 caption", "prompt_embed": row["prompt_embed"], "toy_text": "text2.pt"}
+    mirrored = {"video_latent": row["video_latent"], "toy_latent": "mirrored.pt"}
+    row |= {"toy_text": "text1.pt", "toy_latent": "plain.pt"}
+    write_rows(root, [row | {"variants": {"tag_orders": [order], "mirrored": mirrored}}])
+    info = root / "dataset_info.json"
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"empty_toy_text": "text3.pt"}))
+
+    batch = next(TrainingLoader(root, 60, latents="mean", caption_dropout=0.3))
+
+    flips = [one["flipped"] for one in batch["metadata"]]
+    assert (set(batch["prompts"]), set(flips)) == (set(texts), {False, True})
+    assert batch["toy_texts"].tolist() == [texts[prompt] for prompt in batch["prompts"]]
+    scaled_means = [(7 - 1) * 2 if flip else (5 - 1) * 2 for flip in flips]
+    assert batch["toy_latents"][:, 0].flatten().tolist() == scaled_means
 
 
 def test_workers_leave_the_trainers_threads_alone_and_stop_with_their_loader(tmp_path):
@@ -209,35 +226,6 @@ def test_workers_leave_the_trainers_threads_alone_and_stop_with_their_loader(tmp
         assert not worker.is_alive()
 
 
-def test_no_changed_byte_gives_a_wrong_tensor(tmp_path):
-    path, tensor = tmp_path / "a.pt", torch.arange(24.0).view(2, 3, 4).bfloat16()
-    torch.save(tensor, path)
-    whole, refused = path.read_bytes(), 0
-    assert torch.equal(load_saved(path), tensor)
-    for place in range(len(whole)):
-        with path.open("r+b") as file:
-            file.write(whole[:place] + bytes([whole[place] ^ 0x10]))
-        try:
-            assert torch.equal(load_saved(path), tensor)
-        except Rejected:
-            refused += 1
-    assert refused > tensor.nbytes
-
-
-def test_views_are_loaded_as_they_were_saved(tmp_path):
-    grid = torch.arange(12).view(3, 4)
-    for view in (grid, grid.T, grid[1:], grid[:0]) * 2:
-        torch.save(view, tmp_path / "a.pt")
-        assert torch.equal(load_saved(tmp_path / "a.pt"), view)
-
-
-@pytest.mark.parametrize("length", [0, 366_555, 366_556, 91_639 + 8 * 49_961, 3_000_001])
-def test_the_checksum_is_zlibs(length):
-    data = np.random.default_rng(length).integers(0, 256, length, np.uint8)
-
-    assert crc32(data) == folded_crc32(data) == zlib.crc32(data.tobytes())
-
-
 def test_a_fanned_out_folder_reads_like_a_flat_one(root, prepare, tmp_path):
     folders = prepare(root).folder, prepare(root, "--fan_out", out=tmp_path / "fanned").folder
 
@@ -253,7 +241,7 @@ def test_the_datasets_notice_damage_too(tmp_path):
     torch.save(torch.full((4, 1, 2, 2), MEAN), tmp_path / "video_latents/a.pt")
     flip_a_value(tmp_path / "video_latents/a.pt")
 
-    with pytest.raises(Rejected, match=r"a\.pt: cannot be loaded .*checksum"):
+    with pytest.raises(Rejected, match=r"a\.pt: fails its checksum"):
         VideoDataset(tmp_path, load_tensors=True)[0]
 
 
@@ -270,24 +258,6 @@ def test_rows_are_read_in_any_json_style_and_whatever_their_captions(tmp_path, c
     assert not caplog.text
     assert len(TrainingLoader(root)) == 4
     assert "serving all of 'other', 'é'" in caplog.text
-
-
-PIECES = ['"', "\\", ", ", "}\n", '"dataset": ', ', "prompt": ', ', "origin": ', '"training": {}']
-PIECES += ['"video_latent": "', '"metadata": {"num_frames": 5, "height": 5, "width": 5}']
-HOSTILE = st.lists(st.sampled_from(PIECES), min_size=1).map("".join)
-
-
-@given(st.lists(HOSTILE, min_size=4, max_size=4))
-def test_no_text_in_a_row_misleads_the_quick_scan(texts):
-    source, dataset, prompt, batch_id = texts
-    row = {"source": source, "dataset": dataset, "prompt": prompt, "video_latent": source}
-    row["metadata"] = {"num_frames": 9, "height": 16, "width": 32}
-    row["variants"] = {"tag_orders": [{"prompt": prompt}], "mirrored": {"video_latent": source}}
-    row |= {"training": {"batch_id": batch_id, "repeats": 3}, "origin": {"path": source}}
-
-    name, (bucket, numbers) = manifest._skim(json.dumps(row).encode() + b"\n")
-
-    assert (name, bucket, numbers[0]) == (dataset, ((9, 16, 32), None, batch_id), 3)
 
 
 def test_a_manifest_may_be_replaced_during_training_but_not_edited(tmp_path):
@@ -309,6 +279,10 @@ def test_unusable_folders_are_refused(tmp_path, root, prepare):
     first = write_cache(tmp_path / "a", [STILL])
     with pytest.raises(UsageError, match=r"b: differs from .*a in its VAE"):
         TrainingLoader([first, write_cache(tmp_path / "b", [STILL], identity="another")])
+    (row,) = read_rows(first / "data.jsonl")
+    write_rows(write_cache(tmp_path / "i", []), [row | {"image_latent": row["video_latent"]}])
+    with pytest.raises(UsageError, match=r"i: differs from .*a in its kinds of tensor"):
+        TrainingLoader([first, tmp_path / "i"])
     with pytest.raises(UsageError, match="a: is given 2 times"):
         TrainingLoader([first, first / "ab/.."])
     with pytest.raises(UsageError, match="has no latents"):

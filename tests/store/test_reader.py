@@ -88,6 +88,21 @@ def test_a_changed_value_fails_the_checksum(tmp_path, has_record):
         folder.load(row, VIDEO_LATENT, sha256=sha256)
 
 
+def test_no_changed_byte_gives_a_wrong_tensor(tmp_path):
+    folder, row, path = opened(tmp_path)
+    tensor = torch.arange(48.0).view(4, 3, 2, 2).bfloat16()
+    torch.save(tensor, path)
+    whole, refused = path.read_bytes(), 0
+    for place in range(len(whole)):
+        with path.open("r+b") as file:
+            file.write(whole[:place] + bytes([whole[place] ^ 0x10]))
+        try:
+            assert torch.equal(folder.load(row, VIDEO_LATENT), tensor), place
+        except BadFile:
+            refused += 1
+    assert refused > tensor.nbytes
+
+
 def test_a_missing_file_is_named_even_across_processes(tmp_path):
     folder, row, path = opened(tmp_path)
     path.unlink()

@@ -85,7 +85,7 @@ def take(loader, count):
 
 
 def one_epoch(loader):
-    return take(loader, len(loader))
+    return list(loader.one_epoch())
 
 
 def ids(batches):

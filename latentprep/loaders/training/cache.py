@@ -6,28 +6,33 @@ import os
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
 from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
-from latentprep.loaders.training.cache_reader import CachedRow, CacheReader, Fields
+from latentprep.loaders.training.cache_reader import read_batch
 from latentprep.loaders.training.checks import amount, one_of
 from latentprep.loaders.training.corpus import Corpus, Table, check_dataset
 from latentprep.loaders.training.manifest import Manifest
-from latentprep.store.folder import MANIFEST_FILE, OutputFolder
+from latentprep.plan.kinds import TEXT, VAE
+from latentprep.store.reader import MANIFEST_FILE, FolderReader
+from latentprep.store.schema import Row
 
 logger = logging.getLogger(__name__)
 
 Folder = str | os.PathLike[str]
 Folders = Folder | Sequence[Folder] | Mapping[str, float] | Mapping[Path, float]
 
+_ENCODER_TITLES = {VAE: "VAE", TEXT: "text encoder"}
 
-class Cache(Corpus):
+
+class CachedCorpus(Corpus):
     def __init__(self, folders: Folders, dataset: str | None, latents: str) -> None:
         one_of("latents", latents, ("sample", "mean"))
         roots, weights = zip(*_weighted(folders), strict=True)
-        infos = list(map(_read_info, roots))
+        self._folders = list(map(_open, roots))
         self._manifests = [Manifest(root / MANIFEST_FILE) for root in roots]
         self.table = Table(row for manifest in self._manifests for row in manifest.scan(dataset))
         where = ", ".join(map(str, roots))
@@ -43,21 +48,15 @@ class Cache(Corpus):
         self._starts = [0, *accumulate(map(len, self._manifests))]
         for start, end, weight in zip(self._starts, self._starts[1:], weights, strict=False):
             self.table.columns["repeats"][start:end] *= weight
-        self._empty_captions = [
-            {"prompt": "", **{k: info.get(f"empty_{k}") for k in ("prompt_embed", "prompt_extras")}}
-            for info in infos
-        ]
-        used = [(m, info) for m, info in zip(self._manifests, infos, strict=True) if len(m)]
-        _check_alike({manifest.path.parent: _model_of(manifest, info) for manifest, info in used})
-        self.read = CacheReader(used[0][1], samples=latents == "sample")
+        pairs = zip(self._folders, self._manifests, strict=True)
+        _check_alike({folder: manifest.row(0) for folder, manifest in pairs if len(manifest)})
+        self.read = partial(read_batch, samples=latents == "sample")
         rows = [hashlib.sha256(manifest.checksums).hexdigest() for manifest in self._manifests]
         self.identity = {"data": digest(rows, weights)[:16], "latents": latents}
 
-    def record(self, index: int, seed: int) -> CachedRow:
+    def record(self, index: int, seed: int) -> tuple[FolderReader, Row]:
         number = bisect_right(self._starts, index) - 1
-        manifest = self._manifests[number]
-        row = manifest.row(index - self._starts[number])
-        return CachedRow(manifest.path.parent, row, self._empty_captions[number])
+        return self._folders[number], self._manifests[number].row(index - self._starts[number])
 
 
 def _weighted(folders: Folders) -> list[tuple[Path, float]]:
@@ -74,33 +73,29 @@ def _weighted(folders: Folders) -> list[tuple[Path, float]]:
     return weighted
 
 
-def _read_info(root: Path) -> Fields:
-    folder = OutputFolder.existing(root)
+def _open(root: Path) -> FolderReader:
+    folder = FolderReader.finished(root)
     folder.require_all_rows()
-    info = folder.info()
-    if not info.get("latents") or not info.get("text"):
+    if not folder.info.latents or not folder.info.text:
         raise UsageError(
             f"{root}: has no latents. Run prepare_dataset.py on it with "
             "--save_latents_and_embeddings, or use TrainingLoader.from_sources."
         )
-    return info
+    return folder
 
 
-def _model_of(manifest: Manifest, info: Fields) -> Fields:
-    row = manifest.row(0)
-    return {
-        "VAE, or its dtype or tiling": info["latents"]["identity"],
-        "text encoder, or its dtype or recipe": info["text"]["identity"],
-        "first frames": [bool(row.get(field)) for field in ("image_latent", "image_embed")],
-    }
-
-
-def _check_alike(models: Mapping[Path, Fields]) -> None:
-    (first, expected), *others = models.items()
-    for root, model in others:
-        for part, value in model.items():
-            if value != expected[part]:
+def _check_alike(first_rows: Mapping[FolderReader, Row]) -> None:
+    seen: dict[str, tuple[Path, object]] = {}
+    for folder, row in first_rows.items():
+        parts = {
+            f"{_ENCODER_TITLES.get(name, name)}, or in how that was run": encoder["identity"]
+            for name, encoder in folder.info.encoders.items()
+        }
+        parts["kinds of tensor, such as first frames"] = {k for k, _ in row.files if k.batch_key}
+        for part, value in parts.items():
+            first, expected = seen.setdefault(part, (folder.root, value))
+            if value != expected:
                 raise UsageError(
-                    f"{root}: differs from {first} in its {part}, so their samples cannot share "
-                    "a batch. Prepare both with the same model and flags."
+                    f"{folder.root}: differs from {first} in its {part}, so their samples cannot "
+                    "share a batch. Prepare both with the same model and flags."
                 )

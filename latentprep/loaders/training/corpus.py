@@ -1,4 +1,4 @@
-"""What the schedule needs from the data, and what it hands to a reader."""
+"""The interface between the loader and its samples, whether those are cached or decoded."""
 
 from abc import ABC, abstractmethod
 from array import array
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from latentprep.core.errors import UsageError
 from latentprep.loaders.training.checks import amount, whole
+from latentprep.media.clips import Shape
 
 Batch = dict[str, Any]
 
@@ -24,10 +25,10 @@ _NUMBERS = {
 }
 
 
-class Bucket(NamedTuple):
-    """Samples that may share a batch."""
+class BatchGroup(NamedTuple):
+    """Samples that may share a batch: a bucket of one shape, size and `batch_id`."""
 
-    shape: tuple[int, ...]  # frames, height, width
+    shape: Shape
     batch_size: int | None
     batch_id: str | None
 
@@ -37,16 +38,16 @@ class Bucket(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """All that the schedule knows of a sample."""
+    """What decides how often a sample is drawn, and into which batches."""
 
-    bucket: Bucket
+    bucket: BatchGroup
     numbers: array  # type: ignore[type-arg]  # in the order of _NUMBERS
 
     @classmethod
-    def of(cls, shape: Iterable[int], training: Mapping[str, Any]) -> "Traits":
+    def of(cls, shape: Shape, training: Mapping[str, Any]) -> "Traits":
         size, name = training.get("batch_size"), training.get("batch_id")
-        bucket = Bucket(
-            tuple(shape),
+        bucket = BatchGroup(
+            shape,
             None if size is None else whole("batch_size", size),
             None if name in (None, "", "default_batch") else str(name),  # EveryDream2's default
         )
@@ -61,7 +62,7 @@ class Table:
     """The traits of all samples, in flat arrays, which forked workers never copy."""
 
     def __init__(self, samples: Iterable[Traits]) -> None:
-        buckets: dict[Bucket, int] = {}
+        buckets: dict[BatchGroup, int] = {}
         bucket_of, rows = array("i"), array("d")
         for bucket, numbers in samples:
             bucket_of.append(buckets.setdefault(bucket, len(buckets)))
@@ -77,7 +78,7 @@ class Table:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Draw:
-    """One use of a sample. It is all that a worker knows of the data."""
+    """One use of a sample, with all that a worker needs to read it."""
 
     record: Any  # from Corpus.record
     seed: int  # of every random choice that a reader makes
@@ -93,7 +94,7 @@ class Corpus(ABC):
 
     table: Table
     read: Reader
-    needs_processes = False  # as workers, since `read` cannot run in threads
+    needs_processes = False  # whether its workers must be processes, and not threads
     identity: dict[str, Any]  # JSON scalars that change whenever the batches would
 
     @abstractmethod

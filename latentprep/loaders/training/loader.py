@@ -12,19 +12,21 @@ import torch.distributed as dist
 
 from latentprep.core.errors import UsageError
 from latentprep.core.systems import local_path
-from latentprep.loaders.training.cache import Cache, Folder, Folders
+from latentprep.loaders.training.batch_plans import BatchPlans, Position
+from latentprep.loaders.training.cache import CachedCorpus, Folder, Folders
 from latentprep.loaders.training.checks import amount, whole
 from latentprep.loaders.training.corpus import Batch, Corpus
-from latentprep.loaders.training.jobs import Jobs, Position
 from latentprep.loaders.training.sampling import BatchSize, Sampling
 from latentprep.loaders.training.state import identify, position_in
-from latentprep.loaders.training.workers import read_jobs
+from latentprep.loaders.training.workers import read_batches
 
 logger = logging.getLogger(__name__)
 
 
 class TrainingLoader:
-    """Endless micro-batches for one rank: bucketed, repeatable and resumable.
+    """Micro-batches for one rank: bucketed, repeatable and resumable.
+
+    Iterating over it never ends, and iterating over `one_epoch()` does.
 
     `folders` is an output folder, a list of them, or a mapping of folders to weights. A batch has
     `latents` (float32 [B, C, f, h, w], scaled for the denoiser), `prompt_embeds`, `prompts`,
@@ -70,15 +72,15 @@ class TrainingLoader:
         self.eval_quantile = eval_quantile
         self._prepare_inputs = prepare_inputs
         self._num_workers = whole("num_workers", num_workers, 0)
-        corpus = folders if isinstance(folders, Corpus) else Cache(folders, dataset, latents)
-        self._corpus, self._jobs = corpus, Jobs(corpus, sampling, self._rank)
-        self._identity = identify(corpus, sampling, self._jobs)
+        corpus = folders if isinstance(folders, Corpus) else CachedCorpus(folders, dataset, latents)
+        self._corpus, self._plans = corpus, BatchPlans(corpus, sampling, self._rank)
+        self._identity = identify(corpus, sampling, self._plans)
         self._position = Position()
-        # Empty while no worker runs. The finalizer keeps the iterator out of reference cycles,
-        # in which it would lose its queues first, and then wait seconds for each worker to stop.
+        # Holds the workers' iterator while they run. If the garbage collector freed that as part of
+        # a cycle, each worker would take seconds to stop, so a finalizer lets go of it first.
         self._running: list[Iterator[Batch]] = []
         weakref.finalize(self, self._running.clear)
-        self._jobs.epoch(1)  # settings that leave no batch fail here
+        self._plans.epoch(1)  # settings that leave no batch fail here
 
     @classmethod
     def from_sources(
@@ -138,7 +140,7 @@ class TrainingLoader:
     @property
     def num_dropped(self) -> int:
         """The samples that `leftovers="drop"` leaves out of this epoch, on all ranks together."""
-        return self._jobs.epoch(self.epoch).num_dropped
+        return self._plans.epoch(self.epoch).num_dropped
 
     @property
     def eval_quantile(self) -> float | None:
@@ -151,7 +153,7 @@ class TrainingLoader:
 
     def __len__(self) -> int:
         """This rank's micro-batches in the whole of the current epoch."""
-        return len(self._jobs.epoch(self.epoch)) * self._sampling.grad_accum_steps
+        return len(self._plans.epoch(self.epoch)) * self._sampling.grad_accum_steps
 
     def __iter__(self) -> "TrainingLoader":
         return self
@@ -160,17 +162,23 @@ class TrainingLoader:
         if self._rank == 0 and self._position == Position(self.epoch):
             self._warn_of_dropped()
         if not self._running:
-            jobs = self._jobs.starting_at(self._position)
-            self._running.append(read_jobs(self._corpus, jobs, self._num_workers))
+            plans = self._plans.starting_at(self._position)
+            self._running.append(read_batches(self._corpus, plans, self._num_workers))
         try:
             batch = next(self._running[0])
             if self._prepare_inputs:
                 batch = self._prepare_inputs(batch, self.eval_quantile)
-            self._position = self._jobs.after(self._position)
+            self._position = self._plans.after(self._position)
         except BaseException:
             self.close()  # so that the next call tries the same batch
             raise
         return batch
+
+    def one_epoch(self) -> Iterator[Any]:
+        """Yield the micro-batches that are left of the current epoch, equally many on all ranks."""
+        epoch = self.epoch
+        while self.epoch == epoch:
+            yield next(self)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a few JSON values, the same on all ranks."""
@@ -178,7 +186,7 @@ class TrainingLoader:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue where that state was taken, or raise if this loader's sequence is another."""
-        self._move_to(position_in(state_dict, self._identity, self._jobs))
+        self._move_to(position_in(state_dict, self._identity, self._plans))
 
     def sync_epoch(self, group: dist.ProcessGroup | None = None) -> None:
         """Move to the furthest position in `group`. All its ranks must call this together."""
@@ -186,7 +194,7 @@ class TrainingLoader:
             return
         states: list[Any] = [None] * dist.get_world_size(group)
         dist.all_gather_object(states, self.state_dict(), group)
-        self._move_to(max(position_in(state, self._identity, self._jobs) for state in states))
+        self._move_to(max(position_in(state, self._identity, self._plans) for state in states))
 
     def reset(self) -> None:
         """Return to the start of epoch 1."""
@@ -202,7 +210,7 @@ class TrainingLoader:
             self._position = position
 
     def _warn_of_dropped(self) -> None:
-        epoch = self._jobs.epoch(self.epoch)
+        epoch = self._plans.epoch(self.epoch)
         if epoch.num_dropped:
             names = ", ".join(sorted(set(map(str, epoch.vanished))))
             logger.warning(

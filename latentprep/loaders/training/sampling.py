@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from latentprep.core.errors import UsageError
 from latentprep.loaders.training.checks import amount, one_of, whole
-from latentprep.loaders.training.corpus import Bucket
+from latentprep.loaders.training.corpus import BatchGroup
 
 BatchSize = int | Mapping[int, int] | None  # a mapping gives a size for each resolution
 
@@ -44,7 +44,7 @@ class Sampling:
             checked["leftovers"] = "pad"
         vars(self).update(checked)  # as plain numbers, since some go into the state
 
-    def global_batch_size(self, bucket: Bucket) -> int:
+    def global_batch_size(self, bucket: BatchGroup) -> int:
         frames, height, width = bucket.shape
         size = (frames == 1 and self.image_batch_size) or self.batch_size or bucket.batch_size or 1
         if isinstance(size, Mapping):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
-from latentprep.loaders.training.corpus import Bucket, Table
+from latentprep.loaders.training.corpus import BatchGroup, Table
 from latentprep.loaders.training.sampling import Sampling
 
 Integers = NDArray[np.int64]
@@ -26,7 +26,7 @@ class Epoch:
     counts: Integers
     sizes: Integers
     num_dropped: int
-    vanished: list[Bucket]  # dropped whole
+    vanished: list[BatchGroup]  # buckets too small for one batch
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -36,7 +36,7 @@ class Schedule:
     def __init__(self, table: Table, sampling: Sampling) -> None:
         self._table, self._sampling = table, sampling
         self.global_batch_sizes = list(map(sampling.global_batch_size, table.buckets))
-        # With the size that holds, buckets that differed only in an overridden one are the same.
+        # Buckets that differ only in their rows' batch_size merge if an argument overrides it.
         sized = [
             bucket._replace(batch_size=size)
             for bucket, size in zip(table.buckets, self.global_batch_sizes, strict=True)
@@ -102,23 +102,23 @@ class Schedule:
             expected[self._rated_out(np.flatnonzero(expected), number, rng)] = 0
         expected /= min(1, expected.sum())  # no epoch is empty
 
-        # Systematic sampling: lay the fractions end to end, and take those under a comb of unit
-        # spacing. Like samples lie together, so each kind gets its due to within one.
+        # Systematic sampling: add up the fractions from a random start, and round a sample up where
+        # the sum passes a whole number. Sorting keeps each bucket within one of its expected total.
         fractions, wholes = np.modf(expected)
         copies = wholes.astype(np.int64)
         some = np.flatnonzero(fractions)
         some = some[
             np.lexsort((rng.random_sample(len(some)), expected[some], self._bucket_of[some]))
         ]
-        teeth = np.floor(fractions[some].cumsum() + rng.random_sample()).astype(np.int64)
-        copies[some] += np.diff(teeth, prepend=0)
+        passed = np.floor(fractions[some].cumsum() + rng.random_sample()).astype(np.int64)
+        copies[some] += np.diff(passed, prepend=0)
         return copies
 
     def _rated_out(self, indices: Integers, number: int, rng: RandomState) -> Integers:
         sampling = self._sampling
         share = sampling.rating_dropout * min(1, (number - 1) / sampling.rating_dropout_epochs)
         num_kept = max(1, math.ceil(round(len(indices) * (1 - share), 6)))
-        # The first of these clocks to ring are a weighted draw without replacement.
+        # Keeping the smallest of these exponential draws samples by rating, without replacement.
         rates = np.maximum(self._table.columns["rating"][indices], 1e-30)
         times = rng.standard_exponential(len(indices)) / rates
         return indices[np.argsort(times, kind="stable")[num_kept:]]
@@ -138,7 +138,7 @@ class Schedule:
         return order[regrouped], buckets[regrouped]
 
 
-def _unnamed(bucket: Bucket) -> Bucket:
+def _unnamed(bucket: BatchGroup) -> BatchGroup:
     return bucket._replace(batch_id=None)
 
 

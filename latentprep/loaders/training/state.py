@@ -1,4 +1,4 @@
-"""A saved position, with all that must be the same for it to mean the same."""
+"""The loader's saved state: a position, and the data and settings that it is valid for."""
 
 from collections.abc import Mapping
 from dataclasses import is_dataclass
@@ -6,14 +6,16 @@ from typing import Any
 
 from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest, fields_for_key
+from latentprep.loaders.training.batch_plans import BatchPlans, Position
 from latentprep.loaders.training.checks import whole
 from latentprep.loaders.training.corpus import Corpus
-from latentprep.loaders.training.jobs import Jobs, Position
 from latentprep.loaders.training.sampling import Sampling
 
 # Raise this when the same state would lead to other batches.
 _SCHEDULE_VERSION = 1
-_SPLIT = ("world_size", "grad_accum_steps")  # of a global batch; it may change between steps
+# How a global batch is split. These may change between steps.
+_SPLIT = ("world_size", "grad_accum_steps")
+# These fields always enter a state. A later one does so only where it differs from its default.
 _RELEASED_FIELDS = {
     "Clip": "frames start fps resized_hw resampling crop_yx size_hw flip",
     "Geometry": "size_multiple temporal_stride fps frame_buckets legal_remainders trained_stride "
@@ -32,7 +34,7 @@ _ADVICE = {
 }
 
 
-def identify(corpus: Corpus, sampling: Sampling, jobs: Jobs) -> dict[str, Any]:
+def identify(corpus: Corpus, sampling: Sampling, plans: BatchPlans) -> dict[str, Any]:
     """Return flat JSON scalars, equal on all ranks, as torch.distributed.checkpoint needs."""
     settings = fields_for_key(
         sampling,
@@ -40,7 +42,7 @@ def identify(corpus: Corpus, sampling: Sampling, jobs: Jobs) -> dict[str, Any]:
         "caption_dropout rating_dropout rating_dropout_epochs evaluation",
     )
     del settings["batch_size"], settings["image_batch_size"]  # only the global batch must stay
-    sizes = jobs.schedule.global_batch_sizes
+    sizes = plans.schedule.global_batch_sizes
     return {
         "schedule_version": _SCHEDULE_VERSION,
         **corpus.identity,
@@ -50,7 +52,7 @@ def identify(corpus: Corpus, sampling: Sampling, jobs: Jobs) -> dict[str, Any]:
 
 
 def spell_out(value: Any) -> str:
-    """Return the text under which a part of a plan enters a state."""
+    """Return a repr for hashing into a state, which stays the same when a class gains a field."""
     if type(value) is tuple:
         return f"({', '.join(map(spell_out, value))}{',' * (len(value) == 1)})"
     if not is_dataclass(value):
@@ -60,7 +62,9 @@ def spell_out(value: Any) -> str:
     return f"{name}({', '.join(f'{key}={spell_out(one)}' for key, one in values.items())})"
 
 
-def position_in(state: Mapping[str, Any], identity: Mapping[str, Any], jobs: Jobs) -> Position:
+def position_in(
+    state: Mapping[str, Any], identity: Mapping[str, Any], plans: BatchPlans
+) -> Position:
     for key in (*identity, *Position._fields):
         if key not in state:
             raise UsageError(f"The state has no {key!r}. Pass what state_dict() returned.")
@@ -79,7 +83,7 @@ def position_in(state: Mapping[str, Any], identity: Mapping[str, Any], jobs: Job
             f"The state was saved in the middle of a step, so it needs {saved}. To change those, "
             "save after a step's last micro-batch."
         )
-    num_steps = len(jobs.epoch(position.epoch))
+    num_steps = len(plans.epoch(position.epoch))
     if position.step >= num_steps or position.micro_batch >= identity["grad_accum_steps"]:
         raise UsageError(f"The state's {position} does not exist. Pass what state_dict() returned.")
     return position

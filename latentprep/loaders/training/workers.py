@@ -1,4 +1,4 @@
-"""Read jobs ahead of the trainer, and hand out their batches in order."""
+"""Read batches ahead of the trainer, and hand them out in order."""
 
 import pickle
 from collections import deque
@@ -12,21 +12,21 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from latentprep.core.errors import Rejected
+from latentprep.loaders.training.batch_plans import BatchPlan
 from latentprep.loaders.training.corpus import Batch, Corpus, Reader
-from latentprep.loaders.training.jobs import Job
 
-_JOBS_AHEAD = 2  # for each worker, as in a DataLoader
+_BATCHES_AHEAD = 2  # for each worker, as in a DataLoader
 
 
-def read_jobs(corpus: Corpus, jobs: Iterator[Job], num_workers: int) -> Iterator[Batch]:
+def read_batches(corpus: Corpus, plans: Iterator[BatchPlan], num_workers: int) -> Iterator[Batch]:
     """The workers stop when the returned iterator is let go."""
     if num_workers and corpus.needs_processes:
-        return _in_processes(corpus.read, jobs, num_workers)
+        return _in_processes(corpus.read, plans, num_workers)
 
-    def read(job: Job) -> Batch:
-        return _pinned(job.batch(corpus.read))
+    def read(plan: BatchPlan) -> Batch:
+        return _pinned(plan.batch(corpus.read))
 
-    return _in_threads(read, jobs, num_workers) if num_workers else map(read, jobs)
+    return _in_threads(read, plans, num_workers) if num_workers else map(read, plans)
 
 
 def _pinned(batch: Batch) -> Batch:
@@ -35,32 +35,36 @@ def _pinned(batch: Batch) -> Batch:
     return {key: one.pin_memory() if torch.is_tensor(one) else one for key, one in batch.items()}
 
 
-def _in_threads(read: Callable[[Job], Batch], jobs: Iterator[Job], count: int) -> Iterator[Batch]:
+def _in_threads(
+    read: Callable[[BatchPlan], Batch], plans: Iterator[BatchPlan], count: int
+) -> Iterator[Batch]:
     """Passing a batch between processes costs several times as much as reading it from a cache."""
-    torch.get_num_threads()  # settles this thread's count, which would otherwise follow theirs
+    # torch fixes a thread's count when first asked. Ask now, before the workers set theirs to 1.
+    torch.get_num_threads()
     device = torch.cuda.current_device() if torch.cuda.is_available() else None
     pool = ThreadPoolExecutor(count, "TrainingLoader", _start_thread, (device,))
     try:
-        ahead = deque(pool.submit(read, job) for job in islice(jobs, _JOBS_AHEAD * count))
-        for job in jobs:
-            ahead.append(pool.submit(read, job))
+        ahead = deque(pool.submit(read, plan) for plan in islice(plans, _BATCHES_AHEAD * count))
+        for plan in plans:
+            ahead.append(pool.submit(read, plan))
             yield ahead.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # the collector may run this in a worker
+        # The garbage collector may run this in a worker, which cannot wait for itself.
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _start_thread(device: int | None) -> None:
-    """Do as the thread that pins a DataLoader's batches."""
+    """Keep a worker to one core, and to the trainer's GPU."""
     torch.set_num_threads(1)
     if device is not None:
         torch.cuda.set_device(device)  # or else pinning would open a context on the first GPU
 
 
-def _in_processes(read: Reader, jobs: Iterator[Job], count: int) -> Iterator[Batch]:
+def _in_processes(read: Reader, plans: Iterator[BatchPlan], count: int) -> Iterator[Batch]:
     loader = DataLoader(
-        _Process(read),
+        _WorkerDataset(read),
         batch_size=None,
-        sampler=jobs,
+        sampler=plans,
         collate_fn=_as_it_is,
         num_workers=count,
         pin_memory=torch.cuda.is_available(),
@@ -70,24 +74,24 @@ def _in_processes(read: Reader, jobs: Iterator[Job], count: int) -> Iterator[Bat
 
 
 @dataclass(frozen=True)
-class _Process(Dataset[Batch | Rejected]):
+class _WorkerDataset(Dataset[Batch | Rejected]):
     read: Reader
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Workers that are not forked get a pickle, and the caller's hooks may be lambdas."""
         import cloudpickle
 
-        return _unpickled_process, (cloudpickle.dumps(self.read),)
+        return _unpickled_dataset, (cloudpickle.dumps(self.read),)
 
-    def __getitem__(self, job: Job) -> Batch | Rejected:
+    def __getitem__(self, plan: BatchPlan) -> Batch | Rejected:
         try:
-            return job.batch(self.read)
+            return plan.batch(self.read)
         except Rejected as error:
             return error  # DataLoader would bury the message in a traceback, and keep its workers
 
 
-def _unpickled_process(read: bytes) -> _Process:
-    return _Process(pickle.loads(read))
+def _unpickled_dataset(read: bytes) -> _WorkerDataset:
+    return _WorkerDataset(pickle.loads(read))
 
 
 def _as_it_is(batch: Any) -> Any:

@@ -1,4 +1,4 @@
-"""One rank's micro-batches, from any position on."""
+"""Which samples and seeds go into each of one rank's micro-batches."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from latentprep.loaders.training.schedule import Schedule
 
 
 class Position(NamedTuple):
-    """Of the next micro-batch. It is the same on all ranks."""
+    """Where the next micro-batch lies in the sequence. It is the same on all ranks."""
 
     epoch: int = 1
     step: int = 0
@@ -22,7 +22,9 @@ class Position(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Job:
+class BatchPlan:
+    """A micro-batch before its tensors are read."""
+
     draws: Sequence[Draw]
     loss_weights: list[float]
     seeds: list[int]  # for the trainer, and unrelated to those of the draws
@@ -36,11 +38,11 @@ class Job:
         }
 
 
-class Jobs:
+class BatchPlans:
     def __init__(self, corpus: Corpus, sampling: Sampling, rank: int) -> None:
         self._corpus, self._sampling, self._rank = corpus, sampling, rank
         self.schedule = Schedule(corpus.table, sampling)
-        self.epoch = lru_cache(maxsize=2)(self.schedule.epoch)  # the workers run ahead
+        self.epoch = lru_cache(maxsize=2)(self.schedule.epoch)  # workers may be in the next
 
     def after(self, position: Position) -> Position:
         epoch, step, micro_batch = position
@@ -50,12 +52,12 @@ class Jobs:
             return Position(epoch, step + 1)
         return Position(epoch + 1)
 
-    def starting_at(self, position: Position) -> Iterator[Job]:
+    def starting_at(self, position: Position) -> Iterator[BatchPlan]:
         while True:
-            yield self._job(position)
+            yield self._plan(position)
             position = self.after(position)
 
-    def _job(self, position: Position) -> Job:
+    def _plan(self, position: Position) -> BatchPlan:
         sampling, epoch, step = self._sampling, self.epoch(position.epoch), position.step
         size = int(epoch.sizes[step]) // (sampling.world_size * sampling.grad_accum_steps)
         first = (self._rank * sampling.grad_accum_steps + position.micro_batch) * size
@@ -63,14 +65,14 @@ class Jobs:
         indices, weights, runt_size = self.schedule.fill(epoch, step, slots)
         draws, seeds = [], []
         for slot, index in zip(slots, indices, strict=True):
-            # By the place in the global batch, which neither ranks nor workers change.
+            # Seeds follow the slot in the global batch, so any split over ranks gives the same.
             place = [index] if sampling.evaluation else [epoch.number, step, slot]
             key = digest("draw", sampling.seed, place)
             draws.append(
                 self._draw(index, seed=int(key[:12], 16), luck=int(key[12:20], 16) / 2**32)
             )
             seeds.append(int(key[20:], 16))
-        return Job(draws=draws, loss_weights=weights, seeds=seeds, runt_size=runt_size)
+        return BatchPlan(draws=draws, loss_weights=weights, seeds=seeds, runt_size=runt_size)
 
     def _draw(self, index: int, seed: int, luck: float) -> Draw:
         dropout, augments = self._sampling.caption_dropout, not self._sampling.evaluation
