@@ -22,7 +22,7 @@ from latentprep.plan.clip import plan_clips
 from latentprep.plan.geometry import COGVIDEOX
 from latentprep.plan.settings import resolve
 from latentprep.store.files import json_lines, read_json_lines, write_atomically
-from latentprep.store.rows import Row
+from latentprep.store.schema import Json
 
 NUM_ROWS = 100_000
 
@@ -94,7 +94,7 @@ def prepare_small_folder(folder: Path) -> Path:
     return folder / "out"
 
 
-def many_rows(originals: list[Row], count: int) -> Iterator[Row]:
+def many_rows(originals: list[Json], count: int) -> Iterator[Json]:
     """Vary a few real rows, so that their files exist and they are no duplicates."""
     rng = Random(0)
     for number in range(count):

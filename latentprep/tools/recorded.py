@@ -1,7 +1,5 @@
-"""Find again what a folder was made from: its model, its sources and their clips."""
+"""Find again what a folder was made from: its model and its sources."""
 
-from collections.abc import Iterator
-from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,97 +11,81 @@ from latentprep.media.probe import probe
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
 from latentprep.sources.item import locate
-from latentprep.store.folder import OutputFolder
-from latentprep.store.rows import Row
+from latentprep.store.reader import FolderReader
+from latentprep.store.schema import DatasetInfo, Row
 
 if TYPE_CHECKING:
     from latentprep.models.model import Model
     from latentprep.models.text import TextEncoder
 
 
-def recorded_model(folder: OutputFolder, *, first_frames: bool = False) -> "Model":
+def recorded_model(folder: FolderReader) -> "Model":
     """Return the model whose VAE made the latents, or raise `UsageError`."""
-    info = folder.info()
-    if not info.get("latents"):
+    info = folder.info
+    if not info.latents:
         raise UsageError(
             f"{folder.root}: holds no latents. Make them with --save_latents_and_embeddings."
         )
     options = _pinned_options(info)
-    model = _resolve(folder, options, pixels=True, first_frames=first_frames)
-    # How a GPU computes is part of the identity, and the options do not say what ran it.
+    model = _resolve(folder, options, pixels=True)
+    # A GPU's arithmetic is part of the identity, and the folder does not record the device.
     for candidate in (model, Tuning().apply(model, "cuda")):
-        if candidate.vae and candidate.vae.identity == info["latents"]["identity"]:
+        if candidate.vae and candidate.vae.identity == info.latents["identity"]:
             return candidate
     raise _other_weights(folder, options.get("vae") or model.model_id, "VAE")
 
 
-def recorded_text_encoder(folder: OutputFolder) -> "TextEncoder":
+def recorded_text_encoder(folder: FolderReader) -> "TextEncoder":
     """Return the encoder whose tokens `prompt_tokens` counts, or raise `UsageError`."""
-    info = folder.info()
-    model = _resolve(folder, text_options(info), pixels=False, first_frames=False)
-    if model.text_identity != info["text"]["identity"]:
+    info = folder.info
+    model = _resolve(folder, text_options(info), pixels=False)
+    if not info.text or model.text_identity != info.text["identity"]:
         raise _other_weights(folder, model.model_id, "text encoder")
     return model.text_encoders[-1]
 
 
-def text_options(info: dict[str, Any]) -> dict[str, Any]:
+def text_options(info: DatasetInfo) -> dict[str, Any]:
     """Return the flags of the run that encoded the captions, which may have been text alone."""
-    return info.get("text_options") or _pinned_options(info)
+    return info.text_options or _pinned_options(info)
 
 
-def recorded_source(folder: OutputFolder, row: Row) -> Source:
+def recorded_source(folder: FolderReader, row: Row) -> Source:
     """Return the file with the content that a row was made from, or raise `Rejected`."""
+    assert row.origin
+    # The listed path serves a folder that has moved away from its sources.
+    listed = locate(Path(folder.info.options["data_root"] or ""), row.source)
     problems = []
-    for path in dict.fromkeys(_places(folder, row)):
+    for path in dict.fromkeys([folder.root / row.origin.path, listed]):
         try:
             source = probe(Location(path))
         except Rejected as error:
             problems.append(error)
             continue
-        if source.sha256 == row["origin"]["sha256"]:
+        if source.sha256 == row.origin.sha256:
             return source
         message = "has changed since it was encoded. Run the job again to take it in."
         problems.append(Rejected(message, Reason.CHANGED))
-    # A file that is there says more than a place where there is none.
-    raise min(problems, key=lambda problem: problem.reason == Reason.MISSING).about(row["source"])
+    # Prefer the problem of a file that exists to that of a missing one.
+    raise min(problems, key=lambda problem: problem.reason == Reason.MISSING).about(row.source)
 
 
-def recorded_clip(row: Row) -> Clip:
-    origin, metadata = row["origin"], row["metadata"]
-    return Clip(
-        frames=tuple(origin["frames"]),
-        start=origin["start"],
-        fps=metadata["fps"] and Fraction(metadata["fps"]).limit_denominator(10**6),
-        resized_hw=tuple(origin["resized_hw"]),
-        resampling=origin["resampling"],
-        crop_yx=tuple(origin["crop_yx"]),
-        size_hw=(metadata["height"], metadata["width"]),
-        flip=origin["flip"],
-    )
+def recorded_clip(row: dict[str, Any]) -> Clip:
+    return Row.from_json(row).clip
 
 
-def _places(folder: OutputFolder, row: Row) -> Iterator[Path]:
-    if path := row["origin"].get("path"):
-        yield folder.root / path
-    # For a folder that has moved away from its sources.
-    yield locate(Path(folder.info()["options"]["data_root"] or ""), row["source"])
-
-
-def _pinned_options(info: dict[str, Any]) -> dict[str, Any]:
+def _pinned_options(info: DatasetInfo) -> dict[str, Any]:
     """A branch may have moved on, so ask for the commit."""
-    return {**info["options"], "revision": info["model"]["revision"]}
+    return {**info.options, "revision": info.model and info.model["revision"]}
 
 
-def _resolve(
-    folder: OutputFolder, options: dict[str, Any], *, pixels: bool, first_frames: bool
-) -> "Model":
+def _resolve(folder: FolderReader, options: dict[str, Any], *, pixels: bool) -> "Model":
     from latentprep.models.resolve import Resolver  # imports torch
 
     given = {name: options[name] for name in ModelRequest.__dataclass_fields__ if name in options}
     resolver = Resolver(ModelRequest(**given))
     try:
         # The memo saves hashing tens of gigabytes of weights that have not changed.
-        return resolver.model(folder.memo, pixels=pixels, first_frames=first_frames)
+        return resolver.model(folder.memo, pixels=pixels, first_frames=False)
     except UsageError as error:
         raise UsageError(
             f"{folder.root}: its model is out of reach. If a relative path named it, run this "
@@ -111,7 +93,7 @@ def _resolve(
         ) from error
 
 
-def _other_weights(folder: OutputFolder, location: str, part: str) -> UsageError:
+def _other_weights(folder: FolderReader, location: str, part: str) -> UsageError:
     return UsageError(
         f"{location}: its {part} is not the one that {folder.root} was made with. Restore it, or "
         "run the job again to encode with this one."

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 
 from latentprep.cli.main import main
 from latentprep.models.pixels import Vae
-from latentprep.store.folder import OutputFolder
-from latentprep.tools.export.cache import Cache
+from latentprep.store.reader import FolderReader
+from latentprep.store.writer import FolderWriter
 from tests.support.commands import REPOSITORY, Run, relative_error, tool, write_lists
 from tests.support.export_caches import CAPTIONS, MEDIA, encode, exported_files, write_inputs
 from tests.support.known_media import LOSSLESS, noise, write_video
@@ -42,15 +42,14 @@ def change_the_cache(home):
     return encode(home, "wan", "--allow_shrink")
 
 
-def fail_reading(monkeypatch, path):
-    read = Cache.read
+def before_each_load(monkeypatch, action):
+    load = FolderReader.load
 
-    def failing(self, name):
-        if name == path:
-            raise KeyboardInterrupt
-        return read(self, name)
+    def act_and_load(self, row, kind, *arguments, **options):
+        action(row.path(kind))
+        return load(self, row, kind, *arguments, **options)
 
-    monkeypatch.setattr(Cache, "read", failing)
+    monkeypatch.setattr(FolderReader, "load", act_and_load)
 
 
 class TestResume:
@@ -71,8 +70,13 @@ class TestResume:
         export(wan, "musubi")
         change_the_cache(tmp_path)
         fresh = contents(export(wan, "musubi", to=tmp_path / "fresh").folder)
+
+        def interrupt(path):
+            if path == wan.rows[1]["video_latent"]:
+                raise KeyboardInterrupt
+
         with monkeypatch.context() as patch:
-            fail_reading(patch, wan.rows[1]["video_latent"])
+            before_each_load(patch, interrupt)
             run = export(wan, "musubi")
 
         left = contents(run.folder)
@@ -123,13 +127,7 @@ class TestResume:
         assert contents(first) == contents(second)
 
     def test_a_cache_that_changes_meanwhile_gets_no_index(self, wan, export, monkeypatch):
-        read = Cache.read
-
-        def publish_and_read(self, name):
-            os.utime(wan.folder / "data.jsonl", (0, 0))
-            return read(self, name)
-
-        monkeypatch.setattr(Cache, "read", publish_and_read)
+        before_each_load(monkeypatch, lambda _: os.utime(wan.folder / "data.jsonl", (0, 0)))
         run = export(wan, "musubi")
 
         assert (run.status, (run.folder / "dataset.toml").exists()) == (1, False)
@@ -346,7 +344,7 @@ class TestRefusals:
 
     def test_an_unfinished_repair_does_not_shrink_the_export(self, wan, export):
         before = exported_files(export(wan, "musubi").folder)
-        with OutputFolder.open(wan.folder) as folder:
+        with FolderWriter.open(wan.folder) as folder:
             folder.index.forget([folder.index.key_of(wan.rows[1]["video_latent"])])
             folder.withdraw_broken_rows()
 
@@ -364,7 +362,7 @@ class TestRefusals:
         run = export(wan, "webdataset")
 
         assert (run.status, list(run.folder.glob("96x64x9/*"))) == (1, [])
-        assert f"{path}: cannot be read" in run.log
+        assert f"{path}: fails its checksum" in run.log
         path.unlink()
         assert f"{path}: is missing" in export(wan, "webdataset").log
 
@@ -377,6 +375,15 @@ class TestRefusals:
     def test_parquet_without_pyarrow(self, wan, export, monkeypatch):
         monkeypatch.setitem(sys.modules, "pyarrow", None)
         assert "pip install pyarrow" in export(wan, "parquet").log
+
+
+def test_tensors_that_a_format_cannot_carry_are_named(shared_cache, export, tmp_path):
+    cache = shared_cache(
+        "ltx-video", "--max_sequence_length 256 --text_mask off --save_image_latents"
+    )
+
+    assert "has no place for them: image_latent." in export(cache, "ltxv").log
+    assert "left out" not in export(cache, "webdataset", to=tmp_path / "all").log
 
 
 def test_help_needs_no_torch():

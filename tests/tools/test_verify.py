@@ -89,7 +89,7 @@ def test_damage_does_not_come_back_through_an_unlisted_link(root, prepare, capsy
         ("prompt_embed", lambda t: t[1:].clone(), "needs [226, 16]"),
         ("video_latent", lambda t: t.half(), "is float16"),
         ("prompt_embed", lambda t: t / 0, "NaN or an infinity"),
-        ("prompt_embed", lambda t: [t], "something else than tensors"),
+        ("prompt_embed", lambda t: [t], "something else than its tensors"),
     ],
 )
 def test_a_wrong_tensor_under_a_right_checksum(root, prepare, capsys, field, change, message):

@@ -4,20 +4,27 @@ import logging
 from functools import partial
 
 from latentprep.core.console import printable
-from latentprep.tools.export.cache import Cache
 from latentprep.tools.export.mirror import mirror
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.registry import load_format
+from latentprep.tools.export.source import ExportSource
 
 logger = logging.getLogger(__name__)
 
 
 def export(options: ExportOptions) -> int:
-    cache, target = Cache(options.folder), load_format(options.format)
-    target.check(cache, options)
-    plan = partial(target.plan, cache, options)
-    changes = mirror(cache.root, options.to, options.format, plan)
-    for caveat in filter(None, (*target.caveats(cache, options), cache.info["model"]["caveat"])):
+    folder, target = ExportSource(options.folder), load_format(options.format)
+    target.check(folder, options)
+    plan = partial(target.plan, folder, options)
+    changes = mirror(folder.root, options.to, options.format, plan)
+    if left_out := folder.inventory.kinds.difference(target.kinds(folder)):
+        names = ", ".join(sorted(kind.name for kind in left_out))
+        logger.warning(
+            "These tensors are left out, since this format has no place for them: %s.", names
+        )
+    for caveat in filter(
+        None, (*target.caveats(folder, options), folder.description["model"]["caveat"])
+    ):
         logger.warning("%s", caveat)
     if changes.strays:
         logger.warning(
@@ -27,7 +34,7 @@ def export(options: ExportOptions) -> int:
             options.to / min(changes.strays),
         )
     summary = (
-        f"{cache.census.num_rows} samples are in {options.to}: {changes.num_to_write} files "
+        f"{folder.inventory.num_rows} samples are in {options.to}: {changes.num_to_write} files "
         f"written, {len(changes.current)} reused, {changes.num_dropped} removed."
     )
     print(printable(summary))

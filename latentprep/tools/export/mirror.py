@@ -1,4 +1,4 @@
-"""Make a folder hold exactly the planned files, as far as the files in it are ours."""
+"""Bring a folder up to date with the planned files, and leave other people's files alone."""
 
 import os
 from collections import deque
@@ -25,7 +25,7 @@ class Output:
     name: str  # its path within the export
     key: str  # changes whenever its content would
     make: Callable[[], bytes | Iterable[bytes]]
-    is_index: bool = False  # it is planned last, and stands only while the export is complete
+    is_index: bool = False  # it is planned last, and exists only while the export is complete
 
     @classmethod
     def index(cls, name: str, text: str) -> "Output":
@@ -42,7 +42,7 @@ class Changes:
 
 
 def mirror(source: Path, root: Path, writer: str, plan: Callable[[], Iterable[Output]]) -> Changes:
-    """What is stale goes before anything is written, so old and new files never lie together."""
+    """Stale files are deleted before any is written, so old and new files never mix."""
     receipts = Receipts(root)
     with locked(root, root / RECEIPTS_FOLDER / "lock", "--to"):
         changes = _compare(root, receipts.keys_by_name(writer), plan())
@@ -95,7 +95,7 @@ def _compare(root: Path, earlier: dict[str, str | None], outputs: Iterable[Outpu
 
 
 def _claim(root: Path, writer: str, source: Path, changes: Changes) -> None:
-    """Refuse to delete another cache's export. One that has only moved still shares files."""
+    """Refuse to delete the export of another folder. If any file is current, it is the same one."""
     record, name = root / RECEIPTS_FOLDER / f"{writer}.source", bytes(source.resolve())
     earlier = record.read_bytes() if record.exists() else name
     if earlier != name and changes.stale and not changes.current:

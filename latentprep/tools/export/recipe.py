@@ -1,4 +1,4 @@
-"""Hold a cache's text to a trainer's recipe, and spell out the command that would meet it."""
+"""Check that captions were encoded as a trainer does it, or print the command that would."""
 
 import sys
 from collections.abc import Iterator
@@ -8,10 +8,10 @@ from typing import Any
 
 from latentprep.core.errors import UsageError
 from latentprep.core.systems import command_line
-from latentprep.tools.export.cache import Cache
+from latentprep.tools.export.source import ExportSource
 from latentprep.tools.recorded import text_options
 
-# Recorded options that bear on neither the captions nor the checks of a dataset's settings.
+# The printed command leaves these out, since they only affect the pixels.
 _PIXEL_OPTIONS = (
     "save_latents_and_embeddings",
     "save_image_latents",
@@ -33,44 +33,44 @@ class Recipe:
     max_tokens: int
     masked: bool
 
-    def check(self, cache: Cache) -> None:
-        """Refuse a cache in which any caption would differ from the trainer's own encoding."""
-        text, options = cache.info["text"], text_options(cache.info)
+    def check(self, folder: ExportSource) -> None:
+        """Refuse a folder in which any caption would differ from the trainer's own encoding."""
+        text, options = folder.description["text"], text_options(folder.info)
         faults, fix = [], dict[str, Any]()
         if text["encoded_with_mask"] != self.masked:
             faults.append(f"{'without' if self.masked else 'with'} an attention mask")
             fix["text_mask"] = "on" if self.masked else "off"
-        # Behind a mask, the length matters only to a caption that one of the two would cut.
-        is_cut = cache.census.longest_caption > min(text["max_tokens"], self.max_tokens)
+        # With a mask, the length matters only to a caption that one of the two would cut.
+        is_cut = folder.inventory.longest_caption > min(text["max_tokens"], self.max_tokens)
         if text["max_tokens"] != self.max_tokens and (is_cut or not self.masked):
             faults.append(f"at {text['max_tokens']} tokens")
             fix["max_sequence_length"] = self.max_tokens
-        if options["image_template"] and cache.census.has_stills:
+        if options["image_template"] and folder.inventory.has_stills:
             faults.append("with --image_template")
             fix["image_template"] = False
         if not faults:
             return
-        command = _command(options | fix | {"output_dir": cache.root.absolute()})
+        command = _command(options | fix | {"output_dir": folder.root.absolute()})
         raise UsageError(
-            f"{cache.root}: its captions were encoded {' and '.join(faults)}, but {self.trainer} "
+            f"{folder.root}: its captions were encoded {' and '.join(faults)}, but {self.trainer} "
             f"encodes {self.max_tokens} tokens {'with' if self.masked else 'without'} an attention "
-            f"mask, one way for clips and stills. {_advice(cache)}\n{command}"
+            f"mask, one way for clips and stills. {_how_to_fix(folder)}\n{command}"
         )
 
 
-def _advice(cache: Cache) -> str:
-    advice = (
+def _how_to_fix(folder: ExportSource) -> str:
+    fix = (
         "This command encodes them again, with no VAE work. Run it from the folder in which the "
         "cache's own command ran, then export again"
     )
-    if count := cache.info.get("merged_folders"):
+    if count := folder.info.merged_folders:
         # A merged folder records the inputs of one job, and a text pass keeps only those.
         return (
             f"It was merged from {count} folders. Unless those were the --shard parts of one job, "
             "do not run the command below, which would keep the rows of only one: export each to "
-            f"get its own command, and merge again.\n{advice}:"
+            f"get its own command, and merge again.\n{fix}:"
         )
-    return f"{advice}:"
+    return f"{fix}:"
 
 
 def _command(options: dict[str, Any]) -> str:

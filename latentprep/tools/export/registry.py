@@ -1,14 +1,15 @@
 """The formats. Their modules import torch, so each is loaded on demand."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib import import_module
 from typing import TYPE_CHECKING, Protocol, cast
 
 from latentprep.tools.export.options import ExportOptions
 
 if TYPE_CHECKING:
-    from latentprep.tools.export.cache import Cache
+    from latentprep.plan.kinds import Kind
     from latentprep.tools.export.mirror import Output
+    from latentprep.tools.export.source import ExportSource
 
 FORMATS = {
     "musubi": "musubi-tuner's cache and dataset TOML, for HunyuanVideo, Wan and Qwen-Image",
@@ -20,13 +21,16 @@ SHARDED_FORMATS = ("webdataset", "parquet")
 
 
 class Format(Protocol):
-    def check(self, cache: "Cache", options: ExportOptions) -> None:
-        """Refuse a cache that would train wrongly in this format."""
+    def kinds(self, folder: "ExportSource") -> Collection["Kind"]:
+        """List the kinds of tensor that it carries. The export warns of the folder's others."""
 
-    def plan(self, cache: "Cache", options: ExportOptions) -> Iterator["Output"]:
+    def check(self, folder: "ExportSource", options: ExportOptions) -> None:
+        """Refuse a folder that would train wrongly in this format."""
+
+    def plan(self, folder: "ExportSource", options: ExportOptions) -> Iterator["Output"]:
         """Yield every file of the export, the same on each call, without loading a tensor."""
 
-    def caveats(self, cache: "Cache", options: ExportOptions) -> Iterator[str]:
+    def caveats(self, folder: "ExportSource", options: ExportOptions) -> Iterator[str]:
         """Yield what the user must know before training on the export."""
 
 

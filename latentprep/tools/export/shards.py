@@ -5,42 +5,43 @@ from dataclasses import dataclass, field
 
 from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
-from latentprep.store.rows import Row
-from latentprep.tools.export.cache import Cache
-from latentprep.tools.export.census import Bucket
+from latentprep.media.clips import Shape
+from latentprep.store.schema import Row
+from latentprep.tools.export.source import ExportSource
 
 
 @dataclass
-class Shard:
-    bucket: Bucket
+class ExportShard:
+    bucket: Shape
     number: int  # within its bucket
     size: int  # in bytes
     rows: list[Row] = field(default_factory=list)
 
     @property
     def stem(self) -> str:
-        return f"{self.bucket}/{self.number:05d}"
+        num_frames, height, width = self.bucket
+        return f"{width}x{height}x{num_frames}/{self.number:05d}"
 
-    def key(self, cache: Cache) -> str:
-        return digest([cache.key_of_row(row) for row in self.rows])
+    def key(self, folder: ExportSource) -> str:
+        return digest([folder.key_of_row(row) for row in self.rows])
 
 
 def shards_of(
-    cache: Cache, size_of: Callable[[Row], int], *, limit: int, empty_size: int
-) -> Iterator[Shard]:
+    folder: ExportSource, size_of: Callable[[Row], int], *, limit: int, empty_size: int
+) -> Iterator[ExportShard]:
     """Yield each shard when it is full, so that only one for each bucket is held."""
-    filling: dict[Bucket, Shard] = {}
-    for row in cache.rows():
-        bucket, size = Bucket.of(row), size_of(row)
+    filling: dict[Shape, ExportShard] = {}
+    for row in folder.rows():
+        bucket, size = row.clip.shape, size_of(row)
         if empty_size + size > limit:
             raise UsageError(
-                f"{row['source']}: needs a shard of {empty_size + size:,} bytes by itself, and "
+                f"{row.source}: needs a shard of {empty_size + size:,} bytes by itself, and "
                 f"--shard_size is {limit:,}. Raise it."
             )
-        shard = filling.setdefault(bucket, Shard(bucket, 0, empty_size))
+        shard = filling.setdefault(bucket, ExportShard(bucket, 0, empty_size))
         if shard.size + size > limit:
             yield shard
-            shard = filling[bucket] = Shard(bucket, shard.number + 1, empty_size)
+            shard = filling[bucket] = ExportShard(bucket, shard.number + 1, empty_size)
         shard.rows.append(row)
         shard.size += size
     yield from filling.values()

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from latentprep.core.console import printable
 from latentprep.core.errors import Rejected, RunError
 from latentprep.core.hashing import stamp_of
-from latentprep.store.folder import MANIFEST_FILE, OutputFolder
-from latentprep.store.rows import Row
+from latentprep.store.reader import MANIFEST_FILE, FolderReader
+from latentprep.store.schema import Json, Row
 from latentprep.tools.recorded import recorded_model
-from latentprep.tools.report import gallery, overview, shapes
 from latentprep.tools.report.exhibits import Exhibit, add_pictures, mark_cuts
-from latentprep.tools.report.page import page
+from latentprep.tools.report.page import render_page
+from latentprep.tools.report.plots import histograms
 from latentprep.tools.report.site import Site
-from latentprep.tools.report.survey import Survey, draw
+from latentprep.tools.report.survey import Rejections, Survey, draw
 
 if TYPE_CHECKING:
     import torch
@@ -35,35 +35,35 @@ class Decoding:
 
 @dataclass
 class _Excerpt:
-    """What a second reading of the manifest keeps, by row number."""
+    """The rows that the page shows or names, by number. A second pass collects them."""
 
     rows: dict[int, Row] = field(default_factory=dict)
     names: dict[int, tuple[str, str]] = field(default_factory=dict)  # id and source
 
     @classmethod
-    def of(cls, folder: OutputFolder, whole: set[int], named: set[int]) -> "_Excerpt":
+    def of(cls, folder: FolderReader, whole: set[int], named: set[int]) -> "_Excerpt":
         excerpt = cls()
         for number, row in enumerate(folder.rows()):
             if number in whole:
                 excerpt.rows[number] = row
             if number in named:
-                excerpt.names[number] = row["id"], row["source"]
+                excerpt.names[number] = row.id, row.source
         return excerpt
 
 
 def write_report(root: Path, num_samples: int, decoding: Decoding | None) -> None:
-    folder = OutputFolder.existing(root)
-    stamp, info, site = stamp_of(root / MANIFEST_FILE), folder.info(), Site(root / "report")
+    folder = FolderReader.finished(root)
+    stamp, info, site = stamp_of(root / MANIFEST_FILE), folder.info, Site(root / "report")
     vae = recorded_model(folder).vae if decoding else None  # first, since it may be refused
 
-    max_tokens = (info.get("text") or {}).get("max_tokens")
-    survey = Survey.of(folder.rows(), info["fps"], max_tokens)
+    assert info.fps
+    survey = Survey.of(folder.rows(), info.fps, info.text["max_tokens"] if info.text else None)
     shown = survey.choose_for_gallery(num_samples)
     measured = draw(survey.with_latents, _MEASURED_LATENTS)
     to_decode = sorted(draw(survey.with_latents, decoding.count if decoding else 0))
     named = survey.with_faults | set(survey.originals.values())
     excerpt = _Excerpt.of(folder, {*shown, *measured, *to_decode}, named)
-    rejections = overview.Rejections.of(folder.rejected_rows())
+    rejections = Rejections(folder.rejected_rows())
     if stamp_of(root / MANIFEST_FILE) != stamp:
         raise RunError(f"{root}: a run replaced its {MANIFEST_FILE} meanwhile. Try again.")
 
@@ -78,23 +78,22 @@ def write_report(root: Path, num_samples: int, decoding: Decoding | None) -> Non
             trips += latents.round_trips(
                 folder, rows, vae, decoding.device, site, survey.target_fps
             )
-    sections = {
-        "warnings": overview.warnings(survey),
-        "buckets": shapes.buckets(survey),
-        "changes": shapes.changes(survey),
-        "gallery": gallery.gallery(exhibits, survey),
-        "latents": shapes.channels(channels),
-        "decoded": gallery.decoded(trips),
-        "rejected": overview.rejected(rejections),
-        "settings": overview.settings(info),
-    }
-    totals = overview.totals(survey, rejections)
-    site.publish(page(root, info, totals, sections), _warning_rows(survey, excerpt))
+    page = render_page(
+        root,
+        info=info,
+        survey=survey,
+        rejections=rejections,
+        histograms=list(histograms(survey)),
+        exhibits=exhibits,
+        channels=channels,
+        round_trips=trips,
+    )
+    site.publish(page, _warning_rows(survey, excerpt))
     psnrs = [trip.psnr for trip in trips if trip.psnr is not None]
     print(*_summary(survey, rejections, psnrs), printable(f"Open {site.page}"), sep="\n")
 
 
-def _summary(survey: Survey, rejections: overview.Rejections, psnrs: list[float]) -> Iterator[str]:
+def _summary(survey: Survey, rejections: Rejections, psnrs: list[float]) -> Iterator[str]:
     faults = (f"{len(rows)} {fault.value}" for fault, rows in survey.faults.items() if rows)
     yield (
         f"{survey.num_rows} samples, {rejections.counts.total()} rejected. "
@@ -106,7 +105,7 @@ def _summary(survey: Survey, rejections: overview.Rejections, psnrs: list[float]
 
 
 def _exhibits(
-    folder: OutputFolder, site: Site, survey: Survey, excerpt: _Excerpt, numbers: Sequence[int]
+    folder: FolderReader, site: Site, survey: Survey, excerpt: _Excerpt, numbers: Sequence[int]
 ) -> list[Exhibit]:
     exhibits = [
         Exhibit(
@@ -124,7 +123,7 @@ def _exhibits(
     return exhibits
 
 
-def _warning_rows(survey: Survey, excerpt: _Excerpt) -> Iterator[Row]:
+def _warning_rows(survey: Survey, excerpt: _Excerpt) -> Iterator[Json]:
     for number in sorted(survey.with_faults):
         (row_id, source), original = excerpt.names[number], survey.originals.get(number)
         yield {

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentprep.media.statistics import COLOUR_BYTES, PATTERN_BYTES
-from latentprep.store.rows import Row
+from latentprep.store.schema import Row
 
 # How far a copy that was encoded again may be from its original.
 _MAX_LEVELS, _MAX_BITS, _MAX_MOTION = 3, 2, 0.05
@@ -17,25 +17,27 @@ _NEIGHBOURS = 4  # compared with each sample, in each order
 
 class DuplicateFinder:
     def __init__(self) -> None:
-        self._first_by_recipe: dict[int, tuple[int, int]] = {}  # its number and its source
+        self._first_by_footage: dict[int, tuple[int, int]] = {}  # its row number and source
         self._first_by_caption: dict[int, int] = {}
         self._originals: dict[int, int] = {}
         self._numbers, self._contents, self._motions = array("q"), array("q"), array("f")
         self._fingerprints = bytearray()
 
     def add(self, number: int, row: Row, *, is_black: bool) -> None:
-        origin, shape = row["origin"], row["metadata"]
-        # Not the crop or the flip, which make no new sample of the same frames.
-        recipe = hash((origin["sha256"], shape["height"], shape["width"], *origin["frames"]))
-        source = hash(row["source"])
-        first, first_source = self._first_by_recipe.setdefault(recipe, (number, source))
-        if source == first_source:  # several captions for one file were asked for
-            first = self._first_by_caption.setdefault(hash((recipe, row["prompt"])), number)
+        origin, shape = row.origin, row.metadata
+        if not (origin and shape):
+            return
+        # Another crop or flip of the same frames is still a duplicate.
+        footage = hash((origin.sha256, shape.height, shape.width, *origin.frames))
+        source = hash(row.source)
+        first, first_source = self._first_by_footage.setdefault(footage, (number, source))
+        if source == first_source:  # one file may be listed with several captions
+            first = self._first_by_caption.setdefault(hash((footage, row.prompt)), number)
         if first != number:
             self._originals[number] = first
-        elif (statistics := row["statistics"]) and not is_black:
+        elif (statistics := row.statistics) and not is_black:
             self._numbers.append(number)
-            self._contents.append(hash(origin["sha256"]))
+            self._contents.append(hash(origin.sha256))
             self._motions.append(statistics["motion"])
             self._fingerprints += bytes.fromhex(statistics["fingerprint"])
 
@@ -60,13 +62,16 @@ class DuplicateFinder:
                 is_alike = (
                     (np.unpackbits(patterns[a] ^ patterns[b], axis=1).sum(axis=1) <= _MAX_BITS)
                     & (np.abs(motions[a] - motions[b]) <= _MAX_MOTION)
-                    & (contents[a] != contents[b])  # one file's sizes and clips were asked for
+                    & (contents[a] != contents[b])  # one file may give several sizes and clips
                 )
                 yield from np.stack([a, b], axis=1)[is_alike].tolist()
 
 
 def _orders(colours: NDArray[np.int16], patterns: NDArray[np.uint8]) -> Iterator[NDArray[np.intp]]:
-    """Yield orders in which look-alikes are neighbours. An edge that parts two is in only one."""
+    """Yield orders in which look-alikes are neighbours.
+
+    Colours sort by cell. The cells are shifted in turn, in case a border runs between two rows.
+    """
     total = colours.sum(axis=1)
     yield np.lexsort([total, *patterns.T])
     for shift in range(0, _CELL, _CELL // 4):

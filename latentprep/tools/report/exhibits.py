@@ -11,8 +11,8 @@ from functools import partial
 from tqdm import tqdm
 
 from latentprep.core.errors import Rejected, RunError, UsageError
-from latentprep.store.folder import OutputFolder
-from latentprep.store.rows import Row
+from latentprep.store.reader import FolderReader
+from latentprep.store.schema import Row
 from latentprep.tools.recorded import recorded_text_encoder, text_options
 from latentprep.tools.report.facts import Fault
 from latentprep.tools.report.pixels import SourceReader, attempt, saved_clip
@@ -34,14 +34,13 @@ class Exhibit:
     cut_is_estimated: bool = False
 
 
-def add_pictures(folder: OutputFolder, exhibits: Iterable[Exhibit], site: Site, fps: float) -> None:
+def add_pictures(folder: FolderReader, exhibits: Iterable[Exhibit], site: Site, fps: float) -> None:
     def add(group: Sequence[Exhibit]) -> None:
         reader = SourceReader(folder, group[0].row)
         for exhibit in group:
             row = exhibit.row
-            frame = attempt(
-                partial(reader.whole_frame, row, thumbnail_size(row["origin"]["size_hw"]))
-            )
+            assert row.origin
+            frame = attempt(partial(reader.whole_frame, row, thumbnail_size(row.origin.size_hw)))
             clip = attempt(partial(saved_clip, folder, row))  # the quicker one to decode
             if isinstance(clip, Rejected):
                 clip = attempt(partial(reader.clip, row))
@@ -52,14 +51,14 @@ def add_pictures(folder: OutputFolder, exhibits: Iterable[Exhibit], site: Site, 
 
     by_source = defaultdict(list)
     for exhibit in exhibits:
-        if exhibit.row["origin"]:
-            by_source[exhibit.row["source"], exhibit.row["origin"]["sha256"]].append(exhibit)
+        if exhibit.row.origin:
+            by_source[exhibit.row.source, exhibit.row.origin.sha256].append(exhibit)
     with ThreadPoolExecutor(_THREADS) as pool:
         done = pool.map(add, by_source.values())
         list(tqdm(done, "pictures", len(by_source), leave=False, disable=None, unit=" sources"))
 
 
-def mark_cuts(folder: OutputFolder, exhibits: Iterable[Exhibit], max_tokens: int) -> None:
+def mark_cuts(folder: FolderReader, exhibits: Iterable[Exhibit], max_tokens: int) -> None:
     """Ask the model's tokenizer where captions were cut. Without it, go by their token counts."""
     if not (cut := [exhibit for exhibit in exhibits if Fault.CUT_CAPTION in exhibit.faults]):
         return
@@ -69,15 +68,15 @@ def mark_cuts(folder: OutputFolder, exhibits: Iterable[Exhibit], max_tokens: int
         logger.warning("Where captions were cut is estimated, for want of the tokenizer. %s", error)
         for exhibit in cut:
             row, exhibit.cut_is_estimated = exhibit.row, True
-            exhibit.kept_characters = len(row["prompt"]) * max_tokens // row["prompt_tokens"]
+            exhibit.kept_characters = len(row.prompt) * max_tokens // (row.prompt_tokens or 1)
         return
 
-    has_image_template = text_options(folder.info())["image_template"]
+    has_image_template = text_options(folder.info)["image_template"]
 
     def count_kept(row: Row) -> int:
         """Return the length of the shortest start that gives the same tokens as the whole."""
-        caption = row["prompt"]
-        as_image = has_image_template and (row["origin"] or {}).get("kind") == "still"
+        caption = row.prompt
+        as_image = has_image_template and row.is_still
         ids, _ = tokenize((caption, as_image))
         return bisect_left(
             range(len(caption)), True, key=lambda end: tokenize((caption[:end], as_image))[0] == ids

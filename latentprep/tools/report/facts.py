@@ -1,10 +1,9 @@
-"""What one row says about its sample: its bucket, how it was reshaped, and its faults."""
+"""What one row says about its sample: how it was reshaped, and its faults."""
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
 
-from latentprep.store.rows import Row
+from latentprep.store.schema import Row
 
 _MAX_BLACK_BRIGHTNESS = 0.03
 _MIN_BAR_SHARE = 0.05
@@ -21,16 +20,6 @@ class Fault(StrEnum):
     CUT_CAPTION = "cut_caption"
 
 
-class Bucket(NamedTuple):
-    frames: int
-    height: int
-    width: int
-
-    def __str__(self) -> str:
-        length = "still" if self.frames == 1 else f"{self.frames} frames"
-        return f"{self.width}\N{MULTIPLICATION SIGN}{self.height}, {length}"
-
-
 @dataclass(frozen=True, slots=True)
 class Reshaping:
     speed: float | None  # of motion when played at the target rate; None without a rate
@@ -39,33 +28,29 @@ class Reshaping:
     stretch: float  # the width's scale over the height's
 
 
-def bucket_of(row: Row) -> Bucket | None:
-    """A row of text alone has none."""
-    shape = row["metadata"]
-    return shape and Bucket(shape["num_frames"], shape["height"], shape["width"])
-
-
 def reshaping_of(row: Row, target_fps: float) -> Reshaping:
-    origin, shape = row["origin"], row["metadata"]
-    (source_height, source_width), (height, width) = origin["size_hw"], origin["resized_hw"]
+    origin, shape = row.origin, row.metadata
+    assert origin
+    assert shape
+    (source_height, source_width), (height, width) = origin.size_hw, origin.resized_hw
     scale_y, scale_x = height / source_height, width / source_width
     return Reshaping(
-        speed=target_fps / shape["fps"] if shape["fps"] and shape["num_frames"] > 1 else None,
-        cropped_share=1 - shape["height"] * shape["width"] / (height * width),
+        speed=target_fps / shape.fps if shape.fps and shape.num_frames > 1 else None,
+        cropped_share=1 - shape.height * shape.width / (height * width),
         enlargement=max(scale_y, scale_x),
         stretch=scale_x / scale_y,
     )
 
 
 def faults_of(row: Row, max_tokens: int | None) -> list[Fault]:
-    """Return those that show without a look at other rows."""
+    """Return every fault but DUPLICATE, which takes other rows to find."""
     found = {
-        Fault.EMPTY_CAPTION: not row["prompt"].strip(),
-        Fault.CUT_CAPTION: max_tokens and (row["prompt_tokens"] or 0) > max_tokens,
+        Fault.EMPTY_CAPTION: not row.prompt.strip(),
+        Fault.CUT_CAPTION: max_tokens and (row.prompt_tokens or 0) > max_tokens,
     }
-    if statistics := row["statistics"]:
+    if row.metadata and (statistics := row.statistics):
         is_black = statistics["brightness"] <= _MAX_BLACK_BRIGHTNESS
-        is_frozen = row["metadata"]["num_frames"] > 1 and statistics["motion"] == 0
+        is_frozen = row.metadata.num_frames > 1 and statistics["motion"] == 0
         found[Fault.BLACK] = is_black
         found[Fault.FROZEN] = is_frozen and not is_black
         found[Fault.BARS] = statistics["bars"] >= _MIN_BAR_SHARE and not is_black

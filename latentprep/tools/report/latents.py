@@ -12,8 +12,11 @@ import torch
 from tqdm import tqdm
 
 from latentprep.core.errors import Rejected, RunError
-from latentprep.store.folder import OutputFolder
-from latentprep.store.rows import Row
+from latentprep.plan.kinds import VIDEO, VIDEO_LATENT
+from latentprep.store.checked import BadFile
+from latentprep.store.reader import FolderReader
+from latentprep.store.schema import Row
+from latentprep.store.tensors import mean_and_deviation
 from latentprep.tools.report.pixels import Pixels, SourceReader, attempt, saved_clip
 from latentprep.tools.report.site import Preview, Site
 
@@ -25,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Channels:
-    """Of what the denoiser gets: a sample of each latent, shifted and scaled."""
+    """Statistics of each channel as the denoiser gets it: sampled, shifted and scaled."""
 
     means: list[float]
     deviations: list[float]
@@ -41,26 +44,25 @@ class RoundTrip:
     is_against_copy: bool  # the saved MP4 stands in for the source
 
 
-def measure_channels(folder: OutputFolder, rows: Iterable[Row]) -> Channels | None:
+def measure_channels(folder: FolderReader, rows: Iterable[Row]) -> Channels | None:
     sums, count, num_latents = torch.zeros((), dtype=torch.float64), 0, 0
-    for _, moments in _readable_moments(folder, rows):
-        mean_CN, logvar_CN = moments.flatten(1).double().chunk(2)
-        square_CN = mean_CN**2 + logvar_CN.clamp(-30, 20).exp()  # as expected of a sample
+    for _, raw_mean, raw_deviation in _readable_latents(folder, rows):
+        mean_CN, upper_CN = (
+            folder.scaled(raw_CFHW, VIDEO_LATENT).flatten(1).double()
+            for raw_CFHW in (raw_mean, raw_mean + raw_deviation)
+        )
+        square_CN = mean_CN**2 + (upper_CN - mean_CN) ** 2  # the expected square of a sample
         sums = sums + torch.stack([mean_CN.sum(dim=1), square_CN.sum(dim=1)])
         count, num_latents = count + mean_CN.shape[1], num_latents + 1
     if not num_latents:
         return None
-    (mean_C, square_C), latents = sums / count, folder.info()["latents"]
-    shift_C, scale_C = torch.tensor(latents["shift"]), torch.tensor(latents["scale"])
-    return Channels(
-        means=((mean_C - shift_C) * scale_C).tolist(),
-        deviations=((square_C - mean_C**2).clamp(min=0).sqrt() * scale_C.abs()).tolist(),
-        num_latents=num_latents,
-    )
+    mean_C, square_C = sums / count
+    deviation_C = (square_C - mean_C**2).clamp(min=0).sqrt()
+    return Channels(means=mean_C.tolist(), deviations=deviation_C.tolist(), num_latents=num_latents)
 
 
 def round_trips(
-    folder: OutputFolder,
+    folder: FolderReader,
     rows: Sequence[Row],
     vae: "Vae",
     device: torch.device,
@@ -75,16 +77,16 @@ def round_trips(
     network = vae.weights.load(getattr(diffusers, vae.class_name), dtype).to(device)
     if vae.tiling:
         network.enable_tiling()
-    for row, moments in _readable_moments(
+    for row, mean, _ in _readable_latents(
         folder, tqdm(rows, "decoding", leave=False, disable=None)
     ):
-        after = _decode(network, moments.chunk(2)[0].to(device, dtype))
+        after = _decode(network, mean.to(device, dtype))
         before = attempt(partial(SourceReader(folder, row).clip, row))
         is_against_copy = False
         if isinstance(before, Rejected):
             copy = attempt(partial(saved_clip, folder, row))
             if not isinstance(copy, Rejected):
-                before, is_against_copy = copy, bool(row["video"])  # a PNG is lossless
+                before, is_against_copy = copy, bool(row.path(VIDEO))  # a PNG is lossless
         psnr = None
         if not isinstance(before, Rejected):
             # At some lengths, CogVideoX gives its first latent frame more or fewer frames.
@@ -123,19 +125,15 @@ def _psnr(before: Pixels, after: Pixels) -> float:
     return 10 * math.log10(255**2 / error) if error else math.inf
 
 
-def _readable_moments(
-    folder: OutputFolder, rows: Iterable[Row]
-) -> Iterator[tuple[Row, torch.Tensor]]:
-    """Yield raw moments, [2C, f, h, w], and warn of the files that do not load."""
-    problems = []
+def _readable_latents(
+    folder: FolderReader, rows: Iterable[Row]
+) -> Iterator[tuple[Row, torch.Tensor, torch.Tensor]]:
+    """Yield each row with its raw mean and deviation, [C, f, h, w], and warn of bad files."""
+    bad = []
     for row in rows:
-        path = folder.root / row["video_latent"]
         try:
-            yield row, torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:  # noqa: BLE001 - torch's errors have no common base
-            problems.append(f"{path} ({type(error).__name__})")
-    if problems:
-        logger.warning(
-            "Left out latents that do not load: %d, such as %s. Run: latentprep verify",
-            *(len(problems), problems[0]),
-        )
+            yield row, *mean_and_deviation(folder.load(row, VIDEO_LATENT))
+        except (BadFile, PermissionError) as error:
+            bad.append(error)
+    if bad:
+        logger.warning("Left out latents that do not load: %d, such as %s", len(bad), bad[0])

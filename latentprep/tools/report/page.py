@@ -1,47 +1,62 @@
-"""Put the sections into the page, with its style and script."""
+"""Fill in the templates. They escape every value, so users' text stays text."""
 
 import base64
 import hashlib
-from collections.abc import Iterator, Mapping
+import json
 from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
-from string import Template
-from typing import Any
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from latentprep.core.console import printable
 from latentprep.core.version import __version__
-from latentprep.tools.report.markup import Markup, count_of, join, tag
+from latentprep.tools.report import facts, plots, wording
+from latentprep.tools.report.site import WARNINGS_FILE
 
 
-def page(
-    root: Path, info: dict[str, Any], totals: Markup, sections: Mapping[str, Markup | None]
-) -> str:
-    """`sections` go by their ids, and None leaves one out."""
-    script, model, root = _asset("report.js"), info.get("model") or {}, root.resolve()
-    dtype = (info.get("latents") or {}).get("dtype")
-    made_with = [model.get("id"), model.get("family"), dtype] if model else ["No model was used"]
-    return Template(_asset("page.html")).substitute(
-        title=join("/".join(root.parts[1:][-2:])),
-        made_with=join(tag("span", fact) for fact in dict.fromkeys(made_with) if fact),
-        caveats=join(tag("p.caveat", caveat) for caveat in _caveats(info)),
-        time=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
-        links=join(tag("a", name.title(), href=f"#{name}") for name in sections if sections[name]),
-        content=join([totals, *sections.values()]),
+def render_page(root: Path, **content: object) -> str:
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        finalize=_without_control_characters,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {
+        "bucket_name": wording.bucket_name,
+        "counted": lambda number, noun: f"{number:,} {noun}{'' if number == 1 else 's'}",
+        "factor": wording.factor,
+        "percent": lambda share, decimals=2: f"{share:.{decimals}%}",
+        "setting": _setting,
+        "thousands": "{:,}".format,
+    }
+    assets = files(__package__) / "templates"
+    script = (assets / "report.js").read_text("utf-8")
+    return templates.get_template("page.html").render(
+        content,
+        title="/".join(root.resolve().parts[1:][-2:]),
+        now=datetime.now().astimezone(),
         version=__version__,
-        style=_asset("report.css"),
+        style=(assets / "report.css").read_text("utf-8"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        bucket_plot=plots.bucket_plot,
+        channel_plot=plots.channel_plot,
+        reshaping_of=facts.reshaping_of,
+        FAULTS=wording.FAULTS,
+        REJECTIONS=wording.REJECTIONS,
+        WARNINGS_FILE=WARNINGS_FILE,
     )
 
 
-def _caveats(info: dict[str, Any]) -> Iterator[str]:
-    if caveat := (info.get("model") or {}).get("caveat"):
-        yield caveat
-    if shard := info.get("shard"):
-        yield f"This is shard {shard['index']}/{shard['count']} alone."
-    if withdrawn := info.get("num_withdrawn"):
-        yield f"Unfinished: it lacks {count_of(withdrawn, 'sample')} until its job is run again."
+def _without_control_characters(value: object) -> object:
+    is_markup = hasattr(value, "__html__")
+    return value if is_markup else printable(str(value).replace("\t", " "))
 
 
-def _asset(name: str) -> str:
-    return files("latentprep.tools.report").joinpath(name).read_text("utf-8")
+def _setting(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_setting, value))
+    return value if isinstance(value, str) else json.dumps(value)

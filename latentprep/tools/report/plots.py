@@ -1,111 +1,127 @@
-"""Plots as SVG. Positions are shares, so a plot fits any width and its text keeps its size."""
+"""Lay out the plots, which the templates draw. Places run from 0 to 1, from the bottom left."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from latentprep.tools.report.facts import Bucket
-from latentprep.tools.report.markup import Content, Markup, count_of, percent, tag
-
-Ticks = Iterable[tuple[float, str]]  # from the left or the bottom
+from latentprep.media.clips import Shape
+from latentprep.tools.report.survey import Survey
+from latentprep.tools.report.wording import factor
 
 _MAX_BUBBLES = 300
 _RATIOS = ((1, 8), (1, 4), (2, 5), (9, 16), (3, 4), (1, 1), (4, 3), (16, 9), (5, 2), (4, 1), (8, 1))
+# Each bin is a third of an octave wide, and 1 is in the middle of one.
+_FACTOR_EDGES = [2 ** ((step - 0.5) / 3) for step in range(-9, 11)]
+_FACTOR_TICKS = {value: factor(value) for value in (0.25, 1, 4)}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Bins:
+class Plot(NamedTuple):
+    marks: Sequence[object]
+    x_ticks: Sequence[tuple[float, str]]  # each place, with its label
+    y_ticks: Sequence[tuple[float, str]]
+
+
+class Bar(NamedTuple):
+    span: str  # the values that it counts, in words
+    num_samples: int
+    height: float
+    is_harmful: bool
+
+
+class Bubble(NamedTuple):
+    bucket: Shape
+    num_samples: int
+    share: float  # of the samples in the largest bucket
+    x: float
+    y: float
+
+
+@dataclass(frozen=True)
+class _Bins:
     """Bins of equal width on the page. The outer two also take what lies beyond them."""
 
     edges: Sequence[float]  # a bin includes its upper edge
     ticks: Mapping[float, str]
     describe: Callable[[float], str]
-    is_harmful: Callable[[float], bool]  # asked of a bin's middle
+    is_harmful: Callable[[float], bool]  # from the value in the middle of a bin
 
 
-def histogram(values: Sequence[float], bins: Bins) -> Markup:
-    edges, size = bins.edges, len(bins.edges) - 1
-    counts = np.bincount(np.searchsorted(edges[1:-1], values), minlength=size).tolist()
-    top = _round_up(max(counts))
-    bars = []
-    for number, count in enumerate(counts):
-        low, high = edges[number : number + 2]
-        span = f"{bins.describe(low)} to {bins.describe(high)}"
-        span = {0: f"Up to {bins.describe(high)}", size - 1: f"Over {bins.describe(low)}"}.get(
-            number, span
-        )
-        height = max(count / top, 0.02)  # one sample in a million must still show
-        bar = tag(
-            "rect.harmful" if bins.is_harmful((low + high) / 2) else "rect",
-            tag("title", f"{span}: {count_of(count, 'sample')}"),
-            x=percent((number + 0.08) / size),
-            y=percent(1 - height),
-            width=percent(0.84 / size),
-            height=percent(height),
-            rx=1.5,
-        )
-        bars += [bar] if count else []
-    places = np.interp(list(bins.ticks), edges, np.linspace(0, 1, size + 1))
-    levels = [(share, _short(top * share)) for share in (0, 0.5, 1)]
-    return _plot(bars, zip(places, bins.ticks.values(), strict=True), levels)
-
-
-def bucket_plot(counts: Mapping[Bucket, int]) -> Markup:
-    """Aspect ratio against length, with a bubble's area for its samples."""
-    largest = sorted(counts, key=counts.__getitem__, reverse=True)[:_MAX_BUBBLES]
-    reach = max(0.7, *(1.15 * abs(math.log(b.width / b.height)) for b in largest))
-    lengths = sorted({bucket.frames for bucket in largest})
-
-    def across(ratio: float) -> float:
-        return 0.5 + math.log(ratio) / reach / 2
-
-    up = {frames: (number + 0.5) / len(lengths) for number, frames in enumerate(lengths)}
-    bubbles = (
-        tag(
-            "circle",
-            tag("title", f"{bucket}: {count_of(counts[bucket], 'sample')}"),
-            cx=percent(across(bucket.width / bucket.height)),
-            cy=percent(1 - up[bucket.frames]),
-            r=round(max(3, 20 * math.sqrt(counts[bucket] / counts[largest[0]])), 1),
-            data_bucket=str(bucket),
-        )
-        for bucket in largest
+def histograms(survey: Survey) -> Iterator[tuple[str, str, Plot]]:
+    """Yield a title, a summary and a plot for each value that the survey has collected."""
+    limit = survey.max_tokens or 0
+    speed = _Bins(_FACTOR_EDGES, _FACTOR_TICKS, factor, lambda x: not 0.75 <= x <= 1.3)
+    enlargement = _Bins(_FACTOR_EDGES, _FACTOR_TICKS, factor, lambda x: x > 1.2)
+    crop = _Bins(
+        edges=[step * 0.04 for step in range(21)],
+        ticks={0: "0", 0.2: "20%", 0.4: "40%", 0.6: "60%", 0.8: "≥80%"},
+        describe="{:.0%}".format,
+        is_harmful=lambda share: share > 0.32,
     )
-    ratios = [(across(w / h), f"{w}:{h}") for w, h in _RATIOS if 0 <= across(w / h) <= 1]
-    named = lengths[:: math.ceil(len(lengths) / 10)]
-    return _plot(bubbles, ratios, [(up[n], "still" if n == 1 else str(n)) for n in named])
+    tokens = _Bins(
+        edges=[limit * step / 16 for step in range(21)],
+        ticks={0: "0", limit // 2: str(limit // 2), limit: f"limit {limit}"},
+        describe="{:,.0f}".format,
+        is_harmful=lambda count: count > limit,
+    )
+    for name, title, bins in (
+        ("speed", f"Speed at {survey.target_fps:.4g} fps", speed),
+        ("cropped_share", "Cropped away", crop),
+        ("enlargement", "Enlargement", enlargement),
+        ("tokens", "Caption tokens", tokens),
+    ):
+        if values := survey.values[name]:
+            low, middle, high = (bins.describe(f(values)) for f in (min, statistics.median, max))
+            summary = f"All {low}" if low == high else f"Median {middle}, from {low} to {high}"
+            yield title, summary, _histogram(values, bins)
 
 
-def channel_plot(means: Sequence[float], deviations: Sequence[float]) -> Markup:
-    """A dot for each channel's mean, on a line of one standard deviation either way."""
+def bucket_plot(survey: Survey) -> Plot:
+    """Place the largest buckets by aspect ratio and length, largest first."""
+    counts = {bucket: len(numbers) for bucket, numbers in survey.buckets.items()}
+    largest = sorted(counts, key=lambda bucket: (-counts[bucket], bucket))[:_MAX_BUBBLES]
+    reach = max(0.7, *(1.15 * abs(math.log(width / height)) for _, height, width in largest))
+    lengths = sorted({num_frames for num_frames, _, _ in largest})
+
+    def x_of(height: int, width: int) -> float:
+        return 0.5 + math.log(width / height) / reach / 2
+
+    y_of = {length: (number + 0.5) / len(lengths) for number, length in enumerate(lengths)}
+    most, labelled = counts[largest[0]], lengths[:: math.ceil(len(lengths) / 10)]
+    return Plot(
+        marks=[Bubble(b, counts[b], counts[b] / most, x_of(*b[1:]), y_of[b[0]]) for b in largest],
+        x_ticks=[(x_of(h, w), f"{w}:{h}") for w, h in _RATIOS if 0 <= x_of(h, w) <= 1],
+        y_ticks=[(y_of[length], "still" if length == 1 else str(length)) for length in labelled],
+    )
+
+
+def channel_plot(means: Sequence[float], deviations: Sequence[float]) -> Plot:
+    """Each mark is the place of a channel's mean, and the length of one standard deviation."""
     pairs, size = list(zip(means, deviations, strict=True)), len(means)
     reach = max(2, math.ceil(max(abs(mean) + deviation for mean, deviation in pairs)))
-
-    def down(value: float) -> str:
-        return percent(0.5 - value / reach / 2)
-
-    def mark(channel: int, mean: float, deviation: float) -> Markup:
-        x = percent((channel + 0.5) / size)
-        return tag(
-            "g.channel.thin" if size > 48 else "g.channel",
-            tag("title", f"Channel {channel}: mean {mean:.3f}, deviation {deviation:.3f}"),
-            tag("line", x1=x, x2=x, y1=down(mean - deviation), y2=down(mean + deviation)),
-            tag("circle", cx=x, cy=down(mean), r=2 if size > 48 else 3.5),
-        )
-
-    names = [((n + 0.5) / size, str(n)) for n in range(0, size, math.ceil(size / 16))]
-    levels = [(step / 4, f"{reach * (step / 2 - 1):g}") for step in range(5)]
-    return _plot([mark(channel, *pair) for channel, pair in enumerate(pairs)], names, levels)
+    return Plot(
+        marks=[(0.5 + mean / reach / 2, deviation / reach / 2) for mean, deviation in pairs],
+        x_ticks=[((n + 0.5) / size, str(n)) for n in range(0, size, math.ceil(size / 16))],
+        y_ticks=[(step / 4, f"{reach * (step / 2 - 1):g}") for step in range(5)],
+    )
 
 
-def _plot(marks: Content, across: Ticks, up: Ticks) -> Markup:
-    axes = [tag("text.x", label, x=percent(place), y="100%", dy=18) for place, label in across]
-    for place, label in up:
-        y = percent(1 - place)
-        axes += tag("line.grid", x2="100%", y1=y, y2=y), tag("text.y", label, x=-8, y=y, dy=4)
-    return tag("div.plot", tag("svg", axes, marks))
+def _histogram(values: Sequence[float], bins: _Bins) -> Plot:
+    edges, size = bins.edges, len(bins.edges) - 1
+    counts = np.bincount(np.searchsorted(edges[1:-1], values), minlength=size).tolist()
+    top, inner = _round_up(max(counts)), [bins.describe(edge) for edge in edges[1:-1]]
+    spans = f"Up to {inner[0]}", *map(" to ".join, pairwise(inner)), f"Over {inner[-1]}"
+    bars = [
+        Bar(span, count, count / top, bins.is_harmful((low + high) / 2))
+        for span, count, (low, high) in zip(spans, counts, pairwise(edges), strict=True)
+    ]
+    places = np.interp(list(bins.ticks), edges, np.linspace(0, 1, size + 1))
+    levels = [(share, _short(top * share)) for share in (0, 0.5, 1)]
+    return Plot(bars, list(zip(places, bins.ticks.values(), strict=True)), levels)
 
 
 def _round_up(value: float) -> int:

@@ -4,7 +4,7 @@ import hashlib
 import io
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -17,7 +17,7 @@ from latentprep.core.marker import GENERATOR
 from latentprep.media.info import Size
 from latentprep.media.write import mp4_bytes, png_bytes
 from latentprep.store.files import json_lines, write_atomically
-from latentprep.store.rows import Row
+from latentprep.store.schema import Json
 from latentprep.tools.report.pixels import Pixels
 
 WARNINGS_FILE = "warnings.jsonl"
@@ -60,9 +60,9 @@ class Site:
         picture = self._add(png_bytes(pixels_FHWC[0]), "png")
         return Preview(picture, self._add_video(pixels_FHWC, fps))
 
-    def publish(self, page: str, warnings: Iterable[Row]) -> None:
+    def publish(self, page: str, warnings: Iterable[Json]) -> None:
         self.page.parent.mkdir(exist_ok=True)
-        write_atomically(self.page, [page.encode()])  # first, since it marks the other as ours
+        write_atomically(self.page, [page.encode()])  # first: its mark says that the folder is ours
         write_atomically(self._warnings, json_lines(warnings))
         for path in self._media.glob("*"):
             if _MEDIA_NAME.fullmatch(path.name) and path.name not in self._names:
@@ -82,7 +82,7 @@ class Site:
         return f"{self._media.name}/{name}"
 
 
-def thumbnail_size(size_hw: Size) -> Size:
+def thumbnail_size(size_hw: Sequence[int]) -> Size:
     """Return a size that is no larger, with the even sides that H.264 needs."""
     scale = min(1, THUMBNAIL_SIDE / max(size_hw))
     height, width = (2 * max(1, round(side * scale / 2)) for side in size_hw)

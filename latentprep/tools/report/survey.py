@@ -7,21 +7,37 @@ from dataclasses import dataclass, field
 from itertools import chain, islice, zip_longest
 from random import Random
 
-from latentprep.store.rows import Row
+from latentprep.media.clips import Shape
+from latentprep.plan.kinds import VIDEO_LATENT
+from latentprep.store.schema import RejectedRow, Row
 from latentprep.tools.report.duplicates import DuplicateFinder
-from latentprep.tools.report.facts import Bucket, Fault, bucket_of, faults_of, reshaping_of
+from latentprep.tools.report.facts import Fault, faults_of, reshaping_of
+
+_MESSAGES_PER_REASON = 20
+
+
+class Rejections:
+    """The number of rejected inputs for each reason, with the first few messages."""
+
+    def __init__(self, rows: Iterable[RejectedRow]) -> None:
+        self.counts: Counter[str] = Counter()
+        self.messages: defaultdict[str, list[str]] = defaultdict(list)
+        for row in rows:
+            self.counts[row.reason] += 1
+            if self.counts[row.reason] <= _MESSAGES_PER_REASON:
+                self.messages[row.reason].append(row.message)
 
 
 @dataclass
 class Survey:
-    """Rows go by their number in the manifest, from 0."""
+    """A row is known by its number in the manifest, from 0."""
 
     target_fps: float
     max_tokens: int | None
     num_rows: int = 0
     num_sources: int = 0
     totals: Counter[str] = field(default_factory=Counter)
-    buckets: defaultdict[Bucket, list[int]] = field(default_factory=lambda: defaultdict(list))
+    buckets: defaultdict[Shape, list[int]] = field(default_factory=lambda: defaultdict(list))
     faults: dict[Fault, set[int]] = field(default_factory=lambda: {f: set() for f in Fault})
     originals: dict[int, int] = field(default_factory=dict)  # of the duplicates
     with_latents: list[int] = field(default_factory=list)
@@ -34,9 +50,8 @@ class Survey:
         survey, duplicates, sources = cls(target_fps, max_tokens), DuplicateFinder(), set()
         for number, row in enumerate(rows):
             survey._add(number, row)
-            sources.add(hash((row["dataset"], row["source"])))
-            if row["origin"]:
-                duplicates.add(number, row, is_black=number in survey.faults[Fault.BLACK])
+            sources.add(hash((row.dataset, row.source)))
+            duplicates.add(number, row, is_black=number in survey.faults[Fault.BLACK])
         survey.num_sources, survey.originals = len(sources), duplicates.originals()
         survey.faults[Fault.DUPLICATE].update(survey.originals)
         return survey
@@ -44,6 +59,10 @@ class Survey:
     @property
     def with_faults(self) -> set[int]:
         return set().union(*self.faults.values())
+
+    @property
+    def num_sizes(self) -> int:
+        return len({(height, width) for _, height, width in self.buckets})
 
     def faults_at(self, number: int) -> list[Fault]:
         return [fault for fault, numbers in self.faults.items() if number in numbers]
@@ -59,7 +78,7 @@ class Survey:
         return self.totals["unmeasured"] < self.totals["clips"] + self.totals["stills"]
 
     def choose_for_gallery(self, count: int) -> list[int]:
-        """Take up to a third each from the faults and the buckets in turn, and the rest by lot."""
+        """Take up to a third from the faults, a third from the buckets, and the rest at random."""
         faulty = _in_turn((sorted(numbers) for numbers in self.faults.values()), count // 3)
         by_size = sorted(self.buckets.values(), key=len, reverse=True)
         chosen = dict.fromkeys([*faulty, *_in_turn(by_size, count // 3)])
@@ -70,16 +89,16 @@ class Survey:
         self.num_rows += 1
         for fault in faults_of(row, self.max_tokens):
             self.faults[fault].add(number)
-        if row["prompt_tokens"] is not None:
-            self.values["tokens"].append(row["prompt_tokens"])
-        if row["video_latent"]:
+        if row.prompt_tokens is not None:
+            self.values["tokens"].append(row.prompt_tokens)
+        if row.path(VIDEO_LATENT):
             self.with_latents.append(number)
-        if not (bucket := bucket_of(row)):
+        if not row.metadata:
             return
-        self.buckets[bucket].append(number)
-        self.totals["stills" if bucket.frames == 1 else "clips"] += 1
-        self.totals["frames"] += bucket.frames
-        self.totals["unmeasured"] += not row["statistics"]
+        self.buckets[row.metadata.shape].append(number)
+        self.totals["stills" if row.metadata.num_frames == 1 else "clips"] += 1
+        self.totals["frames"] += row.metadata.num_frames
+        self.totals["unmeasured"] += not row.statistics
         reshaping = reshaping_of(row, self.target_fps)
         self.values["cropped_share"].append(reshaping.cropped_share)
         self.values["enlargement"].append(reshaping.enlargement)
@@ -88,7 +107,7 @@ class Survey:
 
 
 def draw(numbers: Sequence[int], count: int) -> list[int]:
-    """Take up to `count` by lot, and the same ones each time."""
+    """Take up to `count` at random, and the same ones each time."""
     return Random(0).sample(numbers, min(count, len(numbers)))
 
 

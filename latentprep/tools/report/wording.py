@@ -1,9 +1,10 @@
 """What the page calls each fault and each rejection, and what it says to do."""
 
 from latentprep.core.errors import Reason
+from latentprep.media.clips import Shape
 from latentprep.tools.report.facts import Fault
 
-TIMES = "\N{MULTIPLICATION SIGN}"
+_TIMES = "\N{MULTIPLICATION SIGN}"
 
 FAULTS: dict[Fault, tuple[str, str]] = {
     Fault.BLACK: ("Black", "Almost no light in any frame. Trim the fade, or drop the file."),
@@ -40,4 +41,9 @@ REJECTIONS: dict[str, tuple[str, str]] = {
 
 
 def factor(value: float) -> str:
-    return f"{value:.{2 if value < 1 else 3}g}{TIMES}"
+    return f"{value:.{2 if value < 1 else 3}g}{_TIMES}"
+
+
+def bucket_name(bucket: Shape) -> str:
+    num_frames, height, width = bucket
+    return f"{width}{_TIMES}{height}, {'still' if num_frames == 1 else f'{num_frames} frames'}"

@@ -6,58 +6,62 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-from torch.nn.functional import pad
 
 from latentprep.core.errors import UsageError
-from latentprep.store.rows import Row
-from latentprep.tools.export.cache import Cache, narrowed
+from latentprep.plan.kinds import PROMPT_EMBED, PROMPT_EXTRAS, VIDEO_LATENT, Kind
+from latentprep.store.schema import Row
 from latentprep.tools.export.mirror import Output
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.recipe import Recipe
+from latentprep.tools.export.source import ExportSource, generator_of, narrowed
 
 _RECIPE = Recipe(trainer="LTX-Video-Trainer", max_tokens=256, masked=False)
 
 
-def check(cache: Cache, options: ExportOptions) -> None:
-    if cache.family != "ltx-video":
+def kinds(folder: ExportSource) -> list[Kind]:
+    return [VIDEO_LATENT, PROMPT_EMBED, PROMPT_EXTRAS]
+
+
+def check(folder: ExportSource, options: ExportOptions) -> None:
+    if folder.family != "ltx-video":
         raise UsageError(
-            f"{cache.root}: holds latents of {cache.family}, and --format ltxv is for LTX-Video. "
+            f"{folder.root}: holds latents of {folder.family}, and --format ltxv is for LTX-Video. "
             "Use another --format."
         )
-    _RECIPE.check(cache)
+    _RECIPE.check(folder)
 
 
-def plan(cache: Cache, options: ExportOptions) -> Iterator[Output]:
-    for row in cache.rows():
+def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
+    for row in folder.rows():
         # The trainer would look for the text of latent_x.pt in condition_x.pt.
-        stem, key = re.sub("^latent_", "latent-", row["id"]), cache.key_of_row(row)
-        for folder, make in (("conditions", _conditions), ("latents", _latents)):
-            yield Output(f".precomputed/{folder}/{stem}.pt", key, partial(make, cache, row))
+        stem, key = re.sub("^latent_", "latent-", row.id), folder.key_of_row(row)
+        for part, make in (("conditions", _conditions), ("latents", _latents)):
+            yield Output(f".precomputed/{part}/{stem}.pt", key, partial(make, folder, row))
 
 
-def caveats(cache: Cache, options: ExportOptions) -> Iterator[str]:
-    yield from cache.census.left_out(repeats=True)
-    if (count := len(cache.census.buckets)) > 1:
+def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
+    yield from folder.inventory.left_out(repeats=True)
+    if (count := len(folder.inventory.buckets)) > 1:
         yield f"There are {count} buckets, which this trainer mixes. Train with a batch size of 1."
 
 
-def _latents(cache: Cache, row: Row) -> bytes:
-    latent_CFHW = narrowed(cache.scaled(cache.sample(row)), torch.bfloat16, row)
+def _latents(folder: ExportSource, row: Row) -> bytes:
+    latent_CFHW = narrowed(folder.latent(row, VIDEO_LATENT, generator_of(row)), torch.bfloat16, row)
+    assert row.metadata
     _, num_frames, height, width = latent_CFHW.shape
     return _saved(
         latents=latent_CFHW.flatten(1).T.contiguous(),  # [f * h * w, C]
         num_frames=num_frames,
         height=height,
         width=width,
-        fps=float(row["metadata"]["fps"] or 1),
+        fps=float(row.metadata.fps or 1),
     )
 
 
-def _conditions(cache: Cache, row: Row) -> bytes:
-    embedding_SD = narrowed(cache.load(row["prompt_embed"]), torch.bfloat16, row)
+def _conditions(folder: ExportSource, row: Row) -> bytes:
     return _saved(
-        prompt_embeds=pad(embedding_SD, (0, 0, 0, _RECIPE.max_tokens - len(embedding_SD))),
-        prompt_attention_mask=torch.arange(_RECIPE.max_tokens) < len(embedding_SD),
+        prompt_embeds=narrowed(folder.load(row, PROMPT_EMBED), torch.bfloat16, row),  # [256, D]
+        prompt_attention_mask=folder.load(row, PROMPT_EXTRAS)["attention_mask"],
     )
 
 

@@ -10,6 +10,14 @@ import torch
 
 from latentprep.core.errors import UsageError
 from latentprep.models.families.hunyuan_video import WINDOW_FRAMES
+from latentprep.plan.kinds import (
+    IMAGE_EMBED,
+    IMAGE_LATENT,
+    PROMPT_EMBED,
+    PROMPT_EXTRAS,
+    VIDEO_LATENT,
+    Kind,
+)
 from latentprep.store.musubi import (
     HUNYUAN_VIDEO,
     QWEN_IMAGE,
@@ -19,12 +27,11 @@ from latentprep.store.musubi import (
     hunyuan_text,
     keyed,
 )
-from latentprep.store.rows import Row
-from latentprep.tools.export.cache import Cache, narrowed
-from latentprep.tools.export.census import Bucket, is_still
+from latentprep.store.schema import Row
 from latentprep.tools.export.mirror import Output
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.recipe import Recipe
+from latentprep.tools.export.source import ExportSource, generator_of, narrowed
 
 _TOML_HEADER = """\
 # Written by latentprep export. To change it, edit a copy.
@@ -63,9 +70,9 @@ class _Dataset:
 
     @classmethod
     def of(cls, row: Row) -> "_Dataset":
-        (width, height, _), training = Bucket.of(row), row["training"]
+        (height, width), training = row.clip.size_hw, row.training
         repeats = max(1, round(training.get("repeats", 1)))
-        medium = "image" if is_still(row) else "video"
+        medium = "image" if row.is_still else "video"
         return cls(medium, width, height, repeats, training.get("batch_size", 1))
 
     @property
@@ -90,13 +97,19 @@ class _Dataset:
         return "\n[[datasets]]\n" + "".join(lines)
 
 
-def check(cache: Cache, options: ExportOptions) -> None:
-    is_ti2v = cache.family == "wan" and cache.info["latents"]["first_frame"] == "alone"
-    if cache.family not in _MODELS or is_ti2v:
+def kinds(folder: ExportSource) -> list[Kind]:
+    takes_first_frames = _MODELS[folder.family].architecture is WAN
+    first_frames = [IMAGE_LATENT, IMAGE_EMBED] if takes_first_frames else []
+    return [VIDEO_LATENT, PROMPT_EMBED, PROMPT_EXTRAS, *first_frames]
+
+
+def check(folder: ExportSource, options: ExportOptions) -> None:
+    is_ti2v = folder.family == "wan" and folder.description["latents"]["first_frame"] == "alone"
+    if folder.family not in _MODELS or is_ti2v:
+        name = "Wan 2.2 TI2V-5B" if is_ti2v else folder.family
         raise UsageError(
-            f"{cache.root}: holds latents of {'Wan 2.2 TI2V-5B' if is_ti2v else cache.family}, and "
-            "--format musubi is for HunyuanVideo, Wan 2.1, Wan 2.2 A14B and Qwen-Image. Use "
-            "--format webdataset or parquet."
+            f"{folder.root}: holds latents of {name}, and --format musubi is for HunyuanVideo, "
+            "Wan 2.1, Wan 2.2 A14B and Qwen-Image. Use --format webdataset or parquet."
         )
     path = str(options.to.resolve())
     if set(path) & set("[*?") or not path.isprintable():
@@ -104,25 +117,26 @@ def check(cache: Cache, options: ExportOptions) -> None:
             f"{path}: musubi-tuner would not find files under a path with [, *, ? or an "
             "unprintable character in it. Use another --to."
         )
-    max_tokens = _MODELS[cache.family].max_tokens
-    Recipe(trainer="musubi-tuner", max_tokens=max_tokens, masked=True).check(cache)
+    max_tokens = _MODELS[folder.family].max_tokens
+    Recipe(trainer="musubi-tuner", max_tokens=max_tokens, masked=True).check(folder)
 
 
-def plan(cache: Cache, options: ExportOptions) -> Iterator[Output]:
-    model, lengths = _MODELS[cache.family], dict[_Dataset, set[int]]()
-    for row in cache.rows():
-        dataset, key = _Dataset.of(row), cache.key_of_row(row)
-        width, height, num_frames = Bucket.of(row)
+def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
+    model, lengths = _MODELS[folder.family], dict[_Dataset, set[int]]()
+    for row in folder.rows():
+        dataset, key = _Dataset.of(row), folder.key_of_row(row)
+        num_frames, height, width = row.clip.shape
+        assert row.origin
         lengths.setdefault(dataset, set()).add(num_frames)
-        span = None if is_still(row) else (row["origin"]["start"], num_frames)
+        span = None if row.is_still else (row.origin.start, num_frames)
         if span is None:  # a still is named after its source's size
-            height, width = row["origin"]["size_hw"]
+            height, width = row.origin.size_hw
         metadata = {"width": str(width), "height": str(height)}
         metadata |= {"frame_count": str(num_frames)} if span else {}
         files = {
-            model.architecture.text_name(row["id"]): partial(_text_file, cache, row),
-            model.architecture.latent_name(row["id"], width, height, span): partial(
-                _latent_file, cache, row, metadata
+            model.architecture.text_name(row.id): partial(_text_file, folder, row),
+            model.architecture.latent_name(row.id, width, height, span): partial(
+                _latent_file, folder, row, metadata
             ),
         }
         yield from (Output(f"{dataset.folder}/{name}", key, make) for name, make in files.items())
@@ -131,12 +145,14 @@ def plan(cache: Cache, options: ExportOptions) -> Iterator[Output]:
     yield Output.index("dataset.toml", _TOML_HEADER + "".join(tables))
 
 
-def caveats(cache: Cache, options: ExportOptions) -> Iterator[str]:
-    yield from cache.census.left_out(repeats=False)
-    if any(repeats % 1 for repeats in cache.census.repeats):
+def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
+    yield from folder.inventory.left_out(repeats=False)
+    if any(repeats % 1 for repeats in folder.inventory.repeats):
         yield "Repeats are rounded to whole numbers of at least 1, which musubi-tuner needs."
-    has_windows = cache.family == "hunyuanvideo" and not cache.info["latents"].get("whole_clips")
-    if has_windows and any(bucket.num_frames > WINDOW_FRAMES for bucket in cache.census.buckets):
+    has_windows = folder.family == "hunyuanvideo" and not folder.description["latents"].get(
+        "whole_clips"
+    )
+    if has_windows and any(length > WINDOW_FRAMES for length, _, _ in folder.inventory.buckets):
         yield (
             f"Clips of over {WINDOW_FRAMES} frames were encoded in diffusers' windows, and "
             "musubi-tuner encodes a clip in one pass, which gives other latents. To get those, run "
@@ -144,37 +160,37 @@ def caveats(cache: Cache, options: ExportOptions) -> Iterator[str]:
         )
 
 
-def _latent_file(cache: Cache, row: Row, metadata: dict[str, str]) -> bytes:
-    model = _MODELS[cache.family]
+def _latent_file(folder: ExportSource, row: Row, metadata: dict[str, str]) -> bytes:
+    model = _MODELS[folder.family]
     if model.architecture is HUNYUAN_VIDEO:  # whose trainer does the scaling
-        latent_CFHW = cache.sample(row)
+        latent_CFHW = folder.latent(row, VIDEO_LATENT, generator_of(row), scaled=False)
     else:
-        latent_CFHW = cache.scaled(cache.mean(row["video_latent"]))
+        latent_CFHW = folder.latent(row, VIDEO_LATENT)
     tensors = keyed("latents", narrowed(latent_CFHW, model.dtype, row))
     if model.architecture is WAN:
-        tensors |= _first_frame(cache, row, model.dtype)
+        tensors |= _first_frame(folder, row, model.dtype)
     return model.architecture.file_bytes(tensors, metadata)
 
 
-def _first_frame(cache: Cache, row: Row, dtype: torch.dtype) -> Tensors:
-    """Return what Wan's image-to-video training takes, if the cache has it."""
+def _first_frame(folder: ExportSource, row: Row, dtype: torch.dtype) -> Tensors:
+    """Return what Wan's image-to-video training takes, if the folder has it."""
     tensors: Tensors = {}
-    if row["image_latent"]:
-        latent_CFHW = cache.scaled(cache.mean(row["image_latent"]))
+    if row.path(IMAGE_LATENT):
+        latent_CFHW = folder.latent(row, IMAGE_LATENT)
         mask_CFHW = torch.zeros(_MASK_CHANNELS, *latent_CFHW.shape[1:])
         mask_CFHW[:, 0] = 1
         tensors |= keyed("latents_image", narrowed(torch.cat([mask_CFHW, latent_CFHW]), dtype, row))
-    if row["image_embed"]:
-        tensors |= keyed("clip", narrowed(cache.load(row["image_embed"]), torch.float16, row))
+    if row.path(IMAGE_EMBED):
+        tensors |= keyed("clip", narrowed(folder.load(row, IMAGE_EMBED), torch.float16, row))
     return tensors
 
 
-def _text_file(cache: Cache, row: Row) -> bytes:
-    model = _MODELS[cache.family]
-    sequence_SD = narrowed(cache.load(row["prompt_embed"]), model.dtype, row)
+def _text_file(folder: ExportSource, row: Row) -> bytes:
+    model = _MODELS[folder.family]
+    sequence_SD = narrowed(folder.load(row, PROMPT_EMBED, padded=False), model.dtype, row)
     if model.text_key:
         tensors = keyed(model.text_key, sequence_SD)
     else:
-        pooled_D = narrowed(cache.load(row["prompt_extras"])["pooled"], model.dtype, row)
+        pooled_D = narrowed(folder.load(row, PROMPT_EXTRAS)["pooled"], model.dtype, row)
         tensors = hunyuan_text(sequence_SD, pooled_D, model.max_tokens)
-    return model.architecture.file_bytes(tensors, {"caption1": row["prompt"]})
+    return model.architecture.file_bytes(tensors, {"caption1": row.prompt})

@@ -10,13 +10,20 @@ from typing import Any
 import torch
 
 from latentprep.core.errors import UsageError
-from latentprep.store.rows import Row
-from latentprep.tools.export.cache import Cache
-from latentprep.tools.export.census import Bucket, is_still
+from latentprep.plan.kinds import (
+    IMAGE_EMBED,
+    IMAGE_LATENT,
+    PROMPT_EMBED,
+    PROMPT_EXTRAS,
+    VIDEO_LATENT,
+    Kind,
+)
+from latentprep.store.schema import Row
 from latentprep.tools.export.mirror import Output
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.recipe import Recipe
 from latentprep.tools.export.shards import shards_of
+from latentprep.tools.export.source import ExportSource
 
 _PLAIN_COLUMNS = {
     **dict.fromkeys(("id", "file_name", "caption", "media_type"), "string"),
@@ -28,24 +35,28 @@ _ROW_GROUP_BYTES = 4_000_000  # FastVideo reads a whole row group for each sampl
 _BYTES_PER_ROW, _BYTES_PER_FILE = 8_000, 32_000
 
 
-def check(cache: Cache, options: ExportOptions) -> None:
+def kinds(folder: ExportSource) -> list[Kind]:
+    return [VIDEO_LATENT, PROMPT_EMBED, PROMPT_EXTRAS, IMAGE_LATENT, IMAGE_EMBED]
+
+
+def check(folder: ExportSource, options: ExportOptions) -> None:
     if not find_spec("pyarrow"):
         raise UsageError("--format parquet needs pyarrow. Run: pip install pyarrow")
-    if cache.family == "wan":
-        Recipe(trainer="FastVideo", max_tokens=512, masked=True).check(cache)
+    if folder.family == "wan":
+        Recipe(trainer="FastVideo", max_tokens=512, masked=True).check(folder)
 
 
-def plan(cache: Cache, options: ExportOptions) -> Iterator[Output]:
-    size_of = partial(_row_size, cache)
-    for shard in shards_of(cache, size_of, limit=options.shard_size, empty_size=_BYTES_PER_FILE):
-        yield Output(f"{shard.stem}.parquet", shard.key(cache), partial(_file, cache, shard.rows))
+def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
+    size_of = partial(_row_size, folder)
+    for shard in shards_of(folder, size_of, limit=options.shard_size, empty_size=_BYTES_PER_FILE):
+        yield Output(f"{shard.stem}.parquet", shard.key(folder), partial(_file, folder, shard.rows))
 
 
-def caveats(cache: Cache, options: ExportOptions) -> Iterator[str]:
-    yield from cache.census.left_out(repeats=True)
-    if cache.family != "wan":
-        yield f"The latents are raw means. Check that your trainer scales those of {cache.family}."
-    if (count := len(cache.census.buckets)) > 1:
+def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
+    yield from folder.inventory.left_out(repeats=True)
+    if folder.family != "wan":
+        yield f"The latents are raw means. Check that your trainer scales those of {folder.family}."
+    if (count := len(folder.inventory.buckets)) > 1:
         yield (
             f"There are {count} buckets, which FastVideo mixes. Give it one bucket's folder, or a "
             "batch size of 1."
@@ -54,51 +65,53 @@ def caveats(cache: Cache, options: ExportOptions) -> Iterator[str]:
         yield f"{listing}: is FastVideo's list of an earlier export. Delete it if that has changed."
 
 
-def _row_size(cache: Cache, row: Row) -> int:
+def _row_size(folder: ExportSource, row: Row) -> int:
     """Return an upper bound. Tensors widen to float32, and a latent loses its log-variance."""
-    size = _BYTES_PER_ROW + len((row["prompt"] + _file_name(row)).encode())
-    for section, share, kinds in (
-        ("latents", 2, ("video_latent", "image_latent")),
-        ("text", 4, ("prompt_embed", "prompt_extras")),
+    size = _BYTES_PER_ROW + len((row.prompt + _file_name(row)).encode())
+    for section, share, members in (
+        ("latents", 2, (VIDEO_LATENT, IMAGE_LATENT)),
+        ("text", 4, (PROMPT_EMBED, PROMPT_EXTRAS)),
     ):
-        stored = sum(cache.size(row[kind]) for kind in kinds if row[kind])
-        size += stored * share // getattr(torch, cache.info[section]["dtype"]).itemsize
-    return size + (2 * cache.size(row["image_embed"]) if row["image_embed"] else 0)
+        stored = sum(folder.size(path) for kind in members if (path := row.path(kind)))
+        size += stored * share // getattr(torch, folder.description[section]["dtype"]).itemsize
+    return size + (2 * folder.size(path) if (path := row.path(IMAGE_EMBED)) else 0)
 
 
 def _file_name(row: Row) -> str:
     """A name on disk need not be UTF-8, and a Parquet string must be."""
-    return str(row["source"].encode(errors="backslashreplace").decode())
+    return row.source.encode(errors="backslashreplace").decode()
 
 
-def _tensors(cache: Cache, row: Row) -> dict[str, torch.Tensor | None]:
+def _tensors(folder: ExportSource, row: Row) -> dict[str, torch.Tensor | None]:
     tensors: dict[str, torch.Tensor | None] = {
-        "vae_latent": cache.mean(row["video_latent"]),
-        "text_embedding": cache.load(row["prompt_embed"]),
+        "vae_latent": folder.latent(row, VIDEO_LATENT, scaled=False),
+        "text_embedding": folder.load(row, PROMPT_EMBED, padded=False),
     }
-    if row["prompt_extras"] and "pooled" in (extras := cache.load(row["prompt_extras"])):
+    if row.path(PROMPT_EXTRAS) and "pooled" in (extras := folder.load(row, PROMPT_EXTRAS)):
         tensors["pooled_embedding"] = extras["pooled"]
-    if row["image_latent"]:
-        # FastVideo's trainer scales vae_latent, but takes this one as it is.
-        tensors["first_frame_latent"] = cache.scaled(cache.mean(row["image_latent"]))
-        tensors["clip_feature"] = cache.load(row["image_embed"]) if row["image_embed"] else None
+    if row.path(IMAGE_LATENT):
+        # FastVideo's trainer scales vae_latent itself, and expects this one scaled alike.
+        raw_CFHW = folder.latent(row, IMAGE_LATENT, scaled=False)
+        tensors["first_frame_latent"] = folder.scaled(raw_CFHW, VIDEO_LATENT)
+        tensors["clip_feature"] = folder.load(row, IMAGE_EMBED) if row.path(IMAGE_EMBED) else None
         tensors["pil_image"] = None  # FastVideo leaves it empty too
     return tensors
 
 
-def _record(cache: Cache, row: Row) -> dict[str, Any]:
+def _record(folder: ExportSource, row: Row) -> dict[str, Any]:
     record: dict[str, Any] = {}
-    for name, tensor in _tensors(cache, row).items():
+    for name, tensor in _tensors(folder, row).items():
         record |= {f"{name}_bytes": b"", f"{name}_shape": [], f"{name}_dtype": ""}
         if tensor is not None:  # as float32, since FastVideo ignores the dtype column
             record[f"{name}_bytes"] = tensor.float().numpy().tobytes()
             record |= {f"{name}_shape": list(tensor.shape), f"{name}_dtype": "float32"}
-    (width, height, num_frames), fps = Bucket.of(row), row["metadata"]["fps"]
+    assert row.metadata
+    (num_frames, height, width), fps = row.metadata.shape, row.metadata.fps
     return record | {
-        "id": row["id"],
+        "id": row.id,
         "file_name": _file_name(row),
-        "caption": row["prompt"],
-        "media_type": "image" if is_still(row) else "video",
+        "caption": row.prompt,
+        "media_type": "image" if row.is_still else "video",
         "width": width,
         "height": height,
         "num_frames": record["vae_latent_shape"][1],
@@ -107,24 +120,28 @@ def _record(cache: Cache, row: Row) -> dict[str, Any]:
     }
 
 
-def _schema(cache: Cache, record: dict[str, Any]) -> Any:
+def _schema(folder: ExportSource, record: dict[str, Any]) -> Any:
     import pyarrow
 
     types = {"bytes": "binary", "shape": pyarrow.list_(pyarrow.int64()), "dtype": "string"}
     columns = [
         (name, _PLAIN_COLUMNS.get(name) or types[name.rpartition("_")[2]]) for name in record
     ]
-    latents = cache.info["latents"]
-    facts = {"model": cache.info["model"], "shift": latents["shift"], "scale": latents["scale"]}
+    latents = folder.description["latents"]
+    facts = {
+        "model": folder.description["model"],
+        "shift": latents["shift"],
+        "scale": latents["scale"],
+    }
     return pyarrow.schema(columns, metadata={"latentprep": json.dumps(facts)})
 
 
-def _file(cache: Cache, rows: list[Row]) -> Iterator[bytes]:
+def _file(folder: ExportSource, rows: list[Row]) -> Iterator[bytes]:
     """Yield the file a row group at a time."""
     import pyarrow
     import pyarrow.parquet
 
-    sink, schema = io.BytesIO(), _schema(cache, _record(cache, rows[0]))
+    sink, schema = io.BytesIO(), _schema(folder, _record(folder, rows[0]))
 
     def drain() -> bytes:  # the writer counts its own position
         data = sink.getvalue()
@@ -132,12 +149,12 @@ def _file(cache: Cache, rows: list[Row]) -> Iterator[bytes]:
         sink.truncate()
         return data
 
-    step = max(1, _ROW_GROUP_BYTES // max(_row_size(cache, row) for row in rows))
+    step = max(1, _ROW_GROUP_BYTES // max(_row_size(folder, row) for row in rows))
     # Floats barely compress, and never repeat.
     plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
     with pyarrow.parquet.ParquetWriter(sink, schema, **plain) as writer:
         for start in range(0, len(rows), step):
-            records = [_record(cache, row) for row in rows[start : start + step]]
+            records = [_record(folder, row) for row in rows[start : start + step]]
             writer.write_table(pyarrow.Table.from_pylist(records, schema))
             yield drain()
     yield drain()
