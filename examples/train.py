@@ -48,7 +48,7 @@ def denoising_losses(model: Any, batch: dict[str, Any], device: torch.device) ->
     return torch.square(predicted - noise.to(device)).flatten(1).mean(1)
 
 
-def main(cache: Path, run: Path, steps: int, save_every: int, resume: int) -> None:
+def main(cache: Path, run: Path, epochs: int, save_every: int, resume: int) -> None:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -72,21 +72,24 @@ def main(cache: Path, run: Path, steps: int, save_every: int, resume: int) -> No
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
 
-    for step in range(resume + 1, steps + 1):
-        epoch, totals = loader.epoch, torch.zeros(2, device=device)
-        for _ in range(GRAD_ACCUM_STEPS):
-            batch = next(loader)
+    step, totals = resume, torch.zeros(2, device=device)
+    for epoch in range(loader.epoch, epochs + 1):
+        for count, batch in enumerate(loader.one_epoch(), 1):  # after a resume, the rest of it
             weights = batch["loss_weights"].to(device)  # 0 for the repeats that pad a batch
             losses = denoising_losses(model, batch, device) * weights
             (losses.mean() / GRAD_ACCUM_STEPS).backward()
             totals += torch.stack([losses.detach().sum(), weights.sum()])
-        optimizer.step()
-        optimizer.zero_grad()
-        dist.all_reduce(totals)
-        if dist.get_rank() == 0:
-            print(f"step {step} epoch {epoch} loss {totals[0] / totals[1]:.4f}", flush=True)
-        if step % save_every == 0 or step == steps:
-            dcp.save(checkpoint(), checkpoint_id=run / f"step-{step}")
+            if count % GRAD_ACCUM_STEPS:
+                continue
+            step += 1
+            optimizer.step()
+            optimizer.zero_grad()
+            dist.all_reduce(totals)
+            if dist.get_rank() == 0:
+                print(f"step {step} epoch {epoch} loss {totals[0] / totals[1]:.4f}", flush=True)
+            totals.zero_()
+            if step % save_every == 0:
+                dcp.save(checkpoint(), checkpoint_id=run / f"step-{step}")
 
     if dist.get_rank() == 0:
         model.module.save_pretrained(run / "transformer")
@@ -98,7 +101,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train a tiny transformer. Launch with torchrun.")
     parser.add_argument("cache", type=Path, help="the --output_dir of prepare_dataset.py")
     parser.add_argument("run", type=Path, help="for checkpoints and the final weights")
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--save_every", type=int, default=20)
+    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--save_every", type=int, default=20, metavar="STEPS")
     parser.add_argument("--resume", type=int, default=0, metavar="STEP", help="a saved step")
     main(**vars(parser.parse_args()))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from latentprep.media.clips import Clip, Shape
 from latentprep.media.info import Decoder, Resampling
@@ -189,6 +189,21 @@ class Row:
             **({} if self.position is None else {"position": self.position}),
             **self.further,
         }
+
+
+class RowOutline(NamedTuple):
+    """What a loader needs of every row before it starts. It is far quicker to make than a `Row`."""
+
+    dataset: str | None
+    shape: Shape
+    training: Json
+
+    @classmethod
+    def from_json(cls, line: Json) -> "RowOutline":
+        if not line[kinds.VIDEO_LATENT.name]:
+            raise ValueError("it names no latent")
+        shape = Metadata.from_json(line["metadata"]).shape
+        return cls(line.get("dataset"), shape, line.get("training") or {})
 
 
 @dataclass(kw_only=True)

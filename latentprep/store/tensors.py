@@ -52,8 +52,8 @@ def with_padding(value: Any, text: Description) -> Any:
 
 def mean_and_deviation(moments_CFHW: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Split stored moments, [2C, f, h, w], into two raw float32 tensors [C, f, h, w]."""
-    mean, log_variance = moments_CFHW.float().chunk(2)
-    return mean, log_variance.clamp(*_LOG_VARIANCE_RANGE).mul_(0.5).exp_()
+    mean, log_variance = (half.to(torch.float32, copy=True) for half in moments_CFHW.chunk(2))
+    return mean, log_variance.clamp_(*_LOG_VARIANCE_RANGE).mul_(0.5).exp_()
 
 
 def sample(moments_CFHW: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
@@ -61,7 +61,7 @@ def sample(moments_CFHW: torch.Tensor, generator: torch.Generator | None) -> tor
     if generator is None:
         return moments_CFHW.chunk(2)[0].float()
     mean, deviation = mean_and_deviation(moments_CFHW)
-    return mean.new_empty(mean.shape).normal_(generator=generator).mul_(deviation).add_(mean)
+    return mean.add_(deviation.mul_(torch.randn(mean.shape, generator=generator, dtype=mean.dtype)))
 
 
 def _tensors_in(value: Any) -> list[Any]:

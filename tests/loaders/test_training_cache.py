@@ -291,6 +291,9 @@ def test_unusable_folders_are_refused(tmp_path, root, prepare):
         TrainingLoader(root)
     with pytest.raises(RunError, match=r"line 2 .*repeats is -1"):
         TrainingLoader(write_cache(tmp_path / "c", [STILL, (STILL, {"repeats": -1})]))
+    write_rows(tmp_path / "i", [row | {"video_latent": "../a/ab/1x16x16.pt"}])
+    with pytest.raises(RunError, match=r"line 1 .*is not inside the folder"):
+        next(TrainingLoader(tmp_path / "i"))
     (first / "data.jsonl").write_text((first / "data.jsonl").read_text()[:-9])
     with pytest.raises(RunError, match=r"data\.jsonl: line 1"):
         TrainingLoader(first)

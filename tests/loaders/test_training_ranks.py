@@ -19,8 +19,8 @@ from dataset import TrainingLoader
 dist.init_process_group("gloo")
 root, rank = pathlib.Path(sys.argv[1]), dist.get_rank()
 loader = TrainingLoader(root, 2, rank=0, world_size=1)
-for _ in range(0 if rank else len(loader)):
-    next(loader)
+if rank == 0:
+    list(loader.one_epoch())
 loader.sync_epoch()
 report = {"state": loader.state_dict(), "slice": next(TrainingLoader(root, 2))["prompts"]}
 report["modules"] = list(sys.modules.keys() & {"diffusers", "transformers", "latentprep.prepare"})
@@ -53,15 +53,16 @@ def test_the_example_learns_and_resumes_to_the_same_weights(prepare, tmp_path):
     weights = run / "transformer/diffusion_pytorch_model.safetensors"
 
     def losses(*flags):
-        log = torchrun("examples/train.py", cache.folder, run, "--steps 30 --save_every 21", *flags)
+        log = torchrun("examples/train.py", cache.folder, run, "--epochs 10 --save_every 20", *flags)
         return [float(loss) for loss in re.findall(r"loss (\S+)", log)]
 
     unbroken, expected = losses(), weights.read_bytes()
     weights.unlink()
-    resumed = losses("--resume 21")
+    resumed = losses("--resume 20")
 
     assert mean(unbroken[-10:]) < 0.7 * mean(unbroken[:4])
-    assert resumed == unbroken[21:]
+    assert len(unbroken) > 20
+    assert resumed == unbroken[20:]
     assert weights.read_bytes() == expected
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from latentprep.core.errors import RunError
 from latentprep.core.systems import open_snapshot
 from latentprep.loaders.training.corpus import Traits
-from latentprep.store.schema import Row
+from latentprep.store.schema import Row, RowOutline
 
 
 class Manifest:
@@ -20,7 +20,7 @@ class Manifest:
         self.path = path
         self.datasets: set[str | None] = set()
         self.checksums = array("I")
-        self._offsets, self._lengths = array("q"), array("I")
+        self._offsets, self._lengths, self._line_numbers = array("q"), array("I"), array("I")
         self._file = open_snapshot(path)
         weakref.finalize(self, self._file.close)
 
@@ -36,17 +36,15 @@ class Manifest:
                 if line.isspace():
                     continue
                 try:
-                    row = Row.from_json(json.loads(line))
-                    traits = _traits_of(row)
-                except (ValueError, TypeError) as error:
-                    raise RunError(
-                        f"{self.path}: line {number} cannot be used ({error}). Correct it, or "
-                        "delete it and run prepare_dataset.py again."
-                    ) from error
+                    row = RowOutline.from_json(json.loads(line))
+                    traits = Traits.of(row.shape, row.training)
+                except (ValueError, LookupError, TypeError, AttributeError) as error:
+                    raise self._unusable(number, error) from error
                 self.datasets.add(row.dataset)
                 if dataset in (None, row.dataset):
                     self._offsets.append(offset - len(line))
                     self._lengths.append(len(line))
+                    self._line_numbers.append(number)
                     self.checksums.append(zlib.crc32(line))
                     yield traits
 
@@ -55,10 +53,13 @@ class Manifest:
         line = self._file.read(self._lengths[index])
         if zlib.crc32(line) != self.checksums[index]:
             raise RunError(f"{self.path}: was edited while in use. Open a new TrainingLoader.")
-        return Row.from_json(json.loads(line))
+        try:
+            return Row.from_json(json.loads(line))
+        except ValueError as error:
+            raise self._unusable(self._line_numbers[index], error) from error
 
-
-def _traits_of(row: Row) -> Traits:
-    if not (row.metadata and row.origin and any(kind.is_moments for kind, _ in row.files)):
-        raise ValueError("it names no latent")
-    return Traits.of(row.metadata.shape, row.training)
+    def _unusable(self, number: int, error: Exception) -> RunError:
+        return RunError(
+            f"{self.path}: line {number} cannot be used ({type(error).__name__}: {error}). "
+            "Correct it, or delete it and run prepare_dataset.py again."
+        )
