@@ -53,7 +53,9 @@ def test_the_example_learns_and_resumes_to_the_same_weights(prepare, tmp_path):
     weights = run / "transformer/diffusion_pytorch_model.safetensors"
 
     def losses(*flags):
-        log = torchrun("examples/train.py", cache.folder, run, "--epochs 10 --save_every 20", *flags)
+        log = torchrun(
+            "examples/train.py", cache.folder, run, "--epochs 10 --save_every 20", *flags
+        )
         return [float(loss) for loss in re.findall(r"loss (\S+)", log)]
 
     unbroken, expected = losses(), weights.read_bytes()
