@@ -25,7 +25,8 @@ from latentprep.engine.tasks import ClipJob, DecodedClip, SourceTask, decode_sou
 from latentprep.media.probe import probe
 from latentprep.plan.clip import plan_clips
 from latentprep.plan.geometry import COGVIDEOX
-from latentprep.plan.sample import File
+from latentprep.plan.keys import Artifact
+from latentprep.plan.kinds import VIDEO_LATENT
 from latentprep.plan.settings import resolve
 
 _CAPTION = "A slow pan along violet hills at dawn, with mist in the valley and birds overhead. " * 3
@@ -116,7 +117,7 @@ def _task(folder: Path, size: str) -> SourceTask:
     source = probe(Location(make_clip(folder / "clip.mp4", size, frames=60)))
     flags = ("height_buckets", (128,)), ("width_buckets", (192,))
     (clip,) = plan_clips(source.info, resolve(COGVIDEOX, None, flags), seed="")
-    files = (File("video_latent", "0" * 32, clip=clip), File("video", "1" * 32, clip=clip))
+    files = (Artifact(VIDEO_LATENT, "0" * 32, clip=clip),)
     return SourceTask(source, "pyav", (ClipJob(clip, files, Fraction(8)),))
 
 

@@ -51,9 +51,8 @@ _REAL: dict[str, object] = {
 _HOLLOW = _REAL | {
     "latentprep.engine.tasks.try_probe": _probe,
     "latentprep.engine.tasks.read_clips": _read_clips,
-    "latentprep.engine.pixel_pass.mp4_bytes": lambda *_: b"",
-    "latentprep.engine.pixel_pass.tensor_bytes": lambda _: b"",
-    "latentprep.engine.text_pass.tensor_bytes": lambda _: b"",
+    "latentprep.plan.kinds.mp4_bytes": lambda *_: b"",
+    "latentprep.engine.artifact_writer.tensor_bytes": lambda _: b"",
     "os.fsync": lambda _: None,
 }
 

@@ -9,7 +9,7 @@ from hypothesis import settings
 from transformers import AutoTokenizer, T5Config, T5EncoderModel
 
 from latentprep.cli.main import main
-from latentprep.media import container, pictures
+from latentprep.core.location import Location
 from latentprep.models.pixels import LoadedVae
 from latentprep.models.weights import StoredWeights
 from tests.support.commands import SMALL_BUCKETS, Run, words, write_dataset
@@ -108,6 +108,5 @@ def work(monkeypatch):
     monkeypatch.setattr(StoredWeights, "load", counting_load)
     count(LoadedVae, "start", "latents", lambda _, clips, *lengths: len(clips) * len(lengths))
     count(T5EncoderModel, "forward", "captions", lambda _, input_ids, **__: len(input_ids))
-    count(container, "_main_stream", "opened", lambda _: 1)
-    count(pictures, "_open", "opened", lambda _: 1)
+    count(Location, "open", "opened", lambda _: 1)
     return counts

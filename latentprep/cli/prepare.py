@@ -1,12 +1,14 @@
 """The flags of the main job."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from latentprep.cli.launch import run_on_all_ranks
 from latentprep.cli.parser import Parser, build
-from latentprep.core.values import DTYPE
+from latentprep.core.values import DTYPE, SWITCH
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
+from latentprep.plan.kinds import FLAGS
 from latentprep.plan.settings import Settings, given_flags
 from latentprep.prepare.options import Options
 
@@ -19,9 +21,9 @@ _TEXT_ONLY = (
 
 def main(arguments: Sequence[str], prog: str, text_only: bool = False) -> int:
     options = parse_options(arguments, prog, text_only)
-    from latentprep.prepare.job import Job  # torch takes seconds to import, and --help needs none
+    from latentprep.prepare.job import run_job  # torch takes seconds, and --help needs none
 
-    return run_on_all_ranks(lambda ranks: Job(options, ranks).run())
+    return run_on_all_ranks(partial(run_job, options))
 
 
 def parse_options(arguments: Sequence[str], prog: str, text_only: bool = False) -> Options:
@@ -35,6 +37,7 @@ def parse_options(arguments: Sequence[str], prog: str, text_only: bool = False) 
         planning=given_flags(flags),
         model=build(ModelRequest, flags),
         tuning=build(Tuning, flags),
+        kind_flags=frozenset(name for name in FLAGS if flags[name]),
         text_only=text_only,
     )
     _refuse_conflicts(options, parser)
@@ -69,6 +72,8 @@ def _build_parser(prog: str, purpose: str) -> Parser:
     for title in ("inputs", "sizes", "clips", "captions", "model"):
         parser.group(title)
     parser.add_fields(Options)
+    for name, help in FLAGS.items():
+        parser.add(name, SWITCH, help, group="outputs")
     parser.add_fields(Settings, with_defaults=False)  # so that a config can supply them
     parser.add_fields(ModelRequest)
     dtype_help = "of the models and the saved tensors: fp32, fp16 or bf16"

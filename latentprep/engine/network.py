@@ -3,20 +3,19 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from latentprep.core.errors import Reason, Rejected, RunError
 from latentprep.engine.progress import Stopwatch
 from latentprep.models.devices import found_no_kernel, is_out_of_memory, release_memory
+from latentprep.models.encoder import Encoder, Tensors
 from latentprep.models.pixels import LoadedVae
-from latentprep.models.request import DtypeName
 
 logger = logging.getLogger(__name__)
 
-Result = dict[str, torch.Tensor]
-Outcomes = Callable[[], list[Result | Rejected]]
+Outcomes = Callable[[], list[Tensors | Rejected]]
 
 
 class BatchTooLarge(RunError):
@@ -25,20 +24,12 @@ class BatchTooLarge(RunError):
         self.shortage, self.remedy = shortage, remedy
 
 
-class Loadable(Protocol):
-    @property
-    def dtype(self) -> DtypeName: ...
-
-    def load(self, device: torch.device, dtype: torch.dtype) -> Callable[..., list[Result]]: ...
-
-
 class Network:
-    def __init__(
-        self, name: str, part: Loadable, device: torch.device, stopwatch: Stopwatch
-    ) -> None:
-        self._name, self._part, self._device, self._stopwatch = name, part, device, stopwatch
-        self._stored_dtype = self._dtype = getattr(torch, part.dtype)
-        self._encode: Callable[..., list[Result]] | None = None
+    def __init__(self, encoder: Encoder, device: torch.device, stopwatch: Stopwatch) -> None:
+        self._encoder, self._name = encoder, encoder.title
+        self._device, self._stopwatch = device, stopwatch
+        self._stored_dtype = self._dtype = getattr(torch, encoder.dtype)
+        self._encode: Callable[..., list[Tensors]] | None = None
 
     def __enter__(self) -> "Network":
         return self
@@ -46,23 +37,22 @@ class Network:
     def __exit__(self, *_: object) -> None:
         self._free()
 
-    def __call__(self, *inputs: Any) -> list[Result | Rejected]:
-        """Encode a batch. A member whose result is not finite gets a `Rejected` in its place."""
-        return self.start(*inputs)()
-
     def start(self, *inputs: Any) -> Outcomes:
-        """Queue a batch on the device, and return what waits for its results."""
+        """Queue a batch on the device, and return what waits for its results.
+
+        A member whose result is not finite gets a `Rejected` in its place.
+        """
         return partial(self._finish, inputs, self._dtype, self._launch(inputs))
 
     def _finish(
-        self, inputs: tuple[Any, ...], dtype: torch.dtype, wait: Callable[[], list[Result]]
-    ) -> list[Result | Rejected]:
+        self, inputs: tuple[Any, ...], dtype: torch.dtype, wait: Callable[[], list[Tensors]]
+    ) -> list[Tensors | Rejected]:
         results = self._collect(wait)
         if dtype != torch.float32 and not all(map(_is_finite, results)):
             self._widen()
             results = self._collect(self._launch(inputs))
-        fix = "Use bf16." if self._part.dtype == "float16" else "Check the model's weights."
-        problem = f"the {self._name} gives it a NaN or an infinity in {self._part.dtype}. {fix}"
+        fix = "Use bf16." if self._encoder.dtype == "float16" else "Check the model's weights."
+        problem = f"the {self._name} gives it a NaN or an infinity in {self._encoder.dtype}. {fix}"
         return [r if _is_finite(r) else Rejected(problem, Reason.NON_FINITE) for r in results]
 
     def _widen(self) -> None:
@@ -70,16 +60,16 @@ class Network:
             logger.warning(
                 "The %s gave a NaN or an infinity in %s. That batch is redone in float32, which "
                 "this rank then keeps using.",
-                *(self._name, self._part.dtype),
+                *(self._name, self._encoder.dtype),
             )
             self._free()  # both would not fit
             self._dtype = torch.float32
 
-    def _launch(self, inputs: tuple[Any, ...]) -> Callable[[], list[Result]]:
+    def _launch(self, inputs: tuple[Any, ...]) -> Callable[[], list[Tensors]]:
         try:
             if self._encode is None:
                 with self._stopwatch.time("loading models"):
-                    self._encode = self._part.load(self._device, self._dtype)
+                    self._encode = self._encoder.load(self._device, self._dtype)
             with self._stopwatch.time(self._name):
                 if isinstance(self._encode, LoadedVae):
                     return self._encode.start(*inputs)
@@ -102,7 +92,7 @@ class Network:
         bf16_helps = self._dtype == torch.float32 and self._stored_dtype != torch.bfloat16
         return f"{use} {'--dtype bf16' if bf16_helps else 'a device with more memory'}."
 
-    def _collect(self, wait: Callable[[], list[Result]]) -> list[Result]:
+    def _collect(self, wait: Callable[[], list[Tensors]]) -> list[Tensors]:
         with self._stopwatch.time(self._name):
             results = wait()
         return [
@@ -119,5 +109,5 @@ class Network:
             release_memory()
 
 
-def _is_finite(result: Result) -> bool:
+def _is_finite(result: Tensors) -> bool:
     return all(tensor.isfinite().all() for tensor in result.values())

@@ -1,25 +1,22 @@
 """What one rank works with, whichever command it runs."""
 
 import logging
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import torch
 
 from latentprep.core.errors import Rejected
 from latentprep.engine.decode_pool import Result, WorkerPool
 from latentprep.engine.hardware_warnings import explain_cpu
-from latentprep.engine.network import BatchTooLarge, Network
 from latentprep.engine.progress import Stopwatch, show_progress
 from latentprep.engine.ranks import Ranks
 from latentprep.engine.tasks import ProbeTask, SourceTask, decode_good_samples
 from latentprep.media.info import Decoder
 from latentprep.media.installation import broken_installation, describe_decoders
-from latentprep.models.devices import release_memory
 from latentprep.models.hardware import (
     Cores,
     choose_device,
@@ -28,22 +25,12 @@ from latentprep.models.hardware import (
     share_cores,
     use_threads,
 )
-from latentprep.models.text import Encoded, Prompt, TextEncoder
-from latentprep.store.files import in_lists
 
 logger = logging.getLogger(__name__)
-
-CAPTIONS_PER_BATCH = 16
 
 _SECONDS_FOR_GOOD_SAMPLES = 60
 
 
-class HasPrompt(Protocol):
-    @property
-    def prompt(self) -> Prompt: ...
-
-
-Job = TypeVar("Job", bound=HasPrompt)
 Task = TypeVar("Task", ProbeTask, SourceTask)
 
 
@@ -111,48 +98,6 @@ class Rank:
             timeout=lambda task: self.decode_timeout or task.default_timeout,
             check_blame=lambda task: _check_decoders_in_a_worker(task.decoder),
         )
-
-    def offer_captions(
-        self, queue: str, jobs: Sequence[HasPrompt], batch_size: int = CAPTIONS_PER_BATCH
-    ) -> None:
-        """Offer batches of similar length, so that little padding is computed."""
-        self.offer_sorted(queue, sorted(jobs, key=lambda job: -len(job.prompt[0])), batch_size)
-
-    def offer_sorted(
-        self, queue: str, jobs: Iterable[HasPrompt], batch_size: int = CAPTIONS_PER_BATCH
-    ) -> None:
-        self.ranks.offer(queue, in_lists(jobs, batch_size))
-
-    def encode_captions(
-        self, queue: str, encoder: TextEncoder, _job_type: type[Job]
-    ) -> Iterator[tuple[Job, Encoded | Rejected]]:
-        """Claim batches until none is left. The encoder is loaded for the first, then freed."""
-        most = sys.maxsize
-        with Network("text encoder", encoder, self.device, self.stopwatch) as network:
-            while waiting := self.ranks.claim(queue):
-                while batch := waiting[:most]:
-                    results = _try_captions(network, [job.prompt for job in batch])
-                    if results is None:
-                        most = len(batch) // 2
-                        release_memory()
-                        continue
-                    yield from zip(batch, results, strict=True)
-                    self.ranks.add(queue, len(batch))
-                    del waiting[: len(batch)]
-
-
-def _try_captions(network: Network, prompts: list[Prompt]) -> list[Encoded | Rejected] | None:
-    """Return None if fewer captions may fit."""
-    try:
-        return network(prompts)
-    except BatchTooLarge as error:
-        if len(prompts) == 1:
-            raise
-        logger.warning(
-            "%s, on %d captions. This rank goes on with %d at a time.",
-            *(error.shortage, len(prompts), len(prompts) // 2),
-        )
-        return None
 
 
 @cache

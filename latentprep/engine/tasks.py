@@ -17,7 +17,7 @@ from latentprep.media.clips import Clip, read_clips
 from latentprep.media.info import Decoder, Source
 from latentprep.media.installation import check_decoders, try_probe
 from latentprep.media.statistics import Statistics, measure
-from latentprep.plan.sample import File
+from latentprep.plan.keys import Artifact
 
 # A decoder is taken for hung when it is some hundred times slower than usual.
 _BASE_SECONDS = 60
@@ -44,7 +44,7 @@ class ProbeTask:
 @dataclass(frozen=True, slots=True)
 class ClipJob:
     clip: Clip
-    files: tuple[File, ...]  # to make from its pixels, or from its first frame
+    artifacts: tuple[Artifact, ...]  # to make from its pixels, or from its first frame
     video_fps: Fraction
 
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from copy import copy
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, overload
@@ -16,13 +14,12 @@ from latentprep.core.marker import is_output_folder
 from latentprep.loaders.by_stem import load_cached, load_text, pixel_shape
 from latentprep.media.clips import Shape, read_clips
 from latentprep.media.installation import try_probe
-from latentprep.plan.geometry import COGVIDEOX, Geometry
+from latentprep.plan.geometry import COGVIDEOX
 from latentprep.plan.kinds import IMAGE_LATENT, VIDEO_LATENT
 from latentprep.plan.planner import Planner
 from latentprep.plan.settings import RESHAPE_MODES, SIZE_BUCKETS, Fit, SizeRule
 from latentprep.sources.columns import Columns
 from latentprep.sources.discover import list_items
-from latentprep.sources.item import Listing, SettingPairs
 from latentprep.store.reader import FolderReader
 
 Example = dict[str, Any]
@@ -57,10 +54,6 @@ class VideoDataset(Dataset[Any]):
         image_to_video: bool = False,
         *,
         seed: int | None = None,
-        # The main job has inputs and settings that the arguments above cannot express.
-        _listing: Listing | None = None,
-        _flags: SettingPairs | None = None,
-        _geometry: Geometry = COGVIDEOX,
     ) -> None:
         self.data_root = Path(data_root)
         self.max_num_frames = max_num_frames
@@ -80,7 +73,7 @@ class VideoDataset(Dataset[Any]):
             default_caption="text",
         )
         table = Path(dataset_file) if dataset_file else None
-        if not _listing and is_output_folder(self.data_root):
+        if is_output_folder(self.data_root):
             FolderReader(self.data_root).require_all_rows()
         flags = {
             "size_rule": self._size_rule,
@@ -93,9 +86,9 @@ class VideoDataset(Dataset[Any]):
             "id_token": (id_token or "").strip(),
         }
         self._planner = Planner(
-            listing=_listing or list_items(self.data_root, table, columns),
-            geometry=_geometry,
-            flags=tuple(flags.items()) if _flags is None else _flags,
+            listing=list_items(self.data_root, table, columns),
+            geometry=COGVIDEOX,
+            flags=tuple(flags.items()),
             seed=seed,
         )
 
@@ -136,12 +129,6 @@ class VideoDataset(Dataset[Any]):
             _example(embedding_SD, image_CFHW, moments_CFHW, pixel_shape(path, moments_CFHW))
             | extras
         )
-
-    def _subset(self, indices: Sequence[int]) -> "VideoDataset":
-        subset, listing = copy(self), self._planner.listing
-        items = [listing.items[index] for index in indices]
-        subset._planner = replace(self._planner, listing=replace(listing, items=items))
-        return subset
 
     def _shapes(self) -> Iterator[Shape | Rejected]:
         """Yield each item's shape, or why it has none, without loading it."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from random import Random
 
@@ -10,6 +10,7 @@ from torch.utils.data import Sampler
 
 from latentprep.core.errors import Rejected, UsageError
 from latentprep.loaders.datasets import VideoDataset
+from latentprep.media.clips import Shape
 
 logger = logging.getLogger(__name__)
 
@@ -19,12 +20,12 @@ class BucketSampler(Sampler[list[int]]):
 
     It works as a DataLoader's `batch_sampler`, or as its `sampler` with `batch_size=1`. Files that
     cannot be probed are left out, with a warning. The order depends on `seed` and the epoch alone,
-    so it is the same on every rank.
+    so it is the same on every rank. In place of a dataset, it takes a list of the items' shapes.
     """
 
     def __init__(
         self,
-        data_source: VideoDataset,
+        data_source: VideoDataset | Sequence[Shape],
         batch_size: int = 8,
         shuffle: bool = True,
         drop_last: bool = False,
@@ -64,13 +65,14 @@ class BucketSampler(Sampler[list[int]]):
 
     @cached_property
     def _buckets(self) -> list[list[int]]:
-        buckets = defaultdict(list)
-        for index, shape in enumerate(self.data_source._shapes()):
+        source, buckets = self.data_source, defaultdict(list)
+        shapes = source._shapes() if isinstance(source, VideoDataset) else source
+        for index, shape in enumerate(shapes):
             if isinstance(shape, Rejected):
                 logger.warning("Left out %s", shape)
             else:
                 buckets[shape].append(index)
-        if not buckets:
-            root = self.data_source.data_root
+        if not buckets and isinstance(source, VideoDataset):
+            root = source.data_root
             raise UsageError(f"{root}: none of its files can be used. The warnings above say why.")
         return list(buckets.values())

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from latentprep.core.hashing import fields_for_key
 from latentprep.plan.geometry import Geometry
+
+if TYPE_CHECKING:
+    from latentprep.models.encoder import Tensors
 
 Config = Mapping[str, Any]
 
@@ -30,7 +33,7 @@ class TextRecipe:
     """How a pipeline uses one text encoder."""
 
     network: str  # a class in transformers
-    number: Literal[1, 2] = 1  # 2 is the one in text_encoder_2
+    number: int = 1  # 2 is the one in text_encoder_2
     max_tokens: int | None = None  # None for CLIP, whose length is fixed by its checkpoint
     masked: bool = False  # whether the encoder is told where the padding is
     # Skipped where it changes nothing, and computed where it changes only the real tokens.
@@ -54,7 +57,7 @@ class TextRecipe:
 
     @property
     def suffix(self) -> str:
-        return "_2" if self.number == 2 else ""
+        return f"_{self.number}" if self.number > 1 else ""
 
     @property
     def is_t5(self) -> bool:
@@ -100,15 +103,31 @@ class Family:
     spatial_stride: int
     channels: int
     scaling: Scaling | None  # None if the VAE's weights hold it, as latents_mean and latents_std
-    # In the order in which they run. Their sequences are joined on width.
-    text: tuple[TextRecipe, ...]
+    text: tuple[TextRecipe, ...]  # in the order in which they run
+    # From each one's `sequence` and `pooled` to the row's. By default both are joined on width.
+    join_text: Callable[[Sequence["Tensors"]], "Tensors"] | None = None
     denoiser_takes_mask: bool = False
     first_frame: Literal["alone", "grey clip"] = "alone"  # how it is encoded for conditioning
+    samples_first_frame: bool = True  # otherwise the denoiser is conditioned on its mean
     window_frames: int | None = None  # if diffusers encodes a longer clip in separate windows
     has_image_encoder: bool = False
     token_doubt: str | None = None  # why the recipe's token count is only a guess
     latent_notes: Config = field(default_factory=dict)  # further facts for dataset_info.json
     text_notes: Config = field(default_factory=dict)
+
+    def latent_format(self) -> Config:
+        """Return what dataset_info.json says of the latents, but for the scaling's values."""
+        return {
+            "axes": ["2C", "f", "h", "w"],
+            "content": "raw mean, then raw log-variance",
+            "channels": self.channels,
+            "spatial_stride": self.spatial_stride,
+            "temporal_stride": self.geometry.temporal_stride,
+            "denoiser_input": "(sample - shift) * scale",
+            "first_frame": self.first_frame,
+            "samples_first_frame": self.samples_first_frame,
+            **self.latent_notes,
+        }
 
 
 def still_family(name: str, configs: Configs, *, patch: int, **fields: Any) -> Family:

@@ -1,18 +1,17 @@
-"""The networks that take pixels: the VAE, and the image encoder of Wan 2.1."""
+"""The VAE."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
-from PIL import Image
 
 from latentprep.core.hashing import digest
-from latentprep.models.checkpoint import Part
 from latentprep.models.devices import Copier, Pixels, kernel_flags
 from latentprep.models.fast.check import find_fast_encoder, proven
 from latentprep.models.fast.encoder import Encoder, FastEncoder
 from latentprep.models.request import DtypeName
-from latentprep.models.weights import Weights, quiet
+from latentprep.models.weights import Weights
+from latentprep.plan.kinds import Description
 
 Results = list[dict[str, torch.Tensor]]  # on the CPU, in the order of the batch
 
@@ -28,6 +27,8 @@ class Vae:
     stock: bool = False  # diffusers' own encoder
     compile: bool = False
     tf32: bool = False  # only ever on CUDA, in float32
+    latent_format: Description = field(default_factory=dict)  # from its family
+    title = "VAE"
 
     @property
     def identity(self) -> str:
@@ -35,6 +36,9 @@ class Vae:
         precision = "tf32" if self.tf32 else self.dtype
         later = ["whole clips"] * self.whole_clips
         return digest(self.class_name, self.weights.identity, precision, self.tiling, *later)
+
+    def describe(self) -> Description:
+        return {**self.latent_format, **({"whole_clips": True} if self.whole_clips else {})}
 
     def load(self, device: torch.device, dtype: torch.dtype) -> "LoadedVae":
         import diffusers
@@ -80,39 +84,6 @@ class LoadedVae:
             moments = [self.encoder.encode_lengths(part, lengths) for part in slices]
         wait = self._copier.download([torch.cat(parts) for parts in zip(*moments, strict=True)])
         return lambda: [{"moments": one} for clip in zip(*wait(), strict=True) for one in clip]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ImageEncoder:
-    processor: Part
-    weights: Weights
-    dtype: DtypeName
-    num_values: int  # in one result
-
-    @property
-    def identity(self) -> str:
-        return digest("clip vision", self.processor.identity, self.weights.identity, self.dtype)
-
-    def load(
-        self, device: torch.device, dtype: torch.dtype
-    ) -> Callable[[Sequence[Pixels]], Results]:
-        import transformers
-
-        with quiet():
-            processor = transformers.CLIPImageProcessor.from_pretrained(self.processor.fetch())
-        network = self.weights.load(transformers.CLIPVisionModel, dtype).to(device)
-
-        @torch.inference_mode()
-        def encode(clips: Sequence[Pixels]) -> Results:
-            """Return the `features` of each first frame, [tokens, width]."""
-            images = [Image.fromarray(pixels_FHWC[0]) for pixels_FHWC in clips]
-            pixels_BCHW = processor(images=images, return_tensors="pt").pixel_values
-            # Its keys do not name --tf32, and its one convolution has no time to gain.
-            with kernel_flags(device, tf32=False, autotune=False):
-                outputs = network(pixels_BCHW.to(device, dtype), output_hidden_states=True)
-            return [{"features": one} for one in outputs.hidden_states[-2].cpu()]
-
-        return encode
 
 
 def _use_channels_last(network: torch.nn.Module) -> None:

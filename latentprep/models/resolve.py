@@ -10,15 +10,19 @@ from pathlib import Path
 from latentprep.core.errors import UsageError
 from latentprep.models import demo
 from latentprep.models.checkpoint import Checkpoint, Memo, Part, model_files, only, tokenizer_files
+from latentprep.models.encoder import Encoder
 from latentprep.models.family import Config, Configs, Family, TextRecipe
 from latentprep.models.fast.check import find_fast_encoder
+from latentprep.models.image_encoder import ImageEncoder
+from latentprep.models.joined_text import JoinedText
 from latentprep.models.model import Model
-from latentprep.models.pixels import ImageEncoder, Vae
+from latentprep.models.pixels import Vae
 from latentprep.models.registry import FAMILIES, recognise
 from latentprep.models.request import DEFAULT_MODEL_ID, ModelRequest
 from latentprep.models.text import TextEncoder
 from latentprep.models.tokenizer import Tokenizer
 from latentprep.models.weights import SingleFileWeights, StoredWeights, Weights
+from latentprep.plan.kinds import FLAGS, IMAGE_ENCODER, KINDS
 from latentprep.sources.item import Listing
 
 logger = logging.getLogger(__name__)
@@ -26,13 +30,17 @@ logger = logging.getLogger(__name__)
 _CLIP_TOKENS = 77
 # The VAEs that diffusers can read from one file.
 _SINGLE_FILE_VAES = ("AutoencoderKL", "AutoencoderKLLTXVideo", "AutoencoderKLWan")
+# The encoders that only some kinds need. Each function gives None for a model that has none.
+OPTIONAL_ENCODERS: dict[str, Callable[["Resolver", Memo], Encoder | None]] = {
+    IMAGE_ENCODER: ImageEncoder.open,
+}
 
 
 class Resolver:
     """Contacts the model only for what is asked of it and not overridden."""
 
     def __init__(self, request: ModelRequest) -> None:
-        self._request = request
+        self.request = request
         self.model_id = request.model_id or DEFAULT_MODEL_ID
         self._is_demo = request.model_id == "demo"
 
@@ -64,23 +72,23 @@ class Resolver:
 
     def family_for_planning(self) -> Family:
         """Return the family for a run without tensors, which never contacts the default model."""
-        if self._request.model_id in (None, DEFAULT_MODEL_ID):
-            family: Family = FAMILIES[self._request.family or "cogvideox"].describe(Configs())
+        if self.request.model_id in (None, DEFAULT_MODEL_ID):
+            family: Family = FAMILIES[self.request.family or "cogvideox"].describe(Configs())
             return family
         return self.family
 
     @cached_property
     def family(self) -> Family:
         if self._is_demo:
-            family = recognise("demo", Configs(vae=self._vae_config), self._request.family)
-            if self._request.whole_clips:
+            family = recognise("demo", Configs(vae=self._vae_config), self.request.family)
+            if self.request.whole_clips:
                 self._check_flags(family)
             return family
-        read: Callable[[str], Config] = self._base.read_json_if_present
+        read: Callable[[str], Config] = self.base.read_json_if_present
         configs = Configs(pipeline=read("model_index.json"), vae=self._vae_config, read=read)
-        family = recognise(self.model_id, configs, self._request.family)
+        family = recognise(self.model_id, configs, self.request.family)
         self._check_flags(family)
-        if family.token_doubt and not self._request.max_sequence_length:
+        if family.token_doubt and not self.request.max_sequence_length:
             logger.warning("%s: %s", self.model_id, family.token_doubt)
         return family
 
@@ -88,28 +96,41 @@ class Resolver:
     def has_fast_encoder(self) -> bool:
         return bool(find_fast_encoder(self.family.vae_class, self._vae_config))
 
-    def model(self, memo: Memo, *, pixels: bool, first_frames: bool) -> Model:
-        family = self.family
-        wants_features = pixels and first_frames and family.has_image_encoder
+    def model(
+        self,
+        memo: Memo,
+        *,
+        pixels: bool,
+        flags: frozenset[str] = frozenset(),
+        first_frames: bool = False,
+    ) -> Model:
+        """`flags` are those of the optional kinds that were asked for."""
+        family, flags = self.family, frozenset(FLAGS) if first_frames else flags
+        asked = (kind for kind in KINDS if kind.flag in (None, *flags))
+        needed = {kind.encoder for kind in asked if pixels or not kind.frames}
         encoders = tuple(self.text_encoder(recipe, memo) for recipe in family.text)
         self._warn_of_misfits(encoders)
         return Model(
             model_id=self.model_id,
-            revision=self._base.commit,
+            revision=self.base.commit,
             family=family,
-            text_encoders=encoders,
+            text=JoinedText(family, encoders),
             vae=self._vae(family, memo) if pixels else None,
             vae_scaling_factor=self._vae_config.get("scaling_factor", 1.0),
-            image_encoder=self._image_encoder(memo) if wants_features else None,
+            optional_encoders={
+                name: encoder
+                for name, open_encoder in OPTIONAL_ENCODERS.items()
+                if name in needed and (encoder := open_encoder(self, memo))
+            },
             caveat=demo.CAVEAT if self._is_demo else None,
         )
 
     def text_encoder(self, recipe: TextRecipe, memo: Memo) -> TextEncoder:
-        request = self._request
+        request = self.request
         if request.text_mask and recipe.is_t5:
             recipe = recipe.with_mask(request.text_mask == "on", self.family.denoiser_takes_mask)
-        override = request.text_encoder2 if recipe.number == 2 else request.text_encoder1
-        weights, config = self._weights(override, f"text_encoder{recipe.suffix}", memo)
+        override = {1: request.text_encoder1, 2: request.text_encoder2}.get(recipe.number)
+        weights, config = self.weights(override, f"text_encoder{recipe.suffix}", memo)
         config = config.get("text_config") or config
         _check_architecture(override or self.model_id, config, recipe)
         tokenizer = self._tokenizer(override, f"tokenizer{recipe.suffix}", memo)
@@ -132,24 +153,24 @@ class Resolver:
         )
 
     @cached_property
-    def _base(self) -> Checkpoint:
+    def base(self) -> Checkpoint:
         if self._is_demo:
             return Checkpoint.open(demo.TEXT_MODEL_ID, "config.json")
         landmarks = "model_index.json", "vae/config.json"
-        return Checkpoint.open(self.model_id, *landmarks, revision=self._request.revision)
+        return Checkpoint.open(self.model_id, *landmarks, revision=self.request.revision)
 
     @cached_property
     def _vae_config(self) -> Config:
-        override = self._request.vae
+        override = self.request.vae
         if override and not Path(override).is_file():
             checkpoint, subfolder = _open_part(override, "vae")
             return checkpoint.read_json(Path(subfolder, "config.json").as_posix())
         if self._is_demo:
             return {"_class_name": "AutoencoderKLCogVideoX", **demo.VAE_CONFIG}
-        return self._base.read_json_if_present("vae/config.json")
+        return self.base.read_json_if_present("vae/config.json")
 
     def _check_flags(self, family: Family) -> None:
-        request = self._request
+        request = self.request
         has_llm = any(not recipe.is_clip for recipe in family.text)
         needs = {
             "--text_encoder2": (request.text_encoder2, len(family.text) > 1),
@@ -182,7 +203,7 @@ class Resolver:
         """An override of another size is no error, since the denoiser may be the user's own."""
         if self._is_demo:
             return
-        read = self._base.read_json_if_present
+        read = self.base.read_json_if_present
         sizes = {"vae": (_channels_of(self._vae_config), _channels_of)}
         sizes |= {f"text_encoder{e.recipe.suffix}": (e.width, _width_of) for e in encoders}
         for name, (size, size_of) in sizes.items():
@@ -194,10 +215,10 @@ class Resolver:
                 )
 
     def _vae(self, family: Family, memo: Memo) -> Vae:
-        request = self._request
+        request = self.request
         weights: Weights = demo.SeededWeights(demo.VAE_CONFIG)
         if request.vae or not self._is_demo:
-            weights, _ = self._weights(request.vae, "vae", memo)
+            weights, _ = self.weights(request.vae, "vae", memo)
         return Vae(
             class_name=family.vae_class,
             weights=weights,
@@ -205,24 +226,15 @@ class Resolver:
             tiling=request.use_tiling,
             slicing=request.use_slicing,
             whole_clips=request.whole_clips,
+            latent_format=family.latent_format(),
         )
 
-    def _image_encoder(self, memo: Memo) -> ImageEncoder:
-        weights, config = self._weights(None, "image_encoder", memo)
-        num_tokens = (config.get("image_size", 224) // config.get("patch_size", 32)) ** 2 + 1
-        return ImageEncoder(
-            processor=self._base.part("image_processor", only("preprocessor_config.json"), memo),
-            weights=weights,
-            dtype=self._request.text_encoder_dtype,
-            num_values=num_tokens * config.get("hidden_size", 768),
-        )
-
-    def _weights(self, override: str | None, name: str, memo: Memo) -> tuple[Weights, Config]:
+    def weights(self, override: str | None, name: str, memo: Memo) -> tuple[Weights, Config]:
         is_file = bool(override and Path(override).is_file())
         if override and not is_file:
             checkpoint, subfolder = _open_part(override, name)
         else:
-            checkpoint, subfolder = self._base, "" if self._is_demo else name
+            checkpoint, subfolder = self.base, "" if self._is_demo else name
         part = checkpoint.part(subfolder, only("config.json") if is_file else model_files, memo)
         config = checkpoint.read_json(Path(subfolder, "config.json").as_posix())
         if override and is_file:
@@ -241,7 +253,7 @@ class Resolver:
             for checkpoint, subfolder in places:
                 if tokenizer_files(checkpoint.names_in(subfolder)):
                     return checkpoint.part(subfolder, tokenizer_files, memo)
-        return self._base.part("" if self._is_demo else name, tokenizer_files, memo)
+        return self.base.part("" if self._is_demo else name, tokenizer_files, memo)
 
 
 def _check_architecture(location: str, config: Config, recipe: TextRecipe) -> None:

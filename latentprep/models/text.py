@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,20 +11,22 @@ from latentprep.core.hashing import digest
 from latentprep.models.checkpoint import Memo
 from latentprep.models.cleaning import clean
 from latentprep.models.devices import CPU, is_out_of_memory, release_memory, turn_on_this_node
+from latentprep.models.encoder import Tensors
 from latentprep.models.family import Template, TextRecipe
 from latentprep.models.fp8 import hold_in_fp8
 from latentprep.models.request import DtypeName
 from latentprep.models.tokenizer import Tokenizer
 from latentprep.models.weights import Weights
-
-# For one caption: `sequence` [S, D] and `pooled` [D] where the recipe takes them, and `num_tokens`,
-# the count before truncation.
-Encoded = dict[str, torch.Tensor]
-Prompt = tuple[str, bool]  # a caption, and whether it goes into the image template
+from latentprep.plan.keys import Prompt
+from latentprep.plan.kinds import Description
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextEncoder:
+    """Gives a prompt's `sequence` [S, D] and `pooled` [D] where the recipe takes them, and
+    `num_tokens`, the count before truncation.
+    """
+
     recipe: TextRecipe
     max_tokens: int
     width: int
@@ -33,12 +34,16 @@ class TextEncoder:
     weights: Weights
     dtype: DtypeName
     fp8: bool
+    title = "text encoder"
 
     @property
     def identity(self) -> str:
         """Changes whenever the same caption would give another result."""
         settings = self.recipe.for_key(), self.max_tokens, self.dtype, self.fp8
         return digest(self.tokenizer.part.identity, self.weights.identity, *settings)
+
+    def describe(self) -> Description:
+        return {"max_tokens": self.max_tokens, "width": self.width}
 
     def corrections(self, caption: str, memo: Memo) -> list[str]:
         """Name what an earlier release got wrong for this caption. Its key must hold these."""
@@ -61,14 +66,14 @@ class TextEncoder:
 
     def load(
         self, device: torch.device, dtype: torch.dtype
-    ) -> Callable[[Sequence[Prompt]], list[Encoded]]:
+    ) -> Callable[[Sequence[Prompt]], list[Tensors]]:
         return partial(self._encode, self.tokenizer.load(), self._network(device, dtype), device)
 
     def _network(self, device: torch.device, dtype: torch.dtype) -> Any:
         """All of a node's ranks load at once, and its memory may not hold a copy for each."""
         if device.type == "cpu":
             return self._trimmed(dtype, device)
-        if not self.fp8 and find_spec("accelerate"):  # which transformers needs for this
+        if not self.fp8:
             try:
                 return self._trimmed(dtype, device)
             except RuntimeError as error:
@@ -94,7 +99,7 @@ class TextEncoder:
     @torch.inference_mode()
     def _encode(
         self, tokenizer: Any, network: Any, device: torch.device, prompts: Sequence[Prompt]
-    ) -> list[Encoded]:
+    ) -> list[Tensors]:
         recipe = self.recipe
         rows, counts = zip(*(self._tokenize(tokenizer, prompt) for prompt in prompts), strict=True)
         length = max(map(len, rows)) if recipe.padding == "skipped" else self.max_tokens
@@ -109,7 +114,7 @@ class TextEncoder:
             attention_mask=mask_BS.to(device) if recipe.masked else None,
             output_hidden_states=not is_last,
         )
-        results: list[Encoded] = [{"num_tokens": torch.tensor(count)} for count in counts]
+        results: list[Tensors] = [{"num_tokens": torch.tensor(count)} for count in counts]
         if recipe.layer is not None:
             hidden_BSD = (
                 outputs.last_hidden_state if is_last else outputs.hidden_states[recipe.layer]

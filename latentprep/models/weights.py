@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -45,7 +44,7 @@ class StoredWeights:
         folder = self.part.fetch()
         options = _placement(dtype, device)
         if _is_from_diffusers(network_class):
-            options = {"torch_dtype": dtype, "low_cpu_mem_usage": bool(find_spec("accelerate"))}
+            options = {"torch_dtype": dtype, "low_cpu_mem_usage": True}
         with _loading(folder):
             network, report = network_class.from_pretrained(
                 folder, output_loading_info=True, **options

@@ -188,7 +188,10 @@ VIDEO = Kind(
     folder="videos",
     inputs=(Frames(),),
     media=MediaFormat(
-        suffix=".mp4", identity="mp4 at {}".format, write=mp4_bytes, bytes_per_pixel=0.05
+        suffix=".mp4",
+        identity="mp4 at {}".format,
+        write=lambda pixels_FHWC, fps: mp4_bytes(pixels_FHWC, fps),
+        bytes_per_pixel=0.05,
     ),
     only_if=lambda outputs, is_still: outputs.saves_media and not is_still,
 )

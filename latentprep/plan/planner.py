@@ -1,6 +1,5 @@
 """Turn the items of a list into samples."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from latentprep.core.errors import Rejected
@@ -23,12 +22,8 @@ class Planner:
     flags: SettingPairs
     seed: int | None
     probes: dict[Location, Source | Rejected] = field(default_factory=dict)  # filled on demand
-    # Takes their place in the main job, whose ranks probe everything beforehand.
-    look_up: Callable[[Location], Source | Rejected] | None = None
 
     def unprobed(self) -> list[Location]:
-        if self.look_up:
-            return []
         locations = dict.fromkeys(item.location for item in self.listing.items if not item.problem)
         return [location for location in locations if location not in self.probes]
 
@@ -36,9 +31,12 @@ class Planner:
         return resolve(self.geometry, item.config, self.flags)
 
     def plan(self, index: int, draw: int = 0) -> list[Sample]:
-        """Plan an item, or raise `Rejected`. Without a seed, `draw` decides its crop and flip."""
+        """Plan an item, and probe it unless that has been done."""
         item = self.listing.items[index]
-        source = item.problem or (self.look_up or self._probe)(item.location)
+        return self.samples_of(item, item.problem or self._probe(item.location), draw)
+
+    def samples_of(self, item: Item, source: Source | Rejected, draw: int = 0) -> list[Sample]:
+        """Raise `Rejected` if it has none. Without a seed, `draw` decides the crop and flip."""
         if isinstance(source, Rejected):
             raise source.about(item.source)
         settings = self.settings_of(item)

@@ -2,13 +2,12 @@
 
 import logging
 from importlib.util import find_spec
-from pathlib import Path
 
 from latentprep.core.errors import UsageError
 from latentprep.core.systems import real_path
-from latentprep.loaders.datasets import VideoDataset
 from latentprep.plan.checks import check, idle_flags
 from latentprep.plan.geometry import Geometry
+from latentprep.plan.planner import Planner
 from latentprep.prepare.options import Options
 from latentprep.sources.columns import Columns
 from latentprep.sources.configs.recognise import list_config, list_configs
@@ -33,23 +32,17 @@ def list_inputs(options: Options) -> Listing:
     return listing
 
 
-def open_dataset(options: Options, listing: Listing, geometry: Geometry) -> VideoDataset:
-    dataset = VideoDataset(
-        options.data_root or Path(),
-        seed=options.seed,
-        _listing=listing,
-        _flags=options.planning,
-        _geometry=geometry,
-    )
+def open_planner(options: Options, listing: Listing, geometry: Geometry) -> Planner:
+    planner = Planner(listing=listing, geometry=geometry, flags=options.planning, seed=options.seed)
     idle = []
     for item in {item.config: item for item in listing.items}.values():
-        settings = dataset._planner.settings_of(item)
+        settings = planner.settings_of(item)
         check(settings, origin=f"The dataset {item.dataset}" if item.dataset else "")
         idle.append(idle_flags(settings, dict(options.planning)))
     for flag, why in idle[0].items():
         if all(flag in others for others in idle):
             logger.warning("--%s has no effect: %s.", flag, why)
-    return dataset
+    return planner
 
 
 def _list(options: Options) -> Listing:

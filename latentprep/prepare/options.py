@@ -39,6 +39,7 @@ class Options:
     planning: SettingPairs  # those that were given, of the flags that plan.settings.Settings holds
     model: ModelRequest
     tuning: Tuning
+    kind_flags: frozenset[str]  # those that were given, of plan.kinds.FLAGS
     text_only: bool  # set by encode_text.py
 
     data_root: Path | None = _input_flag(
@@ -69,9 +70,6 @@ class Options:
     output_dir: Path = _output_flag(values.FOLDER, "shared by all ranks", MISSING, per_node=True)
     save_latents_and_embeddings: bool = _output_flag(
         values.SWITCH, "without this, no model is used and no tensor is written", recorded=True
-    )
-    save_image_latents: bool = _output_flag(
-        values.SWITCH, "also save each first frame as a PNG, and its latent", recorded=True
     )
     no_save_videos: bool = _output_flag(
         values.SWITCH, "do not save the resized clips and stills", recorded=True
@@ -124,6 +122,7 @@ class Options:
     def recorded(self) -> dict[str, Any]:
         """Return the `options` of dataset_info.json."""
         found = {name: getattr(self, name) for name, one in flags_of(self).items() if one.recorded}
+        found |= {"save_image_latents": False} | dict.fromkeys(sorted(self.kind_flags), True)
         found |= dict(self.planning) | fields_for_key(self.model, _RELEASED_MODEL_OPTIONS)
         del found["use_slicing"]  # like the batch size, it changes nothing but rounding
         return dict(json.loads(json.dumps(found, default=str)))  # paths and rates become text

@@ -16,7 +16,8 @@ from latentprep.engine.source_state import SourceState, SourceStates
 from latentprep.engine.tasks import ProbeTask
 from latentprep.media.info import MediaInfo, Source
 from latentprep.media.probe import PROBE_VERSION
-from latentprep.plan.sample import Sample, pixel_key
+from latentprep.plan.keys import pixel_key
+from latentprep.plan.sample import Sample
 from latentprep.store.memo import Memo
 from latentprep.store.scratch import DiskDict
 

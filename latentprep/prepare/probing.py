@@ -7,6 +7,9 @@ from latentprep.core.errors import Rejected
 from latentprep.engine.rank import Rank
 from latentprep.engine.tasks import ProbeTask, probe_file
 from latentprep.media.info import Source
+from latentprep.prepare.probe_cache import ProbeCache
+from latentprep.prepare.setup import Setup
+from latentprep.store.scratch import DiskDict
 
 PROBES = "probing"  # the task queue
 
@@ -16,7 +19,29 @@ _RESULTS = "probes"
 _SECONDS_BETWEEN_RESULTS = 0.5
 
 
-def probe_files(rank: Rank, take: Callable[[Probes], None] | None = None) -> None:
+def lead_probing(rank: Rank, setup: Setup) -> ProbeCache:
+    """Return what then knows the probe of every input."""
+    options, folder = setup.options, setup.folder
+    cache = ProbeCache(folder.memo, trust=not options.regenerate_cache)
+
+    def take(probes: Probes) -> None:
+        keys = [cache.remember_probe(*probe) for probe in probes]
+        if not options.dry_run:  # probing a large set takes hours, and may be cut short
+            folder.memo.append(filter(None, keys))
+
+    with rank.stopwatch.time("planning"):
+        needs_media = not options.text_only or options.model.image_template or folder.has_pixels()
+        tasks: DiskDict[str, ProbeTask] = DiskDict()
+        needed = cache.probes_needed(setup.locations() if needs_media else ())
+        tasks.update((str(task), task) for task in needed)
+        num_tasks = len(tasks)
+        rank.ranks.offer(PROBES, (task for _, task in tasks.pairs()))
+    with rank.progress({PROBES: num_tasks}):
+        probe_share(rank, take)
+    return cache
+
+
+def probe_share(rank: Rank, take: Callable[[Probes], None] | None = None) -> None:
     """Probe this rank's share. The leader gives `take`, and gets all results as they come."""
     ranks = rank.ranks
     with rank.stopwatch.time("probing"):

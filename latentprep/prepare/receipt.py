@@ -3,20 +3,19 @@
 import hashlib
 import json
 import sys
-from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
 from latentprep.core.hashing import digest, hash_file
-from latentprep.core.location import Location
+from latentprep.core.marker import INDEX_FILE, INFO_FILE
 from latentprep.core.version import __version__
 from latentprep.prepare.messages.summary import Outcome
 from latentprep.prepare.probe_cache import identify_sources
-from latentprep.sources.item import Item
+from latentprep.prepare.setup import Setup
 from latentprep.store.files import write_atomically
-from latentprep.store.folder import OutputFolder
 from latentprep.store.index import INDEX_FOLDER
-from latentprep.store.rows import RelativePaths
+from latentprep.store.naming import RelativePaths
+from latentprep.store.reader import LISTS, MEMO_FILE
 
 
 def identify_code(package: Path) -> str:
@@ -35,24 +34,22 @@ class Receipt:
     It saves planning and nothing else: without it, a run comes to the same result.
     """
 
-    def __init__(self, folder: OutputFolder, settings: object, items: Iterable[Item]) -> None:
-        """`settings` must show, in its repr, all else that a plan depends on."""
-        self._folder, self._file = folder, folder.root / INDEX_FOLDER / "receipt"
-        relative, hasher = (
-            RelativePaths(folder.root),
-            hashlib.sha256(ascii((CODE, settings)).encode()),
-        )
-        for item in items:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._file = setup, setup.folder.root / INDEX_FOLDER / "receipt"
+        relative = RelativePaths(setup.folder.root)
+        hasher = hashlib.sha256(ascii((CODE, setup.settings())).encode())
+        for item in setup.planner.listing.items:
             hasher.update(ascii((item, item.problem or relative(item.location.path))).encode())
         self._job = hasher.hexdigest()
 
-    def outcome(self, paths: Iterable[Location]) -> Outcome | None:
+    def outcome(self) -> Outcome | None:
         """Return what a run would come to, if it would change nothing."""
+        self._setup.folder.memo.save()  # what is new about the model's files
         lines = self._file.read_text("latin-1").splitlines() if self._file.exists() else []
         if len(lines) != 3:
             return None
         outcome, seal, sources = lines
-        if seal != self._seal(outcome) or sources != identify_sources(paths):  # the cheaper first
+        if seal != self._seal(outcome) or sources != identify_sources(self._setup.locations()):
             return None
         return Outcome(**json.loads(outcome))
 
@@ -65,4 +62,7 @@ class Receipt:
         write_atomically(self._file, [f"{text}\n{self._seal(text)}\n{sources}\n".encode()])
 
     def _seal(self, outcome: str) -> str:
-        return digest(self._job, self._folder.identify(), outcome)
+        """Opening the folder has taken lost and cut files out of its index."""
+        root = self._setup.folder.root
+        paths = (root / name for name in (*LISTS, INFO_FILE, INDEX_FILE, MEMO_FILE))
+        return digest(self._job, [path.exists() and hash_file(path) for path in paths], outcome)

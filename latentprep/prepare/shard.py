@@ -2,12 +2,12 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import Any
 
 from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
 from latentprep.sources.item import Listing
-from latentprep.store.folder import OutputFolder
+from latentprep.store.reader import FolderReader
+from latentprep.store.schema import ShardInfo
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,13 +30,12 @@ class Shard:
                 positions.append(position)
         return cls(index=index, count=count, positions=positions, inputs=hasher.hexdigest()[:32])
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> ShardInfo:
         return {"index": self.index, "count": self.count, "inputs": self.inputs}
 
-    def check_fits(self, folder: OutputFolder) -> None:
-        info = folder.info()
-        other = info.get("shard")
-        if "num_samples" in info and (
+    def check_fits(self, folder: FolderReader) -> None:
+        other = folder.info.shard
+        if folder.info.num_samples is not None and (
             not other or (other["index"], other["count"]) != (self.index, self.count)
         ):
             held = f"shard {other['index']}/{other['count']}" if other else "a whole job"

@@ -7,13 +7,14 @@ from itertools import chain
 from pathlib import Path
 
 from latentprep.core.errors import Reason, RunError
+from latentprep.plan.kinds import VIDEO_LATENT
 from latentprep.prepare.messages.summary import describe_rejections
-from latentprep.prepare.options import Options
 from latentprep.prepare.plan import Plan
-from latentprep.sources.item import Item, Listing
-from latentprep.store.folder import MAX_LOST_SHARE, OutputFolder
-from latentprep.store.ledger import CachedSource, listed_as
+from latentprep.prepare.setup import Setup
+from latentprep.sources.item import Item
 from latentprep.store.scratch import DiskDict
+from latentprep.store.source_ledger import CachedSource, Ledger, listed_as
+from latentprep.store.writer import MAX_LOST_SHARE
 
 logger = logging.getLogger(__name__)
 
@@ -34,13 +35,14 @@ _CHOSEN_REASONS = {
 
 
 class ShrinkGuard:
-    def __init__(self, options: Options, listing: Listing, folder: OutputFolder) -> None:
+    def __init__(self, setup: Setup) -> None:
+        options, listing, folder = setup.options, setup.planner.listing, setup.folder
         self._options, self._listing, self._folder = options, listing, folder
         self._cached: set[Name] = set()
         had_tensors = False
         for row in folder.rows():
-            self._cached.add((row["source"], row.get("dataset") or ""))
-            had_tensors = had_tensors or bool(row.get("video_latent"))
+            self._cached.add((row.source, row.dataset or ""))
+            had_tensors = had_tensors or bool(row.path(VIDEO_LATENT))
         self._drops_tensors = had_tensors and not options.uses_model
         if self._drops_tensors:
             logger.warning(
@@ -105,7 +107,7 @@ class ShrinkGuard:
     def _sources_with_files(self) -> DiskDict[str, CachedSource]:
         """Not the manifest's alone: a run without --prune, or a repair, may have shortened it."""
         folder, cached = self._folder, DiskDict[str, CachedSource]()
-        sources = chain(folder.ledger, folder.listed_sources())
+        sources = chain(Ledger(folder), Ledger(folder).of_the_manifest())
         cached.update((one.place, one) for one in sources if one.key and one.key in folder.index)
         return cached
 

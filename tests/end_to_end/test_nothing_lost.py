@@ -13,7 +13,7 @@ from PIL import Image
 
 from dataset import TrainingLoader, VideoDataset
 from latentprep.core.errors import RunError, UsageError
-from latentprep.store.folder import OutputFolder
+from latentprep.store.writer import FolderWriter
 from tests.support.commands import link, need_linux, snapshot, tool
 from tests.support.known_media import noise
 
@@ -119,7 +119,7 @@ class TestPruningOverAQuarter:
         flags = "--max_sequence_length 4 --no_save_videos"
         with monkeypatch.context() as stopped:
             if how == "never written":
-                stopped.setattr(OutputFolder, "publish", lambda *_: sys.exit(1))
+                stopped.setattr(FolderWriter, "publish", lambda *_: sys.exit(1))
             run = prepare(clips, flags)
         if how == "of a release":
             (run.folder / "index/sources.jsonl").unlink()

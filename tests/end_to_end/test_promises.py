@@ -17,10 +17,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from latentprep.engine import tasks
-from latentprep.plan import sample
+from latentprep.plan import keys
 from latentprep.prepare import receipt
-from latentprep.store.folder import OutputFolder
 from latentprep.store.index import Wanted
+from latentprep.store.writer import FolderWriter
 from tests.support import stock_diffusers
 from tests.support.commands import (
     link,
@@ -96,7 +96,7 @@ class TestNothingStale:
 
     def test_new_pixel_code(self, root, prepare, work, monkeypatch):
         prepare(root)
-        monkeypatch.setattr(sample, "PIXEL_VERSION", -1)
+        monkeypatch.setattr(keys, "PIXEL_VERSION", -1)
         monkeypatch.setattr(receipt, "CODE", "edited")
         prepare(root)
 
@@ -230,7 +230,7 @@ class TestNothingTwice:
             hard_link(source, target)
 
         monkeypatch.setattr(os, "link", limited_link)
-        with OutputFolder.open(tmp_path) as folder:
+        with FolderWriter.open(tmp_path) as folder:
             folder.index.place([first := Wanted.with_text("first/one.txt", "text")])
             folder.index.place(Wanted(path, first.key) for path in paths)
 
@@ -240,7 +240,7 @@ class TestNothingTwice:
     def test_a_link_has_the_record_of_the_copy_that_it_links(self, tmp_path):
         """Shards that both encode a key may round it differently."""
         paths = [f"linked/{number}.txt" for number in range(600)]
-        with OutputFolder.open(tmp_path) as folder:
+        with FolderWriter.open(tmp_path) as folder:
             folder.index.place([Wanted("a/a.txt", "key", b"a"), Wanted("b/b.txt", "key", b"bb")])
             folder.index.place(
                 [Wanted("c/c.txt", "key", b"ccc"), *(Wanted(path, "key") for path in paths)]

@@ -212,7 +212,7 @@ class TestDecoders:
     def test_the_default_timeout_grows_with_the_clip(self, root, prepare, monkeypatch):
         seen = []
         monkeypatch.setattr(
-            "latentprep.engine.pixel_pass.decode_source",
+            "latentprep.engine.decoding.decode_source",
             lambda task, threads: seen.append(task) or tasks.decode_source(task, threads),
         )
         for flags in ("--frame_buckets 5 --clip_mode head --target_fps 24", "--frame_buckets 9"):

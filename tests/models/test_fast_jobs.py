@@ -14,8 +14,8 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from latentprep.core.errors import Rejected
 from latentprep.engine import tasks
-from latentprep.engine.batching import BatchSizes, Feeder
-from latentprep.engine.prefixes import Work
+from latentprep.engine.batching import BatchSizes, Member
+from latentprep.engine.stage import Feeder
 from latentprep.models.fast import windows
 from latentprep.models.fast.cogvideox import CogVideoX
 from latentprep.models.fast.ltx_video import LtxVideo
@@ -342,14 +342,11 @@ def test_with_overlap_the_next_batch_is_queued_before_the_last_is_awaited():
         events.append(f"start {len(clips[0])}")
         return lambda: [len(clips[0])]
 
-    works = [
-        Work(source="", pixels_FHWC=noise(0, n), keys=(f"{n}",), lengths=(n,), num_jobs=1)
-        for n in (1, 2, 3)
-    ]
+    works = [Member("", noise(0, n), targets=(n,), lengths=(n,)) for n in (1, 2, 3)]
     feeder = Feeder(
         SimpleNamespace(start=start),
         BatchSizes(1, CPU),
-        lambda work, results: events.append(f"{work.keys[0]} gets {results[0]}"),
+        lambda work, results: events.append(f"{work.targets[0]} gets {results[0]}"),
     )
 
     feeder.run(([work] for work in works), overlap=True)

@@ -11,7 +11,7 @@ from latentprep.core.location import Location
 from latentprep.media.clips import Clip
 from latentprep.media.info import MediaInfo
 from latentprep.media.probe import probe
-from latentprep.plan.sample import pixel_key
+from latentprep.plan.keys import pixel_key
 from tests.media import test_odd_pictures as stills
 from tests.media.test_pictures import save
 from tests.media.test_timing import MPEG2, animation, joined

@@ -52,7 +52,7 @@ def test_every_clip_and_size_comes_from_one_pass(tmp_path, prepare, work):
     assert [numbers_in(run, row) for row in run.rows] == 2 * [
         list(range(s, s + 18, 2)) for s in range(0, 50, 10)
     ]
-    assert work["opened"] == 5  # Pillow's look, then packets and frames for the probe and the pass
+    assert work["opened"] == 2  # the probe and the pass
     assert (work["latents"], work["captions"]) == (10, 1)
 
 

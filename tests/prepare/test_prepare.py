@@ -20,8 +20,8 @@ from latentprep.models.hardware import Cores, share_cores
 from latentprep.models.request import DEFAULT_MODEL_ID
 from latentprep.plan.geometry import COGVIDEOX
 from latentprep.plan.settings import resolve
-from latentprep.store.folder import OutputFolder
 from latentprep.store.staging import Staging
+from latentprep.store.writer import FolderWriter
 from tests.support import stock_diffusers
 from tests.support.commands import (
     REPOSITORY,
@@ -300,7 +300,7 @@ def test_an_output_folder_that_cannot_be_made(root, prepare, work):
 
 
 def test_a_second_job_on_one_folder_is_refused(root, prepare, tmp_path):
-    with OutputFolder.open(tmp_path / "out"):
+    with FolderWriter.open(tmp_path / "out"):
         assert "another job is writing here" in prepare(root).log
     assert prepare(root).status == 0
 

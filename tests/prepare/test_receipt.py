@@ -8,8 +8,7 @@ import pytest
 from latentprep.core.errors import Reason, Rejected
 from latentprep.core.location import Location
 from latentprep.engine import tasks
-from latentprep.prepare import probe_cache, receipt
-from latentprep.prepare.coordinator import Coordinator
+from latentprep.prepare import job, probe_cache, receipt
 from latentprep.store.files import partial_of
 from tests.support import forked_ranks
 from tests.support.commands import link, snapshot, tool, write_lists
@@ -18,8 +17,8 @@ from tests.support.known_media import LOSSLESS, noise, write_holed_video, write_
 
 @pytest.fixture
 def plans(monkeypatch):
-    made, plan = [], Coordinator.plan
-    monkeypatch.setattr(Coordinator, "plan", lambda self: made.append(1) or plan(self))
+    made, plan = [], job.plan_samples
+    monkeypatch.setattr(job, "plan_samples", lambda *given: made.append(1) or plan(*given))
     return made
 
 

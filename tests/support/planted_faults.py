@@ -104,13 +104,13 @@ def shorten_deadlines(seconds):
 
 def hang_or_crash(probing):
     """Make the decode workers fail on the files whose names say so."""
-    from latentprep.engine import pixel_pass
+    from latentprep.engine import decoding
     from latentprep.prepare import probing as probing_module
 
     if probing:
         probing_module.probe_file = _probe_file
     else:
-        pixel_pass.decode_source = _decode_source
+        decoding.decode_source = _decode_source
 
 
 def _probe_file(task):

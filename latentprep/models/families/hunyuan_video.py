@@ -59,5 +59,6 @@ def describe(configs: Configs) -> Family:
         scaling=Scaling.from_config(configs.vae, 0.476986),
         text=(clip, llama),
         denoiser_takes_mask=True,
+        samples_first_frame=False,
         window_frames=WINDOW_FRAMES,
     )

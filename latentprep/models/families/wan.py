@@ -28,5 +28,6 @@ def describe(configs: Configs) -> Family:
         scaling=Scaling.from_config(configs.vae),
         text=(umt5,),
         first_frame="alone" if is_ti2v else "grey clip",
+        samples_first_frame=False,
         has_image_encoder=any(configs.pipeline.get("image_encoder") or ()),
     )

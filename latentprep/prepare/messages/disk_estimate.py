@@ -13,40 +13,43 @@ from tqdm import tqdm
 
 from latentprep.engine.writer_pool import tensor_bytes
 from latentprep.models.model import Model
-from latentprep.models.text import Prompt
-from latentprep.plan.sample import File
+from latentprep.plan.keys import Artifact, Prompt
+from latentprep.plan.kinds import TEXT, Description
 
 logger = logging.getLogger(__name__)
 
 _TENSOR_FILE_OVERHEAD = len(tensor_bytes(torch.empty(0)))  # it varies with torch's version
-_MEDIA_BYTES_PER_PIXEL = {"video": 0.05, "image": 1.5}  # typical; it depends on the content
 _MAX_TOKENIZED = 2000  # captions; their lengths stand for all
 _ROW_BYTES = 12_000  # a block for each of its two text files, and its lines in our lists
 
 
-class DiskNeed:
+class DiskEstimate:
     def __init__(self, model: Model | None) -> None:
-        self._model = model
+        self._model, self._encoders = model, model.describe() if model else {}
         self._num_files = self._num_prompts = 0
         self._tensor_bytes = self._media_bytes = 0.0
         self._prompts: list[Prompt] = []
         self._rng = Random(0)
 
-    def add(self, file: File) -> None:
+    def add(self, artifact: Artifact) -> None:
+        kind, shape = artifact.kind, (1, 0, 0)
+        if artifact.clip:
+            shape = artifact.num_frames, *artifact.clip.size_hw
         self._num_files += 1
-        if file.clip and file.kind in _MEDIA_BYTES_PER_PIXEL:
-            self._media_bytes += math.prod(file.clip.shape) * _MEDIA_BYTES_PER_PIXEL[file.kind]
+        if kind.media:
+            self._media_bytes += math.prod(shape) * kind.media.bytes_per_pixel
             return
         assert self._model
         self._tensor_bytes += _TENSOR_FILE_OVERHEAD
-        if file.kind == "prompt_extras":
-            self._tensor_bytes += self._model.extras_bytes()
-        elif file.kind == "image_embed":
-            self._tensor_bytes += self._model.image_embed_bytes()
-        elif file.clip:
-            self._tensor_bytes += self._model.latent_bytes(file.num_frames, *file.clip.size_hw)
-        elif file.prompt:
-            self._keep_a_fair_sample(file.prompt)
+        encoder = self._encoders[kind.encoder]
+        if kind.encoder == TEXT and kind.shape and artifact.prompt:
+            self._keep_a_fair_sample(artifact.prompt)  # its length is that of its tokens
+        elif kind.encoder == TEXT:
+            pooled = (one.width for one in self._model.text.encoders if one.recipe.pooled)
+            self._tensor_bytes += sum(pooled) * _itemsize(encoder)
+        elif extents := kind.extents(encoder, shape):
+            lengths = (one.start if isinstance(one, range) else one for one in extents)
+            self._tensor_bytes += math.prod(lengths) * _itemsize(encoder)
 
     def describe(self) -> str:
         tensors, media = _in_words(self._all_tensor_bytes()), _in_words(self._media_bytes)
@@ -85,10 +88,16 @@ class DiskNeed:
     def _all_tensor_bytes(self) -> float:
         if self._model and self._prompts:  # once, since it loads the tokenizer
             share = len(self._prompts) / self._num_prompts
-            self._tensor_bytes += self._model.embedding_bytes(self._prompts) / share
+            text, num_tokens = self._encoders[TEXT], self._model.text.last.count_stored_rows
+            values = sum(num_tokens(self._prompts)) * text["width"]
+            self._tensor_bytes += values * _itemsize(text) / share
             self._prompts = []
         return self._tensor_bytes
 
 
 def _in_words(size: float) -> str:
     return tqdm.format_sizeof(size, "B") if size else "0B"
+
+
+def _itemsize(encoder: Description) -> int:
+    return int(getattr(torch, encoder["dtype"]).itemsize)

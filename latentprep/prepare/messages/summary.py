@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from tqdm import tqdm
 
 from latentprep.prepare.options import Options
-from latentprep.store.folder import MANIFEST_FILE, REJECTED_FILE
-from latentprep.store.rows import Row
+from latentprep.sources.item import Listing
+from latentprep.store.reader import MANIFEST_FILE, REJECTED_FILE
+from latentprep.store.schema import RejectedRow, Row
 
 logger = logging.getLogger(__name__)
 
@@ -27,15 +28,15 @@ class Outcome:
     first_truncated: str | None = None
     num_unnamed_files: int = 0  # ours, but not in the manifest
     pruned: bool = False
-    advice: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def add(self, row: Row, is_reused: bool) -> None:
         self.num_rows += 1
         self.num_reused += is_reused
-        self.num_empty += not row["prompt"]
-        if self.max_tokens and row["prompt_tokens"] > self.max_tokens:
+        self.num_empty += not row.prompt
+        if self.max_tokens and (row.prompt_tokens or 0) > self.max_tokens:
             self.num_truncated += 1
-            self.first_truncated = self.first_truncated or row["source"]
+            self.first_truncated = self.first_truncated or row.source
 
     def repeated(self) -> "Outcome":
         """Return the outcome of the same run once more."""
@@ -45,7 +46,7 @@ class Outcome:
 
 def summarise(
     outcome: Outcome,
-    rejected: Iterable[Row],
+    rejected: Iterable[RejectedRow],
     options: Options,
     *,
     bytes_written: int,
@@ -74,13 +75,22 @@ def close_text_job(*, written: int, reused: int, problems: Sequence[str], strict
     return int(written + reused == 0 or (strict and bool(problems)))
 
 
-def describe_rejections(rejected: Iterable[Row], examples_per_reason: int = 2) -> str:
+def fails_strictly_on_guesses(listing: Listing) -> bool:
+    """Under --strict: say so, if the encoding of any text file was a guess."""
+    if guessed := listing.guessed_encodings:
+        logger.error(
+            "--strict is set, and the encoding of %s was guessed. Give --encoding.", guessed[0]
+        )
+    return bool(guessed)
+
+
+def describe_rejections(rejected: Iterable[RejectedRow], examples_per_reason: int = 2) -> str:
     counts: Counter[str] = Counter()
     examples: defaultdict[str, str] = defaultdict(str)
     for row in rejected:
-        counts[row["reason"]] += 1
-        if counts[row["reason"]] <= examples_per_reason:
-            examples[row["reason"]] += f"\n    {row['message']}"
+        counts[row.reason] += 1
+        if counts[row.reason] <= examples_per_reason:
+            examples[row.reason] += f"\n    {row.message}"
     return "\n".join(f"  {reason}: {counts[reason]}{examples[reason]}" for reason in sorted(counts))
 
 

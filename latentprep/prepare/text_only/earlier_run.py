@@ -1,4 +1,4 @@
-"""New text for a folder that a full run has written."""
+"""Hold a run of text alone to the run that wrote its folder."""
 
 import logging
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from latentprep.core.errors import UsageError
 from latentprep.models.model import Model
 from latentprep.prepare.options import Options
-from latentprep.store.rows import Row
+from latentprep.store.schema import DatasetInfo
 
 logger = logging.getLogger(__name__)
 
@@ -26,20 +26,19 @@ _TEXT_FLAGS = (
 )
 
 
-def keeping_layout(options: Options, info: Row) -> Options:
+def keeping_layout(options: Options, info: DatasetInfo) -> Options:
     """Leave the folder's subfolders, and its share of the inputs, as they are."""
-    shard = info.get("shard") and (info["shard"]["index"], info["shard"]["count"])
-    fan_out = options.fan_out or info.get("fan_out", False)
-    return replace(options, shard=options.shard or shard, fan_out=fan_out)
+    shard = (info.shard["index"], info.shard["count"]) if info.shard else None
+    return replace(options, shard=options.shard or shard, fan_out=options.fan_out or info.fan_out)
 
 
-def check_refresh(options: Options, model: Model, info: Row) -> None:
-    if (family := info["model"]["family"]) != model.family.name:
+def check_text_flags(options: Options, model: Model, info: DatasetInfo) -> None:
+    if info.model and (family := info.model["family"]) != model.family.name:
         raise UsageError(
             f"{options.output_dir}: holds latents of {family}, and {model.model_id} is "
             f"{model.family.name}. Give the --model_id that they were made with."
         )
-    old, new = info.get("text_options") or info["options"], options.recorded()
+    old, new = info.text_options or info.options, options.recorded()
     for name in _TEXT_FLAGS:  # after a caption edit, it is easy to leave one out
         if old.get(name) != new.get(name):
             values = (repr(flags[name]) if flags.get(name) else "unset" for flags in (old, new))

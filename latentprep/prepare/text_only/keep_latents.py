@@ -11,26 +11,29 @@ from latentprep.core.hashing import digest
 from latentprep.media.info import MediaInfo, Source
 from latentprep.plan.captions import final_caption, shuffled_captions
 from latentprep.plan.clip import plan_clips
+from latentprep.plan.keys import Artifact, artifact_key, caption_artifacts, pixel_key
+from latentprep.plan.kinds import VIDEO_LATENT
 from latentprep.plan.planner import Planner
-from latentprep.plan.sample import TEXT_KINDS, File, pixel_file_key, pixel_key, text_files
 from latentprep.plan.settings import recorded_flags, resolve
 from latentprep.prepare.plan import Plan
 from latentprep.prepare.probe_cache import ProbeCache
+from latentprep.prepare.setup import Setup
 from latentprep.sources.item import Item, SettingPairs
-from latentprep.store.folder import OutputFolder
-from latentprep.store.rows import Draft, Row, named_files
+from latentprep.store.naming import Draft
+from latentprep.store.reader import FolderReader
+from latentprep.store.schema import RejectedRow, Row
 from latentprep.store.scratch import DiskDict
-from latentprep.tools.recorded import recorded_clip
 
 _STILL_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".bmp", ".tif", ".tiff")
 _CAPTION_REASONS = (Reason.BAD_CAPTION, Reason.NO_CAPTION, Reason.NON_FINITE)
 
 
-def plan_text(plan: Plan, folder: OutputFolder, probes: ProbeCache) -> None:
+def plan_text(setup: Setup, probes: ProbeCache) -> Plan:
     """The media need not be on this machine. Where it is, a changed file loses its old pixels."""
-    planner, outputs, has_pixels = plan.dataset._planner, plan.outputs, folder.has_pixels()
+    plan, planner, outputs, folder = Plan(setup), setup.planner, setup.outputs, setup.folder
+    has_pixels = folder.has_pixels()
     old_clips = _OldClips(folder, planner, probes) if has_pixels else None
-    rejections = {(row["dataset"], row["source"]): row for row in folder.rejected_rows()}
+    rejections = {(row.dataset, row.source): row for row in folder.rejected_rows()}
 
     for position, item in enumerate(planner.listing.items):
         if item.problem:
@@ -41,8 +44,10 @@ def plan_text(plan: Plan, folder: OutputFolder, probes: ProbeCache) -> None:
         )
         source = probe if isinstance(probe, Source) else None
         rows = old_clips.of(item, source) if old_clips else []
-        kind = source.info.kind if source else rows[0]["origin"]["kind"] if rows else None
-        is_still = kind == "still" if kind else _has_a_still_name(item)
+        if source:
+            is_still = source.info.kind == "still"
+        else:
+            is_still = rows[0].is_still if rows else _has_a_still_name(item)
         settings = planner.settings_of(item)
         captions = (
             final_caption(item.caption, settings),
@@ -51,7 +56,7 @@ def plan_text(plan: Plan, folder: OutputFolder, probes: ProbeCache) -> None:
         text = Draft(
             item=item,
             captions=captions,
-            files=tuple(text_files(captions, is_still, outputs)),
+            artifacts=tuple(caption_artifacts(captions, is_still, outputs)),
         )
 
         if not has_pixels:
@@ -59,23 +64,24 @@ def plan_text(plan: Plan, folder: OutputFolder, probes: ProbeCache) -> None:
         elif not isinstance(probe, Rejected) and (drafts := _with_pixels(text, rows, folder)):
             plan.accept(position, drafts, samples=())
         else:  # a row without latents would stop a trainer that reads this folder
-            plan.make_for_later(text.files)
+            plan.make_for_later(text.artifacts)
             plan.rejected[position] = (
                 probe.about(item.source)
                 if isinstance(probe, Rejected)
                 else _not_encoded(item, rejections.get((item.dataset, item.source)))
             )
+    return plan
 
 
 class _OldClips:
     """Tells which of a folder's rows hold the clips of an input."""
 
-    def __init__(self, folder: OutputFolder, planner: Planner, probes: ProbeCache) -> None:
+    def __init__(self, folder: FolderReader, planner: Planner, probes: ProbeCache) -> None:
         self._geometry, self._probes = planner.geometry, probes
-        self._info, self._index = folder.info(), folder.index
-        self._flags = recorded_flags(self._info["options"])
+        self._info, self._index = folder.info, folder.index
+        self._flags = recorded_flags(self._info.options)
         self._rows: DiskDict[str, list[Row]] = DiskDict()
-        for name, rows in groupby(folder.rows(), lambda row: digest(row["dataset"], row["source"])):
+        for name, rows in groupby(folder.rows(), lambda row: digest(row.dataset, row.source)):
             self._rows[name] = [*self._rows.get(name, ()), *rows]
         configs: dict[tuple[str | None, str], SettingPairs | None] = {}
         self._listed_in_several_ways = {
@@ -88,7 +94,8 @@ class _OldClips:
     def of(self, item: Item, source: Source | None) -> list[Row]:
         """Return a row for each clip, or none if the source is new or has changed."""
         rows = self._rows.get(digest(item.dataset, item.source), [])
-        if not rows or (source and source.sha256 != rows[0]["origin"]["sha256"]):
+        origin = rows[0].origin if rows else None
+        if not origin or (source and source.sha256 != origin.sha256):
             return []
         if source and source.info.corrections and not all(self._is_right(r, source) for r in rows):
             return []
@@ -96,7 +103,7 @@ class _OldClips:
         if (item.dataset, item.source) not in self._listed_in_several_ways and _are_shared(rows):
             return list(by_clip.values())
         # A row does not say which listing it came from, so plan this one as the last run did.
-        info = source.info if source else self._known_media.get(rows[0]["origin"]["sha256"])
+        info = source.info if source else self._known_media.get(origin.sha256)
         settings = resolve(self._geometry, item.config, self._flags)
         try:
             clips = plan_clips(info, settings, seed="") if info else []
@@ -107,12 +114,12 @@ class _OldClips:
 
     def _is_right(self, row: Row, source: Source) -> bool:
         """An earlier release may have misread the source."""
-        if not row["video_latent"]:
+        path, latents = row.path(VIDEO_LATENT), self._info.latents
+        if not (path and latents and row.origin):
             return True
-        clip = recorded_clip(row)
-        pixels = pixel_key(source, clip, row["origin"]["decoder"])
-        key = pixel_file_key(self._info["latents"]["identity"], pixels, len(clip.frames))
-        return self._index.key_of(row["video_latent"]) == key
+        pixels = pixel_key(source, row.clip, row.origin.decoder)
+        key = artifact_key(VIDEO_LATENT, latents["identity"], pixels, len(row.origin.frames))
+        return self._index.key_of(path) == key
 
     @cached_property
     def _known_media(self) -> DiskDict[str, MediaInfo]:
@@ -120,16 +127,15 @@ class _OldClips:
 
 
 def _clip_of(row: Row) -> tuple[object, ...]:
-    origin, metadata = row["origin"], row["metadata"]
-    sizes = tuple(origin["resized_hw"]), (metadata["height"], metadata["width"])
-    return tuple(origin["frames"]), origin["start"], *sizes, row["training"].get("flip_chance", 0)
+    clip = row.clip
+    return clip.frames, clip.start, clip.resized_hw, clip.size_hw, row.flip_chance
 
 
 def _are_shared(rows: Sequence[Row]) -> bool:
     """Whether each of a source's old captions had all of its clips."""
     clips = defaultdict(set)
     for row in rows:
-        clips[digest(row["prompt"], row["training"])].add(_clip_of(row))
+        clips[digest(row.prompt, row.training)].add(_clip_of(row))
     return len({frozenset(its_clips) for its_clips in clips.values()}) == 1
 
 
@@ -138,31 +144,31 @@ def _has_a_still_name(item: Item) -> bool:
     return item.location.path.suffix.lower() in _STILL_SUFFIXES
 
 
-def _with_pixels(text: Draft, rows: Sequence[Row], folder: OutputFolder) -> list[Draft]:
+def _with_pixels(text: Draft, rows: Sequence[Row], folder: FolderReader) -> list[Draft]:
     """Return a draft for each of an input's old clips, or none if any of their files is lost."""
     drafts = []
     for row in rows:
-        files = [
-            File(kind, folder.index.key_of(path) or "", variant)
-            for kind, variant, path in named_files(row)
-            if kind not in TEXT_KINDS
+        kept = [
+            Artifact(kind, folder.index.key_of(path) or "", variant)
+            for (kind, variant), path in row.files.items()
+            if kind.frames
         ]
-        if not all(file.key for file in files):
+        if not all(artifact.key for artifact in kept):
             return []
         drafts.append(
             replace(
                 text,
-                files=(*text.files, *files),
-                metadata=row["metadata"],
-                origin=row["origin"],
-                flip_chance=row["training"].get("flip_chance", 0.0),
+                artifacts=(*text.artifacts, *kept),
+                metadata=row.metadata,
+                origin=row.origin,
+                flip_chance=row.flip_chance,
             )
         )
     return drafts
 
 
-def _not_encoded(item: Item, earlier: Row | None) -> Rejected:
-    if earlier and earlier["reason"] not in _CAPTION_REASONS:
-        return Rejected(earlier["message"], Reason(earlier["reason"]))
+def _not_encoded(item: Item, earlier: RejectedRow | None) -> Rejected:
+    if earlier and earlier.reason not in _CAPTION_REASONS:
+        return Rejected(earlier.message, Reason(earlier.reason))
     message = "is new or has changed, so only its text is cached. Run prepare_dataset.py."
     return Rejected(message, Reason.NOT_ENCODED).about(item.source)

@@ -12,13 +12,16 @@ import torch
 from latentprep.core.errors import Rejected, UsageError
 from latentprep.core.hashing import digest
 from latentprep.core.systems import command_line
+from latentprep.engine.batching import Member
 from latentprep.engine.rank import Rank
 from latentprep.engine.ranks import Ranks
+from latentprep.engine.stage import offer_captions, run_caption_stage
 from latentprep.engine.writer_pool import WriterPool
+from latentprep.models.encoder import Tensors
 from latentprep.models.family import TextRecipe
 from latentprep.models.request import DtypeName, ModelRequest
 from latentprep.models.resolve import Resolver
-from latentprep.models.text import Prompt, TextEncoder
+from latentprep.models.text import TextEncoder
 from latentprep.prepare.messages.summary import close_text_job
 from latentprep.sources.llamagen import read_lines
 from latentprep.store.foreign import Receipts
@@ -49,13 +52,6 @@ class LlamaGenOptions:
     strict: bool
 
 
-@dataclass(frozen=True, slots=True)
-class _Job:
-    prompt: Prompt
-    key: str
-    names: list[str]  # all the lines with this caption
-
-
 def extract(options: LlamaGenOptions, ranks: Ranks) -> int:
     rank, receipts = Rank.start(ranks, options.device), Receipts(options.t5_path)
     if not ranks.is_leader:
@@ -68,7 +64,8 @@ def extract(options: LlamaGenOptions, ranks: Ranks) -> int:
     if lines and all(line.problem for line in lines):  # before their old files are deleted
         raise UsageError(f"No line can be used. {lines[0].place}: {lines[0].problem}")
     encoder, done = _open_encoder(options), receipts.read()
-    identity, jobs, problems = encoder.identity, dict[str, _Job](), []
+    identity, problems = encoder.identity, []
+    names: dict[tuple[str, str], list[str]] = {}  # of the files to write, by caption and key
     for line in lines:
         key = digest(identity, line.caption, *encoder.corrections(line.caption, {}))
         if line.problem:
@@ -76,12 +73,16 @@ def extract(options: LlamaGenOptions, ranks: Ranks) -> int:
             # What is there belongs to an older line, and LlamaGen's reader skips a missing file.
             (options.t5_path / line.name).unlink(missing_ok=True)
         elif receipts.of(line.name, key) not in done:
-            jobs.setdefault(key, _Job((line.caption, False), key, [])).names.append(line.name)
+            names.setdefault((line.caption, key), []).append(line.name)
     ranks.announce("encoder", encoder)
-    rank.offer_captions(_QUEUE, list(jobs.values()))
-    with rank.progress({_QUEUE: len(jobs)}):
+    longest_first = sorted(names, key=lambda pair: -len(pair[0]))
+    members = (
+        Member.of_caption((text, False), (key, names[text, key])) for text, key in longest_first
+    )
+    offer_captions(rank, _QUEUE, members)
+    with rank.progress({_QUEUE: len(names)}):
         failures = [text for share in _encode(rank, encoder, options, receipts) for text in share]
-    num_wanted = sum(len(job.names) for job in jobs.values())
+    num_wanted = sum(map(len, names.values()))
     status = close_text_job(
         written=num_wanted - len(failures),
         reused=len(lines) - len(problems) - num_wanted,
@@ -116,15 +117,19 @@ def _encode(
     rank: Rank, encoder: TextEncoder, options: LlamaGenOptions, receipts: Receipts
 ) -> list[list[str]]:
     failures = []
+
+    def write(target: tuple[str, list[str]], result: Tensors | Rejected) -> None:
+        key, names = target
+        for name in names:
+            if isinstance(result, Rejected):
+                failures.append(f"{name}: {result}")
+                (options.t5_path / name).unlink(missing_ok=True)
+            else:
+                save = partial(receipts.write, name, key, rank.ranks.rank)
+                writers.submit(partial(_npy_bytes, result["sequence"]), save)
+
     with WriterPool(min(max(1, options.num_workers), _MAX_WRITERS), rank.stopwatch) as writers:
-        for job, result in rank.encode_captions(_QUEUE, encoder, _Job):
-            for name in job.names:
-                if isinstance(result, Rejected):
-                    failures.append(f"{name}: {result}")
-                    (options.t5_path / name).unlink(missing_ok=True)
-                else:
-                    save = partial(receipts.write, name, job.key, rank.ranks.rank)
-                    writers.submit(partial(_npy_bytes, result["sequence"]), save)
+        run_caption_stage(rank, _QUEUE, encoder, write)
     return rank.ranks.gather("failures", failures)
 
 

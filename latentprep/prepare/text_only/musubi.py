@@ -1,6 +1,7 @@
 """musubi-tuner's text cache for HunyuanVideo: a safetensors file for each source."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,15 +11,18 @@ from safetensors import SafetensorError, safe_open
 from latentprep.core.errors import Rejected, UsageError
 from latentprep.core.hashing import digest
 from latentprep.core.systems import local_path
+from latentprep.engine.batching import Member
 from latentprep.engine.rank import Rank
 from latentprep.engine.ranks import Ranks
+from latentprep.engine.stage import offer_captions, run_caption_stage
 from latentprep.engine.writer_pool import WriterPool
+from latentprep.models.encoder import Tensors
 from latentprep.models.families import hunyuan_video
 from latentprep.models.family import Configs
 from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
-from latentprep.models.text import Encoded, Prompt, TextEncoder
-from latentprep.prepare.messages.summary import close_text_job
+from latentprep.models.text import TextEncoder
+from latentprep.prepare.messages.summary import close_text_job, fails_strictly_on_guesses
 from latentprep.sources.configs.recognise import list_configs
 from latentprep.sources.item import Item
 from latentprep.store.files import write_atomically
@@ -44,45 +48,40 @@ class MusubiOptions:
 
 
 @dataclass(frozen=True, slots=True)
-class _Job:
-    prompt: Prompt
+class _Caption:
+    text: str
     paths: list[Path]  # of all the sources with this caption
-    clip: Encoded | None = None  # small enough to travel with the job
+    clip: Tensors | None = None  # small enough to travel with the caption
 
 
 def cache_text(options: MusubiOptions, ranks: Ranks) -> int:
     rank = Rank.start(ranks, options.device)
     if not ranks.is_leader:
         clip, llm = ranks.receive("encoders")
-        _run_clip(rank, clip)
-        _run_llm(rank, clip, llm, options.num_workers)
+        _run_clip(rank, clip, options)
+        _run_llm(rank, clip, llm, options)
         return int(ranks.receive("status"))
 
     model = options.model
     rank.introduce(str(model.model_id), f"Text: {model.text_encoder_dtype}.", options.device)
-    captions, problems = _captions_by_path(
-        list_configs(options.dataset_config, options.encoding).items
-    )
+    listing = list_configs(options.dataset_config, options.encoding)
+    captions, problems = _captions_by_path(listing.items)
     clip, llm = _open_encoders(model, captions)
-    key, jobs = digest(clip.identity, llm.identity), dict[str, _Job]()
+    key, jobs = digest(clip.identity, llm.identity), dict[str, _Caption]()
     for path, caption in captions.items():
         if not (options.skip_existing and _is_current(path, caption, key)):
-            jobs.setdefault(caption, _Job((caption, False), [])).paths.append(path)
+            jobs.setdefault(caption, _Caption(caption, [])).paths.append(path)
     ranks.announce("encoders", (clip, llm))
     with rank.progress({_CLIP_QUEUE: len(jobs), _LLM_QUEUE: len(jobs)}):
-        rank.offer_captions(_CLIP_QUEUE, list(jobs.values()), options.batch_size)
+        _offer(rank, _CLIP_QUEUE, jobs.values(), options)
         ready, failures = [], []
-        for job, result in (pair for share in _run_clip(rank, clip) for pair in share):
+        for job, result in (pair for share in _run_clip(rank, clip, options) for pair in share):
             if isinstance(result, Rejected):
                 failures += _discard(job, result)
             else:
                 ready.append(replace(job, clip=result))
-        rank.offer_captions(
-            _LLM_QUEUE, sorted(ready, key=lambda job: job.prompt), options.batch_size
-        )
-        failures += (
-            text for share in _run_llm(rank, clip, llm, options.num_workers) for text in share
-        )
+        _offer(rank, _LLM_QUEUE, ready, options)
+        failures += (text for share in _run_llm(rank, clip, llm, options) for text in share)
     num_wanted = sum(len(job.paths) for job in jobs.values())
     status = close_text_job(
         written=num_wanted - len(failures),
@@ -90,6 +89,7 @@ def cache_text(options: MusubiOptions, ranks: Ranks) -> int:
         problems=problems + failures,
         strict=options.strict,
     )
+    status = status or int(options.strict and fails_strictly_on_guesses(listing))
     ranks.announce("status", status)
     return status
 
@@ -155,28 +155,44 @@ def _is_current(path: Path, caption: str, key: str) -> bool:
     return is_whole and metadata.get("caption1") == caption and metadata.get(_KEY_FIELD, key) == key
 
 
-def _run_clip(rank: Rank, clip: TextEncoder) -> list[list[tuple[_Job, Encoded | Rejected]]]:
-    results = [
-        # Cloned, since a view would be pickled with its whole batch.
-        (job, result if isinstance(result, Rejected) else {k: v.clone() for k, v in result.items()})
-        for job, result in rank.encode_captions(_CLIP_QUEUE, clip, _Job)
-    ]
+def _offer(rank: Rank, queue: str, jobs: Iterable[_Caption], options: MusubiOptions) -> None:
+    longest_first = sorted(jobs, key=lambda job: (-len(job.text), job.text))
+    members = (Member.of_caption((job.text, False), job) for job in longest_first)
+    offer_captions(rank, queue, members, options.batch_size)
+
+
+def _run_clip(
+    rank: Rank, clip: TextEncoder, options: MusubiOptions
+) -> list[list[tuple[_Caption, Tensors | Rejected]]]:
+    results = []
+
+    def keep(job: _Caption, result: Tensors | Rejected) -> None:
+        if not isinstance(result, Rejected):  # a view would be pickled with its whole batch
+            result = {name: tensor.clone() for name, tensor in result.items()}
+        results.append((job, result))
+
+    run_caption_stage(rank, _CLIP_QUEUE, clip, keep, options.batch_size)
     return rank.ranks.gather("pooled", results)
 
 
-def _run_llm(rank: Rank, clip: TextEncoder, llm: TextEncoder, num_workers: int) -> list[list[str]]:
-    failures = []
-    with WriterPool(max(1, num_workers), rank.stopwatch) as writers:
-        for job, result in rank.encode_captions(_LLM_QUEUE, llm, _Job):
-            if isinstance(result, Rejected):
-                failures += _discard(job, result)
-                continue
-            for path in job.paths:
-                writers.submit(partial(_file_bytes, job, result, clip, llm), partial(_write, path))
+def _run_llm(
+    rank: Rank, clip: TextEncoder, llm: TextEncoder, options: MusubiOptions
+) -> list[list[str]]:
+    failures: list[str] = []
+
+    def write(job: _Caption, result: Tensors | Rejected) -> None:
+        if isinstance(result, Rejected):
+            failures.extend(_discard(job, result))
+            return
+        for path in job.paths:
+            writers.submit(partial(_file_bytes, job, result, clip, llm), partial(_write, path))
+
+    with WriterPool(max(1, options.num_workers), rank.stopwatch) as writers:
+        run_caption_stage(rank, _LLM_QUEUE, llm, write, options.batch_size)
     return rank.ranks.gather("failures", failures)
 
 
-def _discard(job: _Job, why: Rejected) -> list[str]:
+def _discard(job: _Caption, why: Rejected) -> list[str]:
     for path in job.paths:  # the trainer would use an older caption's file
         path.unlink(missing_ok=True)
     return [f"{path}: {why}" for path in job.paths]
@@ -186,9 +202,9 @@ def _write(path: Path, data: bytes) -> None:
     write_atomically(path, [data])
 
 
-def _file_bytes(job: _Job, result: Encoded, clip: TextEncoder, llm: TextEncoder) -> bytes:
+def _file_bytes(job: _Caption, result: Tensors, clip: TextEncoder, llm: TextEncoder) -> bytes:
     assert job.clip
     tensors = hunyuan_text(result["sequence"], job.clip["pooled"], llm.max_tokens)
     tensors["clipL_mask"] = padding_mask(int(job.clip["num_tokens"]), clip.max_tokens)
-    metadata = {"caption1": job.prompt[0], _KEY_FIELD: digest(clip.identity, llm.identity)}
+    metadata = {"caption1": job.text, _KEY_FIELD: digest(clip.identity, llm.identity)}
     return HUNYUAN_VIDEO.file_bytes(tensors, metadata)

@@ -1,0 +1,89 @@
+"""Turn the sources that a rank claims into the members of an encoder's batches."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from latentprep.core.errors import Rejected
+from latentprep.engine.artifact_writer import ArtifactWriter, Target
+from latentprep.engine.batching import Member
+from latentprep.engine.prefixes import Prefixes
+from latentprep.engine.rank import Rank
+from latentprep.engine.tasks import DecodedClip, SourceTask, decode_source
+from latentprep.plan.keys import Artifact
+from latentprep.plan.kinds import VAE, Frames
+
+
+@contextmanager
+def decoded_members(
+    rank: Rank, queue: str, writer: ArtifactWriter, *, capacity: int
+) -> Iterator[Iterator[Member]]:
+    """Run the decode workers. MP4s and PNGs need no encoder, and are saved as their clips pass."""
+    decode = partial(decode_source, threads=rank.cores.decode_threads)
+    with rank.decoders(decode, queue, capacity=capacity, check=writer.check) as results:
+        yield _members(
+            rank, queue, writer, rank.stopwatch.time_waits("waiting for frames", results)
+        )
+
+
+def _members(
+    rank: Rank,
+    queue: str,
+    writer: ArtifactWriter,
+    results: Iterable[tuple[SourceTask, DecodedClip | Rejected]],
+) -> Iterator[Member]:
+    under_way: dict[int, tuple[set[int], Prefixes]] = {}  # with the jobs that are still to come
+    for task, result in results:
+        if id(task) not in under_way:
+            under_way[id(task)] = set(range(len(task.jobs))), Prefixes(task)
+        positions, prefixes = under_way[id(task)]
+        if isinstance(result, Rejected):
+            writer.fail((one.key for n in positions for one in task.jobs[n].artifacts), result)
+            rank.ranks.add(queue, len(positions))
+            positions.clear()
+            yield from prefixes.abandon()
+        else:
+            positions.remove(result.position)
+            _save_media(result, writer)
+            members = _members_of(str(task), result)
+            if not members:
+                rank.ranks.add(queue, 1)
+            for member in members:
+                yield from prefixes.add(member) if member.lengths else [member]
+        if not positions:
+            del under_way[id(task)]
+
+
+def _save_media(decoded: DecodedClip, writer: ArtifactWriter) -> None:
+    for artifact in decoded.job.artifacts:
+        if media := artifact.kind.media:
+            serialise = partial(media.write, decoded.pixels_FHWC, decoded.job.video_fps)
+            writer.save(artifact.key, media.suffix, serialise, statistics=decoded.statistics)
+
+
+def _members_of(name: str, decoded: DecodedClip) -> list[Member]:
+    """Artifacts with the same inputs are the outputs of one member."""
+    groups: defaultdict[object, list[Artifact]] = defaultdict(list)
+    for artifact in decoded.job.artifacts:
+        if not artifact.kind.media:
+            groups[artifact.kind.inputs, artifact.prompt].append(artifact)
+    return [_member(name, decoded, group, int(n == 0)) for n, group in enumerate(groups.values())]
+
+
+def _member(name: str, decoded: DecodedClip, artifacts: list[Artifact], num_jobs: int) -> Member:
+    kind, _, _, prompt, clip, num_frames = artifacts[0]
+    assert clip
+    pixels_FHWC, is_whole = decoded.pixels_FHWC, kind.frames == Frames()
+    if not is_whole:
+        pixels_FHWC = pixels_FHWC[: len(clip.frames)].copy()  # a view would hold the whole clip
+    inputs = tuple(pixels_FHWC if isinstance(one, Frames) else prompt for one in kind.inputs)
+    kinds = {artifact.key: artifact.kind for artifact in artifacts}
+    return Member(
+        name=name,
+        value=inputs if len(inputs) > 1 else inputs[0],
+        shape=(num_frames, *clip.size_hw),
+        lengths=(num_frames,) if kind.encoder == VAE else (),
+        targets=(Target({**kinds}, decoded.statistics if is_whole else None),),
+        num_jobs=num_jobs,
+    )

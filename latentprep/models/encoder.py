@@ -1,0 +1,32 @@
+"""What a job needs of a network, whatever it encodes."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from latentprep.models.request import DtypeName
+from latentprep.plan.kinds import Description
+
+Tensors = dict[str, torch.Tensor]  # the results for one input, by name, on the CPU
+
+
+class Encoder(Protocol):
+    """It is identified but not loaded, and is pickled and sent to every rank."""
+
+    @property
+    def title(self) -> str:
+        """Its name in messages."""
+
+    @property
+    def dtype(self) -> DtypeName: ...
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever the same input would give another result."""
+
+    def describe(self) -> Description:
+        """Return what a reader must know beside the identity and the dtype, as JSON values."""
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Callable[..., list[Tensors]]:
+        """Return a function from a list of inputs to the results of each."""

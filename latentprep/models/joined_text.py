@@ -1,0 +1,81 @@
+"""A family's text encoders, as the one encoder that gives a row its text."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from latentprep.core.hashing import digest
+from latentprep.models.checkpoint import Memo
+from latentprep.models.encoder import Tensors
+from latentprep.models.family import Family
+from latentprep.models.request import DtypeName
+from latentprep.models.text import TextEncoder
+from latentprep.plan.keys import Prompt
+from latentprep.plan.kinds import PROMPT_EMBED, Description
+
+
+@dataclass(frozen=True)
+class JoinedText:
+    """Loads the last encoder alone. An input is a prompt, then the results of the earlier ones."""
+
+    family: Family
+    encoders: tuple[TextEncoder, ...]  # in the order in which they run
+    title = "text encoder"
+
+    @property
+    def last(self) -> TextEncoder:
+        return self.encoders[-1]
+
+    @property
+    def dtype(self) -> DtypeName:
+        return self.last.dtype
+
+    @property
+    def identity(self) -> str:
+        family, encoders = self.family, [encoder.identity for encoder in self.encoders]
+        own_join = [family.name] if family.join_text else []
+        return digest(encoders, family.denoiser_takes_mask, *own_join)
+
+    def corrections(self, caption: str, memo: Memo) -> list[str]:
+        return [name for one in self.encoders for name in one.corrections(caption, memo)]
+
+    def describe(self) -> Description:
+        family, last = self.family, self.last
+        return {
+            "fp8_weights": last.fp8,
+            "axes": ["tokens", "width"],
+            "max_tokens": last.max_tokens,
+            "width": sum(one.width for one in self.encoders if one.recipe.layer is not None),
+            "padding_stored": last.recipe.padding == "stored",
+            "encoded_with_mask": last.recipe.masked,
+            "denoiser_takes_mask": family.denoiser_takes_mask,
+            "has_extras": family.denoiser_takes_mask or any(one.pooled for one in family.text),
+            **family.text_notes,
+        }
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Callable[..., list[Tensors]]:
+        return partial(self._encode, self.last.load(device, dtype))
+
+    def _encode(
+        self, encode: Callable[[list[Prompt]], list[Tensors]], inputs: Sequence[tuple[Any, ...]]
+    ) -> list[Tensors]:
+        results = encode([prompt for prompt, *_ in inputs])
+        return [
+            self._join([*earlier, last])
+            for (_, *earlier), last in zip(inputs, results, strict=True)
+        ]
+
+    def _join(self, parts: Sequence[Tensors]) -> Tensors:
+        joined = (self.family.join_text or _join_on_width)(parts)
+        embedding_SD = joined.pop("sequence")
+        if self.family.denoiser_takes_mask:
+            joined.setdefault("attention_mask", torch.ones(len(embedding_SD), dtype=torch.bool))
+        return {PROMPT_EMBED.name: embedding_SD, **joined, "num_tokens": parts[-1]["num_tokens"]}
+
+
+def _join_on_width(parts: Sequence[Tensors]) -> Tensors:
+    found = {name: [p[name] for p in parts if name in p] for name in ("sequence", "pooled")}
+    return {name: torch.cat(tensors, dim=-1) for name, tensors in found.items() if tensors}

@@ -1,0 +1,90 @@
+"""The files that no run has made yet, grouped by encoder into the tasks that ranks claim."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from latentprep.core.hashing import digest
+from latentprep.engine.tasks import ClipJob, SourceTask
+from latentprep.loaders.sampler import BucketSampler
+from latentprep.media.clips import Shape
+from latentprep.plan.keys import Artifact, Prompt
+from latentprep.plan.kinds import VAE, Kind
+from latentprep.plan.sample import Sample
+from latentprep.prepare.messages.disk_estimate import DiskEstimate
+from latentprep.store.scratch import DiskDict
+
+_LONGEST = 10**7  # characters; beyond any caption
+
+# Each prompt with the kinds of its files, by key. The longest prompts come first.
+CaptionQueue = DiskDict[str, tuple[Prompt, dict[str, Kind | None]]]
+
+
+class SourceQueue:
+    """Decoding, with one task for each source however often it is listed."""
+
+    def __init__(self) -> None:
+        self.shapes: Counter[Shape] = Counter()
+        self._numbers: DiskDict[str, int] = DiskDict()
+        self._tasks: DiskDict[int, SourceTask] = DiskDict()
+        self._first_shapes: list[Shape] = []  # of each task
+        self._interned: dict[Shape, Shape] = {}
+
+    def add(self, sample: Sample, jobs: list[ClipJob]) -> None:
+        self.shapes.update(job.clip.shape for job in jobs)
+        count = len(self._first_shapes)
+        number = self._numbers.setdefault(f"{sample.decoder} {sample.source.location}", count)
+        if number == count:
+            shape = jobs[0].clip.shape
+            self._first_shapes.append(self._interned.setdefault(shape, shape))
+        earlier = () if number == count else self._tasks[number].jobs
+        self._tasks[number] = SourceTask(sample.source, sample.decoder, (*earlier, *jobs))
+
+    def in_sampler_order(self) -> Iterator[SourceTask]:
+        batches = BucketSampler(self._first_shapes, shuffle=False)
+        return (self._tasks[number] for batch in batches for number in batch)
+
+
+class Backlog:
+    """No key is made twice."""
+
+    def __init__(self, is_cached: Callable[[str], bool], disk: DiskEstimate) -> None:
+        self._is_cached, self.disk = is_cached, disk
+        self.keys: DiskDict[str, None] = DiskDict()
+        # By the encoder's name. MP4s and PNGs go with the VAE, so that a clip is decoded once.
+        self.captions: defaultdict[str, CaptionQueue] = defaultdict(DiskDict)
+        self.sources: defaultdict[str, SourceQueue] = defaultdict(SourceQueue)
+
+    def lacking(self, artifacts: Iterable[Artifact]) -> list[Artifact]:
+        """Return those that this run has to make."""
+        return [
+            one for one in artifacts if (one.prompt or one.clip) and not self._is_cached(one.key)
+        ]
+
+    def add_captions(self, lacking: Iterable[Artifact]) -> None:
+        for one in lacking:
+            if one.prompt and not one.clip and self._is_first_with(one):
+                queue = self.captions[one.kind.encoder]
+                name = f"{_LONGEST - len(one.prompt[0]):08}{digest(one.prompt)}"
+                _, kinds = queue.get(name) or (None, {})
+                queue[name] = one.prompt, kinds | {one.key: one.kind}
+
+    def add_pixels(self, lacking: list[tuple[Sample, list[Artifact]]]) -> None:
+        """Add a job for each of an input's clips, and one for each mirror image."""
+        jobs: defaultdict[str, list[ClipJob]] = defaultdict(list)
+        for sample, artifacts in lacking:
+            groups: defaultdict[tuple[str, str], list[Artifact]] = defaultdict(list)
+            for one in artifacts:
+                if one.clip and self._is_first_with(one):
+                    groups[one.kind.encoder or VAE, one.variant].append(one)
+            for (encoder, _), group in groups.items():
+                longest = max((one.clip for one in group if one.clip), key=lambda c: len(c.frames))
+                jobs[encoder].append(ClipJob(longest, tuple(group), sample.settings.target_fps))
+        for encoder, its_jobs in jobs.items():
+            self.sources[encoder].add(lacking[0][0], its_jobs)
+
+    def _is_first_with(self, artifact: Artifact) -> bool:
+        if artifact.key in self.keys:
+            return False
+        self.keys[artifact.key] = None
+        self.disk.add(artifact)
+        return True

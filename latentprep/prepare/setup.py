@@ -1,0 +1,130 @@
+"""All that is settled on rank 0 before any source is opened."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+
+from latentprep.core.hashing import digest
+from latentprep.core.location import Location
+from latentprep.models.model import Model
+from latentprep.models.resolve import Resolver
+from latentprep.plan.kinds import FLAGS, VAE, Outputs
+from latentprep.plan.planner import Planner
+from latentprep.prepare.options import Options
+from latentprep.prepare.shard import Shard
+from latentprep.prepare.text_only.earlier_run import check_text_flags, keeping_layout
+from latentprep.store.files import write_atomically
+from latentprep.store.index import INDEX_FOLDER
+from latentprep.store.schema import DatasetInfo
+from latentprep.store.writer import FolderWriter
+
+logger = logging.getLogger(__name__)
+
+_NOT_IN_RECEIPT = {"strict", "allow_shrink", "regenerate_cache"}  # they leave no mark on a folder
+
+
+class Regeneration:
+    """--regenerate_cache forgets once, so that the same command resumes it after a stop."""
+
+    def __init__(self, options: Options) -> None:
+        self._marker = options.output_dir / INDEX_FOLDER / "regenerating"
+        self._command = digest(options.recorded(), options.text_only).encode()
+
+    def is_under_way(self) -> bool:
+        return self._marker.exists() and self._marker.read_bytes() == self._command
+
+    def begin(self) -> None:
+        write_atomically(self._marker, [self._command])
+
+    def end(self) -> None:
+        self._marker.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    options: Options
+    planner: Planner  # of this job's inputs: a shard has only its own
+    shard: Shard | None
+    model: Model | None
+    folder: FolderWriter
+    outputs: Outputs
+    fps: float
+
+    @classmethod
+    def of(
+        cls,
+        options: Options,
+        planner: Planner,
+        resolver: Resolver,
+        folder: FolderWriter,
+        device_type: str,
+    ) -> "Setup":
+        old, listing, flags = folder.info, planner.listing, options.kind_flags
+        if options.text_only:
+            if folder.has_pixels():
+                folder.require_info()
+            options = keeping_layout(options, old)
+            flags |= {flag for flag in FLAGS if old.options.get(flag)}
+        if Regeneration(options).is_under_way():
+            options = replace(options, regenerate_cache=False)
+        outputs, model = Outputs(flags=flags, saves_media=not options.no_save_videos), None
+        if options.uses_model:
+            model = resolver.model(folder.memo, pixels=not options.text_only, flags=flags)
+            model = options.tuning.apply(model, device_type)
+            outputs = replace(
+                outputs,
+                encoders=model.describe(),
+                image_template=options.model.image_template,
+                text_corrections=partial(model.text.corrections, memo=folder.memo),
+            )
+        fps = float(planner.settings_of(listing.items[0]).target_fps)
+        if shard := options.shard and Shard.of(listing, *options.shard):
+            shard.check_fits(folder)
+            items = [listing.items[position] for position in shard.positions]
+            planner = replace(planner, listing=replace(listing, items=items))
+        if model and options.text_only and old.latents:
+            check_text_flags(options, model, old)
+        if old.fan_out and not options.fan_out:
+            logger.warning("%s was written with --fan_out, and now becomes flat.", folder.root)
+        return cls(
+            options=options,
+            planner=planner,
+            shard=shard,
+            model=model,
+            folder=folder,
+            outputs=outputs,
+            fps=fps,
+        )
+
+    def locations(self) -> Iterator[Location]:
+        return (item.location for item in self.planner.listing.items if not item.problem)
+
+    def settings(self) -> object:
+        """Return all that a plan depends on, beside the inputs and the folder."""
+        flags = {k: v for k, v in self.options.shared().items() if k not in _NOT_IN_RECEIPT}
+        return flags, self.info(), self.outputs, self.planner.geometry
+
+    def info(self) -> DatasetInfo:
+        """Return the next dataset_info.json, without what only the finished files can tell."""
+        model, old = self.model, self.folder.info
+        info = DatasetInfo(
+            fps=self.fps,
+            fan_out=self.options.fan_out,
+            shard=self.shard.describe() if self.shard else None,
+            encoders=dict(self.outputs.encoders),
+            options=self.options.recorded(),
+        )
+        if model:
+            info.model = {
+                "family": model.family.name,
+                "id": model.model_id,
+                "revision": model.revision,
+                "caveat": model.caveat,
+            }
+            if model.vae:
+                info.encoders[VAE] = info.encoders[VAE] | asdict(model.scaling(self.folder.memo))
+        if self.options.text_only and old.latents:  # they are still those of the last full run
+            info = replace(info, fps=old.fps, model=old.model, options=old.options)
+            info.text_options, info.encoders = self.options.recorded(), old.encoders | info.encoders
+        return info
