@@ -1,5 +1,6 @@
 """Write a folder's report."""
 
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -43,11 +44,14 @@ class _Excerpt:
     @classmethod
     def of(cls, folder: FolderReader, whole: set[int], named: set[int]) -> "_Excerpt":
         excerpt = cls()
-        for number, row in enumerate(folder.rows()):
-            if number in whole:
-                excerpt.rows[number] = row
-            if number in named:
-                excerpt.names[number] = row.id, row.source
+        # The survey has checked every row, so only the wanted ones are parsed again.
+        with (folder.root / MANIFEST_FILE).open("rb") as manifest:
+            for number, line in enumerate(filter(bytes.strip, manifest)):
+                if number in whole or number in named:
+                    row = Row.from_json(json.loads(line))
+                    excerpt.names[number] = row.id, row.source
+                    if number in whole:
+                        excerpt.rows[number] = row
         return excerpt
 
 
