@@ -12,7 +12,6 @@ from latentprep.models.encoder import Encoder
 from latentprep.models.family import Family, Scaling
 from latentprep.models.joined_text import JoinedText
 from latentprep.models.pixels import Vae
-from latentprep.models.text import TextEncoder
 from latentprep.models.weights import StoredWeights
 from latentprep.plan.kinds import TEXT, VAE, Description
 
@@ -29,14 +28,6 @@ class Model:
     vae_scaling_factor: float = 1.0
     optional_encoders: Mapping[str, Encoder] = field(default_factory=dict)
     caveat: str | None = None  # what the user must know about these tensors
-
-    @property
-    def text_encoders(self) -> tuple[TextEncoder, ...]:
-        return self.text.encoders
-
-    @property
-    def text_identity(self) -> str:
-        return self.text.identity
 
     @property
     def encoders(self) -> dict[str, Encoder]:

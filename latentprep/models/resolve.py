@@ -22,7 +22,7 @@ from latentprep.models.request import DEFAULT_MODEL_ID, ModelRequest
 from latentprep.models.text import TextEncoder
 from latentprep.models.tokenizer import Tokenizer
 from latentprep.models.weights import SingleFileWeights, StoredWeights, Weights
-from latentprep.plan.kinds import FLAGS, IMAGE_ENCODER, KINDS
+from latentprep.plan.kinds import IMAGE_ENCODER, KINDS
 from latentprep.sources.item import Listing
 
 logger = logging.getLogger(__name__)
@@ -102,10 +102,9 @@ class Resolver:
         *,
         pixels: bool,
         flags: frozenset[str] = frozenset(),
-        first_frames: bool = False,
     ) -> Model:
         """`flags` are those of the optional kinds that were asked for."""
-        family, flags = self.family, frozenset(FLAGS) if first_frames else flags
+        family = self.family
         asked = (kind for kind in KINDS if kind.flag in (None, *flags))
         needed = {kind.encoder for kind in asked if pixels or not kind.frames}
         encoders = tuple(self.text_encoder(recipe, memo) for recipe in family.text)

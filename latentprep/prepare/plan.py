@@ -12,10 +12,10 @@ from latentprep.prepare.messages.dry_run import BucketTally
 from latentprep.prepare.messages.plan_warnings import PlanWarnings
 from latentprep.prepare.probe_cache import ProbeCache
 from latentprep.prepare.setup import Setup
+from latentprep.store.ledger import CachedSource, main_file
 from latentprep.store.naming import Draft, Namer, RelativePaths
 from latentprep.store.schema import RejectedRow, Row
 from latentprep.store.scratch import DiskDict
-from latentprep.store.source_ledger import CachedSource, main_file
 
 
 class PlannedRow(NamedTuple):

@@ -16,9 +16,9 @@ from latentprep.prepare.plan import Plan
 from latentprep.prepare.probe_cache import ProbeCache
 from latentprep.prepare.setup import Regeneration
 from latentprep.store.index import Wanted
+from latentprep.store.ledger import Ledger
 from latentprep.store.naming import empty_caption_path, texts_of
 from latentprep.store.schema import Row
-from latentprep.store.source_ledger import Ledger
 from latentprep.store.staging import Record
 
 

@@ -12,8 +12,8 @@ from latentprep.prepare.messages.summary import describe_rejections
 from latentprep.prepare.plan import Plan
 from latentprep.prepare.setup import Setup
 from latentprep.sources.item import Item
+from latentprep.store.ledger import CachedSource, Ledger, listed_as
 from latentprep.store.scratch import DiskDict
-from latentprep.store.source_ledger import CachedSource, Ledger, listed_as
 from latentprep.store.writer import MAX_LOST_SHARE
 
 logger = logging.getLogger(__name__)

@@ -1,11 +1,13 @@
 """The sources that have files in a folder, whether or not its manifest still lists them."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
+from latentprep.plan.kinds import VIDEO_LATENT
 from latentprep.store.files import json_lines, read_json_lines, synced, write_atomically
-from latentprep.store.rows import Row, named_files
+from latentprep.store.index import INDEX_FOLDER
+from latentprep.store.reader import FolderReader
+from latentprep.store.schema import Row
 
 
 class CachedSource(NamedTuple):
@@ -16,15 +18,16 @@ class CachedSource(NamedTuple):
 
     @classmethod
     def of(cls, row: Row, key: str | None = None) -> "CachedSource":
-        origin = row["origin"] or {}
-        return cls(row["source"], origin.get("path") or listed_as(row), origin.get("sha256"), key)
+        if row.origin:
+            return cls(row.source, row.origin.path, row.origin.sha256, key)
+        return cls(row.source, listed_as(row), None, key)
 
 
 class Ledger:
     """It is only added to, until a --prune."""
 
-    def __init__(self, file: Path) -> None:
-        self._file = file
+    def __init__(self, folder: FolderReader) -> None:
+        self._folder, self._file = folder, folder.root / INDEX_FOLDER / "sources.jsonl"
 
     def exists(self) -> bool:
         return self._file.exists()
@@ -32,19 +35,24 @@ class Ledger:
     def __iter__(self) -> Iterator[CachedSource]:
         return (CachedSource(**row) for row in read_json_lines(self._file, skip_damaged=True))
 
+    def of_the_manifest(self) -> Iterator[CachedSource]:
+        folder = self._folder
+        return (CachedSource.of(row, folder.index.key_of(main_file(row))) for row in folder.rows())
+
     def add(self, sources: Iterable[CachedSource]) -> None:
         with synced(self._file, "ab") as file:
             file.write(b"\n")  # in case a crash cut the last line
             file.writelines(json_lines(source._asdict() for source in sources))
 
-    def replace(self, sources: Iterable[CachedSource]) -> None:
-        write_atomically(self._file, json_lines(source._asdict() for source in sources))
+    def reset(self) -> None:
+        """Keep only the sources that the manifest lists."""
+        write_atomically(self._file, json_lines(one._asdict() for one in self.of_the_manifest()))
 
 
 def listed_as(row: Row) -> str:
-    return f"{row.get('dataset')}: {row['source']}"
+    return f"{row.dataset}: {row.source}"
 
 
 def main_file(row: Row) -> str:
     """Return the path of a row's costliest file, or nothing if it has none."""
-    return str(row.get("video_latent") or next((path for *_, path in named_files(row)[-1:]), ""))
+    return row.path(VIDEO_LATENT) or next(reversed(row.files.values()), "")

@@ -19,6 +19,7 @@ from latentprep.store.files import (
     write_atomically,
 )
 from latentprep.store.index import INDEX_FOLDER
+from latentprep.store.ledger import Ledger
 from latentprep.store.lock import locked
 from latentprep.store.naming import listed_path
 from latentprep.store.reader import (
@@ -31,7 +32,6 @@ from latentprep.store.reader import (
     FolderReader,
 )
 from latentprep.store.schema import DatasetInfo, Json, RejectedRow, Row
-from latentprep.store.source_ledger import Ledger
 
 MAX_LOST_SHARE = 0.05  # of a manifest's sources, past which its successor looks like an accident
 

@@ -12,11 +12,11 @@ from latentprep.core.errors import RunError, UsageError
 from latentprep.core.hashing import hash_file
 from latentprep.plan.kinds import FLAGS, TEXT, VAE
 from latentprep.store.index import DAMAGED_FOLDER, Wanted
+from latentprep.store.ledger import Ledger
 from latentprep.store.naming import RelativePaths, texts_of
 from latentprep.store.reader import MANIFEST_FILE, FolderReader
 from latentprep.store.schema import DatasetInfo, RejectedRow, Row
 from latentprep.store.scratch import DiskDict
-from latentprep.store.source_ledger import Ledger
 from latentprep.store.writer import MAX_LOST_SHARE, FolderWriter
 
 logger = logging.getLogger(__name__)

@@ -39,9 +39,9 @@ def recorded_text_encoder(folder: FolderReader) -> "TextEncoder":
     """Return the encoder whose tokens `prompt_tokens` counts, or raise `UsageError`."""
     info = folder.info
     model = _resolve(folder, text_options(info), pixels=False)
-    if not info.text or model.text_identity != info.text["identity"]:
+    if not info.text or model.text.identity != info.text["identity"]:
         raise _other_weights(folder, model.model_id, "text encoder")
-    return model.text_encoders[-1]
+    return model.text.encoders[-1]
 
 
 def text_options(info: DatasetInfo) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def _resolve(folder: FolderReader, options: dict[str, Any], *, pixels: bool) -> 
     resolver = Resolver(ModelRequest(**given))
     try:
         # The memo saves hashing tens of gigabytes of weights that have not changed.
-        return resolver.model(folder.memo, pixels=pixels, first_frames=False)
+        return resolver.model(folder.memo, pixels=pixels)
     except UsageError as error:
         raise UsageError(
             f"{folder.root}: its model is out of reach. If a relative path named it, run this "

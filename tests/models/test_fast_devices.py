@@ -17,6 +17,7 @@ from latentprep.models.fast.encoder import Encoder
 from latentprep.models.fast.layers import Kernels
 from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
+from latentprep.plan.kinds import FLAGS, IMAGE_ENCODER
 from tests.support.known_media import noise
 from tests.support.tiny_checkpoints import save
 from tests.support.tiny_vaes import CPU, load, stock_vae
@@ -66,7 +67,7 @@ def test_the_stock_encoder_runs_as_diffusers_would_run_it(convolutions):
 
 def test_image_features_do_not_depend_on_tf32(tmp_path, convolutions):
     resolver = Resolver(ModelRequest(model_id=str(save("wan i2v", tmp_path))))
-    encoder = resolver.model({}, pixels=True, first_frames=True).image_encoder
+    encoder = resolver.model({}, pixels=True, flags=frozenset(FLAGS)).encoders[IMAGE_ENCODER]
 
     encoder.load(CUDA, torch.float32)([noise(0, 1)])
 

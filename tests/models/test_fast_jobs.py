@@ -156,9 +156,7 @@ def test_the_stock_encoder_can_be_forced_and_shares_the_cache(
 
 
 def test_tf32_enters_the_keys_where_it_changes_latents(checkpoint):
-    model = Resolver(ModelRequest(model_id=str(checkpoint))).model(
-        {}, pixels=True, first_frames=False
-    )
+    model = Resolver(ModelRequest(model_id=str(checkpoint))).model({}, pixels=True)
     half = replace(model, vae=replace(model.vae, dtype="bfloat16"))
 
     def identities(model, device):

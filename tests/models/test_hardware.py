@@ -196,11 +196,9 @@ def test_a_text_encoder_goes_to_its_device_or_waits_its_turn(
         "to",
         lambda t, *given, **k: to(t, *(CPU if a == CUDA else a for a in given), **k),
     )
-    model = Resolver(ModelRequest(model_id=str(checkpoint), fp8_llm=fp8)).model(
-        {}, pixels=False, first_frames=False
-    )
+    model = Resolver(ModelRequest(model_id=str(checkpoint), fp8_llm=fp8)).model({}, pixels=False)
 
-    (result,) = model.text_encoders[0].load(CUDA, torch.float32)([("a fox", False)])
+    (result,) = model.text.encoders[0].load(CUDA, torch.float32)([("a fox", False)])
 
     assert loads == expected
     assert not is_anyones_turn()

@@ -79,11 +79,7 @@ def test_an_upgrade_redoes_the_misread_captions_alone(wan, encode, monkeypatch):
 
 @pytest.mark.skipif(transformers.__version__ < "5", reason="only later versions rebuild it")
 def test_a_caption_gets_a_new_key_exactly_if_transformers_5_gave_other_ids(wan):
-    (encoder,) = (
-        Resolver(ModelRequest(model_id=str(wan)))
-        .model({}, pixels=False, first_frames=False)
-        .text_encoders
-    )
+    (encoder,) = Resolver(ModelRequest(model_id=str(wan))).model({}, pixels=False).text.encoders
     ours, named = (
         encoder.load_tokenizer(),
         transformers.T5Tokenizer.from_pretrained(wan / "tokenizer"),

@@ -116,7 +116,7 @@ def tf32_identity(folder):
     """What a GPU puts into the keys of fp32 latents."""
     with _named_parts():
         resolver = Resolver(ModelRequest(model_id=str(save("wan", folder / "model"))))
-        model = resolver.model({}, pixels=True, first_frames=False)
+        model = resolver.model({}, pixels=True)
         return Tuning().apply(model, "cuda").vae.identity
 
 
