@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from latentprep.core.errors import Reason, Rejected, UsageError
 from latentprep.core.location import Location
-from latentprep.media.clips import Clip
 from latentprep.media.info import Source
 from latentprep.media.probe import probe
 from latentprep.models.request import ModelRequest
@@ -67,10 +66,6 @@ def recorded_source(folder: FolderReader, row: Row) -> Source:
         problems.append(Rejected(message, Reason.CHANGED))
     # Prefer the problem of a file that exists to that of a missing one.
     raise min(problems, key=lambda problem: problem.reason == Reason.MISSING).about(row.source)
-
-
-def recorded_clip(row: dict[str, Any]) -> Clip:
-    return Row.from_json(row).clip
 
 
 def _pinned_options(info: DatasetInfo) -> dict[str, Any]:
