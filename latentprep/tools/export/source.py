@@ -1,9 +1,9 @@
 """The output folder that an export reads."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -63,14 +63,12 @@ class ExportSource(FolderReader):
             )
         self.require_all_rows()
         self.family = model["family"]
+        # Exports repeat these sections as they were recorded, without the reader's defaults.
+        recorded = json.loads((root / INFO_FILE).read_bytes())
+        self.description = {name: recorded[name] for name in ("model", "latents", "text")}
         # Earlier releases did not record this field, and an upgrade must not redo an export.
-        described = {name: v for name, v in latents.items() if name != "samples_first_frame"}
-        self.description: dict[str, Any] = {
-            "model": model,
-            "latents": described,
-            "text": self.info.text,
-        }
-        self._identity = digest(EXPORT_VERSION, self.description)
+        keyed = {name: value for name, value in latents.items() if name != "samples_first_frame"}
+        self._identity = digest(EXPORT_VERSION, self.description | {"latents": keyed})
         self.inventory = Inventory()
         for row in self.rows():
             self.inventory.add(row)
