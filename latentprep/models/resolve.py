@@ -16,6 +16,7 @@ from latentprep.models.fast.check import find_fast_encoder
 from latentprep.models.image_encoder import ImageEncoder
 from latentprep.models.joined_text import JoinedText
 from latentprep.models.model import Model
+from latentprep.models.pipeline_index import INDEX, MODULAR_INDEX, read_index
 from latentprep.models.pixels import Vae
 from latentprep.models.registry import FAMILIES, recognise
 from latentprep.models.request import DEFAULT_MODEL_ID, ModelRequest
@@ -85,7 +86,7 @@ class Resolver:
                 self._check_flags(family)
             return family
         read: Callable[[str], Config] = self.base.read_json_if_present
-        configs = Configs(pipeline=read("model_index.json"), vae=self._vae_config, read=read)
+        configs = Configs(pipeline=read_index(self.base), vae=self._vae_config, read=read)
         family = recognise(self.model_id, configs, self.request.family)
         self._check_flags(family)
         if family.token_doubt and not self.request.max_sequence_length:
@@ -155,7 +156,7 @@ class Resolver:
     def base(self) -> Checkpoint:
         if self._is_demo:
             return Checkpoint.open(demo.TEXT_MODEL_ID, "config.json")
-        landmarks = "model_index.json", "vae/config.json"
+        landmarks = INDEX, MODULAR_INDEX, "vae/config.json"
         return Checkpoint.open(self.model_id, *landmarks, revision=self.request.revision)
 
     @cached_property

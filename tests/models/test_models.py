@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import huggingface_hub
@@ -7,6 +8,8 @@ import torch
 
 from latentprep.models.checkpoint import Checkpoint, model_files, tokenizer_files
 from latentprep.models.devices import Copier
+from latentprep.models.request import ModelRequest
+from latentprep.models.resolve import Resolver
 from tests.support import stock_diffusers
 from tests.support.commands import relative_error
 from tests.support.known_media import noise
@@ -84,6 +87,18 @@ def test_another_family_is_refused(root, prepare, own_checkpoint):
 
     assert run.status == 2
     assert "AutoencoderOobleck with no model_index.json, which is not a known family" in run.log
+
+
+@pytest.mark.parametrize("source", ["some/repository", None])
+def test_a_modular_index_names_the_family_and_its_parts(tmp_path, source):
+    spec = {"type_hint": ["transformers", "CLIPVisionModel"], "subfolder": "image_encoder"}
+    image_encoder = [None, None, spec | {"pretrained_model_name_or_path": source}]
+    index = {"_class_name": "WanModularPipeline", "image_encoder": image_encoder}
+    (tmp_path / "modular_model_index.json").write_text(json.dumps(index))
+
+    family = Resolver(ModelRequest(model_id=str(tmp_path))).family
+
+    assert (family.name, family.has_image_encoder) == ("wan", bool(source))
 
 
 def test_pixels_reach_the_device_channels_last():
