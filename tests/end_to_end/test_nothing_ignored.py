@@ -156,3 +156,13 @@ def test_a_raw_file_in_a_folder_is_reported(tmp_path, prepare):
     run = prepare(tmp_path / "data", tensors=False)
 
     assert (len(run.rows), run.rejected) == (1, {"a.DNG": "unsupported"})
+
+
+def test_strict_fails_on_a_guessed_encoding(root, prepare):
+    (root / "prompts.txt").write_bytes("un café crème\nà la plage\nété\n".encode("cp1252"))
+
+    run = prepare(root, "--strict", tensors=False)
+
+    assert (run.status, run.rows[0]["prompt"]) == (1, "un café crème")
+    assert "the encoding of" in run.log
+    assert prepare(root, "--strict --encoding cp1252", tensors=False).status == 0

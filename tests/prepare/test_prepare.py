@@ -52,7 +52,7 @@ def test_defaults_are_those_of_cogvideox_factory():
     expected = {
         "height_buckets": sizes, "width_buckets": sizes,
         "frame_buckets": (49,), "max_num_frames": 49, "fit": "stretch",
-        "random_flip": 0, "save_latents_and_embeddings": False, "save_image_latents": False,
+        "random_flip": 0, "save_latents_and_embeddings": False, "kind_flags": frozenset(),
         "target_fps": 8, "vae_dtype": "float32", "batch_size": 1, "seed": 42,
         "use_slicing": False, "use_tiling": False, "pin_memory": False,
         "num_artifact_workers": 4, "num_decode_threads": 0,

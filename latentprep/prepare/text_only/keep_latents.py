@@ -145,7 +145,7 @@ def _has_a_still_name(item: Item) -> bool:
 
 
 def _with_pixels(text: Draft, rows: Sequence[Row], folder: FolderReader) -> list[Draft]:
-    """Return a draft for each of an input's old clips, or none if any of their files is lost."""
+    """Return a draft for each of an input's old clips, or none if a file is lost or stale."""
     drafts = []
     for row in rows:
         kept = [
@@ -153,7 +153,10 @@ def _with_pixels(text: Draft, rows: Sequence[Row], folder: FolderReader) -> list
             for (kind, variant), path in row.files.items()
             if kind.frames
         ]
-        if not all(artifact.key for artifact in kept):
+        needs_both = any(artifact.kind.reads_caption for artifact in kept)
+        if not all(artifact.key for artifact in kept) or (
+            needs_both and row.prompt != text.captions[0]
+        ):
             return []
         drafts.append(
             replace(
