@@ -57,7 +57,7 @@ def lead_encoding(
     totals = {queue: len(one.captions) for queue, one in offers.items()}
     stages = [stage for one in captions for stage in one.stages]
     for name, sources in sorted(backlog.sources.items(), key=lambda pair: pair[0] == VAE):
-        queue = "clips" if name == VAE else f"clips, {encoders[name].title}"
+        queue = "clips" if name == VAE else f"clips, {name}"
         stages.append(Stage(queue, encoders.get(name), sources.shapes))
         totals[queue] = sources.shapes.total()
         rank.ranks.offer(queue, sources.in_sampler_order())
@@ -126,7 +126,7 @@ class _CaptionStages:
     def __init__(self, name: str, encoder: Encoder, captions: CaptionQueue, index: Index) -> None:
         self.captions, self._index = captions, index
         self._earlier = encoder.encoders[:-1] if isinstance(encoder, JoinedText) else ()
-        queue = "captions" if name == TEXT else f"captions, {encoder.title}"
+        queue = "captions" if name == TEXT else f"captions, {name}"
         self.stages = [
             Stage(f"{queue}, encoder {number}" if self._earlier else queue, one)
             for number, one in enumerate((*self._earlier, encoder), 1)

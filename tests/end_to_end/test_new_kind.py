@@ -59,6 +59,7 @@ def test_it_is_made_checked_and_served(root, prepare, capsys):
 
     run = prepare(root, "--save_toys")
 
+    assert run.status == 0, run.log
     assert tool(capsys, "verify", run.folder)[0] == 0
     batches = list(TrainingLoader(run.folder, batch_size=1).one_epoch())
     assert len(batches) == 3

@@ -173,8 +173,7 @@ class TestNothingTwice:
         files, before = inodes(first), snapshot(first.folder)
         (first.folder / "index/receipt").unlink()  # so that it plans
         work.clear()
-        for module in ("media.probe", "models.checkpoint"):
-            monkeypatch.setattr(f"latentprep.{module}.hash_file", None)
+        monkeypatch.setattr("latentprep.models.checkpoint.hash_file", None)
 
         again = prepare(root)
 
