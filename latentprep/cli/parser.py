@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from dataclasses import MISSING, replace
 from difflib import get_close_matches
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from latentprep.core.errors import UsageError
 from latentprep.core.flags import Flag, flags_of
 from latentprep.core.values import SWITCH, BadValue, Rule
 from latentprep.core.version import __version__
-
-Owner = TypeVar("Owner")
 
 logger = logging.getLogger(__name__)
 
@@ -98,11 +96,6 @@ class Parser(argparse.ArgumentParser):
             time.sleep(3)  # torchrun ends every rank when one exits, so let rank 0 speak first
             self.exit(2)
         self.exit(2, f"error: {message}. See {self.prog} --help.\n")
-
-
-def build(owner: type[Owner], flags: dict[str, Any], **others: Any) -> Owner:
-    """Make a dataclass from those of the parsed flags that it declares."""
-    return owner(**{name: flags[name] for name in flags_of(owner) if name in flags}, **others)
 
 
 def _read(rule: Rule, text: str) -> Any:

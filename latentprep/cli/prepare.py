@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from latentprep.cli.launch import run_on_all_ranks
-from latentprep.cli.parser import Parser, build
+from latentprep.cli.parser import Parser
+from latentprep.core.flags import build
 from latentprep.core.values import DTYPE, SWITCH
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning

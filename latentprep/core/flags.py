@@ -4,9 +4,11 @@ The command line, its --help and `TrainingLoader.from_sources` are all built fro
 """
 
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypeVar
 
 from latentprep.core.values import SWITCH, Rule
+
+Owner = TypeVar("Owner")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,3 +33,8 @@ def flag(rule: Rule, help: str, default: Any = None, **details: Any) -> Any:
 def flags_of(owner: Any) -> dict[str, Flag]:
     """Return a dataclass's flags, under the names of their fields."""
     return {one.name: one.metadata["flag"] for one in fields(owner) if "flag" in one.metadata}
+
+
+def build(owner: type[Owner], flags: dict[str, Any], **others: Any) -> Owner:
+    """Make a dataclass from those of the flags that it declares."""
+    return owner(**{name: flags[name] for name in flags_of(owner) if name in flags}, **others)

@@ -1,4 +1,4 @@
-"""The marks in our output that the readers of inputs must know too."""
+"""How to recognise an output folder of ours. The readers of inputs need this too."""
 
 import re
 from pathlib import Path

@@ -94,7 +94,7 @@ class WorkerPool(Generic[Task, Result]):
                 running -= 1
 
     def _watch(self) -> None:
-        # Counted in pauses, so that a job that was suspended blames no file.
+        # Count our own pauses, not the clock, so that suspending the job times no file out.
         while not self._closed.wait(_POLL_SECONDS):
             for process in self._processes:
                 process.let_time_pass(_POLL_SECONDS)

@@ -186,7 +186,7 @@ class Ranks:
                 raise PeerFailed(int(self._store.get(_FAILURE_KEY)))
             self.add(f"pulse of {self.rank}", 1)
             pulse = self.add(f"pulse of {neighbour}", 0)
-            # Counted in pauses, so that a job that was suspended as a whole goes on.
+            # Count our own pauses, not the clock, so that suspending the whole job is no silence.
             last_pulse, silence = pulse, silence + pause if pulse == last_pulse else 0
             if silence > SILENCE_LIMIT_SECONDS:
                 raise RunError(

@@ -24,7 +24,7 @@ class SourceStates:
     ) -> Iterator[tuple[Location, SourceState | Rejected]]:
         for some in in_lists(locations):
             for location, state in zip(some, in_threads(self._state_of, some), strict=True):
-                # Without the folder's time, or any new file beside the sources would count.
+                # Leave out `folder_time`, or a new file beside a source would change the digest.
                 self._seen.update(ascii(state[:3] if isinstance(state, tuple) else state).encode())
                 yield location, state
 

@@ -1,7 +1,6 @@
 """The video datasets, with the arguments and items of cogvideox-factory's."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 from typing import Any, overload
@@ -13,7 +12,6 @@ from latentprep.core.errors import Rejected, UsageError
 from latentprep.core.marker import is_output_folder
 from latentprep.loaders.by_stem import load_cached, load_text, pixel_shape
 from latentprep.media.clips import Shape, read_clips
-from latentprep.media.installation import try_probe
 from latentprep.plan.geometry import COGVIDEOX
 from latentprep.plan.kinds import IMAGE_LATENT, VIDEO_LATENT
 from latentprep.plan.planner import Planner
@@ -136,9 +134,7 @@ class VideoDataset(Dataset[Any]):
             paths = (item.location.path for item in self._planner.listing.items)
             yield from (pixel_shape(p, load_cached(p, VIDEO_LATENT, lazily=True)) for p in paths)
             return
-        unprobed = self._planner.unprobed()
-        with ThreadPoolExecutor(max_workers=8) as pool:
-            self._planner.probes.update(zip(unprobed, pool.map(try_probe, unprobed), strict=True))
+        self._planner.probe_all()
         for index in range(len(self)):
             try:
                 yield self._planner.plan(index)[0].clip.shape

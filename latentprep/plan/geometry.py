@@ -34,7 +34,7 @@ def lengths_up_to(longest: int) -> tuple[int, ...]:
     return (*range(17, longest, 16), longest)
 
 
-# Also that of the datasets, which know no model.
+# The datasets use this too, since they are given no model.
 COGVIDEOX = Geometry(
     size_multiple=16,
     temporal_stride=4,

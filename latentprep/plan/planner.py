@@ -1,5 +1,7 @@
 """Turn the items of a list into samples."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from latentprep.core.errors import Rejected
@@ -8,6 +10,7 @@ from latentprep.media.info import Source
 from latentprep.media.installation import try_probe
 from latentprep.media.read import choose_decoder
 from latentprep.plan.captions import final_caption, shuffled_captions
+from latentprep.plan.checks import check
 from latentprep.plan.clip import plan_clips
 from latentprep.plan.geometry import Geometry
 from latentprep.plan.sample import Sample
@@ -23,9 +26,18 @@ class Planner:
     seed: int | None
     probes: dict[Location, Source | Rejected] = field(default_factory=dict)  # filled on demand
 
-    def unprobed(self) -> list[Location]:
+    def probe_all(self) -> None:
         locations = dict.fromkeys(item.location for item in self.listing.items if not item.problem)
-        return [location for location in locations if location not in self.probes]
+        unprobed = [location for location in locations if location not in self.probes]
+        with ThreadPoolExecutor(max_workers=8) as pool:
+            self.probes.update(zip(unprobed, pool.map(try_probe, unprobed), strict=True))
+
+    def checked_settings(self) -> Iterator[Settings]:
+        """Yield the settings of each config in the list, or raise if the model cannot take them."""
+        for item in {item.config: item for item in self.listing.items}.values():
+            settings = self.settings_of(item)
+            check(settings, origin=f"The dataset {item.dataset}" if item.dataset else "")
+            yield settings
 
     def settings_of(self, item: Item) -> Settings:
         return resolve(self.geometry, item.config, self.flags)

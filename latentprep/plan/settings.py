@@ -35,7 +35,7 @@ _caption_flag = partial(flag, group="captions")
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Settings:
-    """Fields that are no flags come from a config or the model. `resolve` fills in the MISSING."""
+    """Made by `resolve`, which takes from a config or the model whatever no flag gives."""
 
     geometry: Geometry
     decoder: DecoderChoice = flag(
@@ -144,7 +144,7 @@ def resolve(geometry: Geometry, config: SettingPairs | None, flags: SettingPairs
     defaults |= {"height_buckets": sides, "width_buckets": sides}
     settings = Settings(geometry=geometry, **defaults | below | given)  # type: ignore[arg-type]
 
-    # A flag also displaces whatever would have kept it from having an effect.
+    # A flag also overrides any other setting that would leave it without effect.
     changes: dict[str, Any] = {}
     if given.keys() & {"height_buckets", "width_buckets"}:
         changes["size_rule"] = given.get("size_rule", "grid")

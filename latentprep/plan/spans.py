@@ -31,7 +31,7 @@ def _strided(available: int, settings: Settings) -> list[range]:
     """Stride evenly from the first frame: 9 frames of 20 are 0, 2, ..., 16."""
     length = min(available, settings.max_num_frames or available)
     if settings.size_rule != "keep":
-        # Beside longer buckets, 1 is that of the stills.
+        # The bucket of 1 frame is for stills. A video takes it only if there is no other.
         length = nearest([n for n in settings.frame_buckets if n > 1] or [1], length)
     if length > available:
         length = max((n for n in settings.frame_buckets if 1 < n <= available), default=0)

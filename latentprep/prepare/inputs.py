@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from latentprep.core.errors import UsageError
 from latentprep.core.systems import real_path
-from latentprep.plan.checks import check, idle_flags
+from latentprep.plan.checks import idle_flags
 from latentprep.plan.geometry import Geometry
 from latentprep.plan.planner import Planner
 from latentprep.prepare.options import Options
@@ -34,11 +34,7 @@ def list_inputs(options: Options) -> Listing:
 
 def open_planner(options: Options, listing: Listing, geometry: Geometry) -> Planner:
     planner = Planner(listing=listing, geometry=geometry, flags=options.planning, seed=options.seed)
-    idle = []
-    for item in {item.config: item for item in listing.items}.values():
-        settings = planner.settings_of(item)
-        check(settings, origin=f"The dataset {item.dataset}" if item.dataset else "")
-        idle.append(idle_flags(settings, dict(options.planning)))
+    idle = [idle_flags(settings, dict(options.planning)) for settings in planner.checked_settings()]
     for flag, why in idle[0].items():
         if all(flag in others for others in idle):
             logger.warning("--%s has no effect: %s.", flag, why)

@@ -35,10 +35,10 @@ _LASTING_REASONS = {
 class ProbeCache:
     def __init__(self, memo: Memo, *, trust: bool) -> None:
         self._memo, self._trust = memo, trust
-        self._passing: DiskDict[str, Rejected] = DiskDict()  # true of this run alone
+        self._passing: DiskDict[str, Rejected] = DiskDict()  # failures that the next run retries
         self._out_of_reach: DiskDict[str, None] = DiskDict()
         self._working_folder = str(Path.cwd())
-        self._seen = SourceStates()  # as the plan takes them
+        self._seen = SourceStates()  # a digest of the sources that this run plans from
         self._has_retries = False
 
     def probes_needed(self, locations: Iterable[Location]) -> Iterator[ProbeTask]:
@@ -58,8 +58,8 @@ class ProbeCache:
                     renumbered[key] = task
                 else:
                     yield task
-        # A disk that renumbers its files must not have them all read again. A folder further up
-        # may have been swapped, though, among files that look alike.
+        # These files have only a new inode, as some network disks give for no reason. Probe one
+        # again only if another has the same stamp, since their folders may have been swapped.
         counts = Counter(stamps if renumbered else ())
         yield from (task for _, task in renumbered.pairs() if counts[hash(task.state.stamp)] > 1)
 
@@ -73,11 +73,12 @@ class ProbeCache:
         known = state._asdict()
         if isinstance(result, Source):
             known |= {"stamp": result.stamp, "sha256": result.sha256, "info": result.info.to_json()}
-            self._has_retries |= result.stamp != state.stamp  # a link may be turned back later
+            # If it changed after the leader looked, `_seen` does not describe what was probed.
+            self._has_retries |= result.stamp != state.stamp
             old = self._memo.get(key, {})
             is_same_file = old.get("sha256") == result.sha256 and _looks_the_same(old, state)
             if is_same_file and old["inode"] != state.inode:
-                known["inode"] = None  # it means nothing on this disk
+                known["inode"] = None  # this disk renumbers files, so stop comparing inodes
         elif result.reason in _LASTING_REASONS:
             known |= _fields_of(result)
         else:

@@ -105,7 +105,7 @@ class ShrinkGuard:
         return None
 
     def _sources_with_files(self) -> DiskDict[str, CachedSource]:
-        """Not the manifest's alone: a run without --prune, or a repair, may have shortened it."""
+        """Ask the ledger too, since an earlier run or a repair may have unlisted some sources."""
         folder, cached = self._folder, DiskDict[str, CachedSource]()
         sources = chain(Ledger(folder), Ledger(folder).of_the_manifest())
         cached.update((one.place, one) for one in sources if one.key and one.key in folder.index)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from latentprep.core.errors import UsageError
 
@@ -13,7 +14,7 @@ logger = logging.getLogger(__name__)
 TableRow = dict[str, object]  # cells under their columns' names
 
 
-def fold(name: str) -> str:
+def _plain(name: str) -> str:
     """Make "File Name", "file-name" and "file_name" equal."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
@@ -31,8 +32,8 @@ class Column:
         header = list(header)
         if self.asked in header:
             return [name for name in header if name == self.asked]
-        wanted = {fold(name) for name in ([self.asked] if self.asked else self.usual_names)}
-        return [name for name in header if fold(name) in wanted]
+        wanted = {_plain(name) for name in ([self.asked] if self.asked else self.usual_names)}
+        return [name for name in header if _plain(name) in wanted]
 
     def choose(self, table: Path, header: Sequence[str], rows: Sequence[TableRow]) -> list[str]:
         """Return the column's name, or several names if no row fills more than one of them."""
@@ -59,8 +60,7 @@ class Column:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class Columns:
+class Columns(NamedTuple):
     caption: Column
     media: Column
 

@@ -67,7 +67,7 @@ def _find_header(lines: list[str], table: Path, columns: Columns) -> tuple[int, 
         raise UsageError(f"{table}: is empty. It needs a header row, then a row for each file.")
 
     def fit(split: tuple[int, str, list[str]]) -> int:
-        return sum(bool(column.candidates(split[2])) for column in (columns.caption, columns.media))
+        return sum(bool(column.candidates(split[2])) for column in columns)
 
     best = max(splits, key=fit)
     if fit(best) == 2:

@@ -47,12 +47,11 @@ def _as_lists(top: Folder, columns: Columns, reader: TextReader) -> Listing | No
     """Read two list files: those that the column flags name, or else those of the usual names."""
     root = top.path
     files = {name.lower(): name for name in top.names}
-    both = (columns.caption, columns.media)
-    named = [root / (column.asked or column.default) for column in both]
+    named = [root / (column.asked or column.default) for column in columns]
     # A flag's default, such as `video`, may also be a link to a folder that has gone.
     are_there = [
         _is_entry(path) if column.asked else path.is_file()
-        for column, path in zip(both, named, strict=True)
+        for column, path in zip(columns, named, strict=True)
     ]
     if not any(are_there) and files.keys() & _METADATA_NAMES:
         return None
@@ -62,13 +61,15 @@ def _as_lists(top: Folder, columns: Columns, reader: TextReader) -> Listing | No
     ]
     caption_file, path_file = (
         path if is_there else None if column.asked else fallback
-        for column, path, is_there, fallback in zip(both, named, are_there, usual, strict=True)
+        for column, path, is_there, fallback in zip(columns, named, are_there, usual, strict=True)
     )
     if caption_file and path_file:
         items = read_lists(root, caption_file, path_file, reader)
         return Listing(layout=f"the lists {caption_file} and {path_file}", items=items)
     if found := caption_file or path_file:
-        lacking, name = (both[1], "videos.txt") if caption_file else (both[0], "prompts.txt")
+        lacking, name = (
+            (columns.media, "videos.txt") if caption_file else (columns.caption, "prompts.txt")
+        )
         raise UsageError(
             f"{root}: has the list {found.name}, but no {lacking.asked or name} to go with it. "
             f"Name that list with {lacking.flag}, or remove {found.name} to use caption files."
@@ -99,7 +100,7 @@ def _as_tree(top: Folder, columns: Columns, reader: TextReader) -> Listing:
         _warn_of_uncovered_media(tree, tables)
         others = f" and {len(tables) - 1} more metadata files" if tables[1:] else ""
         return Listing(layout=f"{tables[0]}{others}", items=items, folders=folders)
-    for column in (columns.caption, columns.media):
+    for column in columns:
         if column.asked:
             raise UsageError(
                 f"{root / column.asked}: no such list file. {column.flag} names a file in "

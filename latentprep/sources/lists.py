@@ -66,7 +66,7 @@ def _check_skipped_lines(
 
 
 def _gaps(lines: list[str]) -> dict[int, int]:
-    """Map how many entries precede each inner run of blank lines to its first line's number."""
+    """Find the blank lines between entries. {2: 3} means that line 3 is blank, after 2 entries."""
     filled = (number for number, line in enumerate(lines, 1) if line)
     return {
         count: above + 1

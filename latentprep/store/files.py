@@ -129,6 +129,12 @@ def json_lines(rows: Iterable[dict[str, Any]]) -> Iterator[bytes]:
     return (json.dumps(row).encode() + b"\n" for row in rows)
 
 
+def append_json_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    with synced(path, "ab") as file:
+        file.write(b"\n")  # in case a crash cut the last line
+        file.writelines(json_lines(rows))
+
+
 def read_json_lines(path: Path, *, skip_damaged: bool = False) -> Iterator[dict[str, Any]]:
     """Yield the rows of one of our files. One that is absent has none."""
     return (row for _, row in read_lines_and_rows(path, skip_damaged=skip_damaged))

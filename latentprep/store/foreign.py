@@ -23,7 +23,7 @@ Writer = int | str  # a rank or a format. Each has a journal of its own
 
 
 class Receipts:
-    """Records that the file at a path, as it then stood, was written for a key."""
+    """Journals of the files that we wrote. A receipt is a digest of name, key, size and time."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -77,7 +77,7 @@ class Receipts:
         return keys
 
     def keep_only(self, writer: Writer, names: Container[str]) -> None:
-        """Forget the other files, and accept these as they now stand."""
+        """Drop all other files from the journal, and renew the receipts of these."""
         rows = read_json_lines(self._journal(writer), skip_damaged=True)
         kept = (
             row | {"receipt": self.of(row["name"], row["key"])}

@@ -37,23 +37,24 @@ _OUR_PATH = re.compile(r"(\w+/)+[\w-]+\.\w+")
 _CACHE_MIB = 32  # its two trees are read at random
 _SCHEMA = """
     CREATE TABLE files (path TEXT PRIMARY KEY, key TEXT, line BLOB);
-    -- What `place` was asked for: the files that were there, and those that it had to make.
-    -- REPLACE changes a rowid, so a kept file must not be put again.
+    -- The files that `place` was asked for: `kept` were there already, and `new` had to be made.
+    -- `kept` holds rowids of `files`. REPLACE changes a rowid, so never put a kept file again.
     CREATE TABLE kept (file INTEGER PRIMARY KEY);
     CREATE TABLE new (path TEXT UNIQUE, key TEXT, line, sha256, claim, text, origin);
 """
-# The plus keeps SQLite from starting each page at the prefix, which would take quadratic time.
+# The plus stops SQLite from using the index on `path` for GLOB. With that index, each query of
+# `pages` would start again at the folder's first file, which takes quadratic time.
 _IS_STAGED = f"+path GLOB '{TMP_FOLDER}/*'"
 _IS_LOOSE = f"({_IS_STAGED} OR +path GLOB '{_SPARE_FOLDER}/*')"
 _IS_UNNAMED = "rowid NOT IN kept AND path NOT IN (SELECT path FROM new)"
-# Shards may round one key's tensor differently, so the checksum must match too. Of those copies it
-# is the newest, since a file can only have so many hard links.
+# The file that a new one is linked to. Shards may round one key's tensor differently, so the
+# checksum must match too. Take the newest, since older copies may be at the limit of hard links.
 _COPY_TO_LINK = """SELECT path FROM files WHERE key = new.key AND instr(files.line, new.sha256)
     ORDER BY rowid DESC LIMIT 1"""
 
 
 class Wanted(NamedTuple):
-    """A file that the next manifest needs. With only a key, it is the index's file of that key."""
+    """A file that the next manifest needs. Without `text` or `origin`, it is found by its key."""
 
     path: str
     key: str
@@ -83,7 +84,10 @@ class _NewFile(NamedTuple):
 
 
 class Index:
-    """Only rank 0 holds one, and only while no rank is writing does it change the folder."""
+    """index/files.jsonl and the ranks' journals, loaded into a scratch database.
+
+    In a job only rank 0 has one, and it changes the folder only while no rank is writing.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root, self._prefix = root, f"{root}{os.sep}"
@@ -137,7 +141,7 @@ class Index:
             self._database.executemany(
                 "INSERT OR IGNORE INTO new VALUES (?, ?, ?, ?, ?, ?, ?)", map(self._as_new, lacking)
             )
-        # Claimed first, so that a merge that is cut short leaves no file unaccounted for.
+        # Record the new paths first, with no key, so that --prune knows them even after a kill.
         self._changed |= bool(folders)
         self._save(claims=self._database.execute("SELECT claim FROM new"))
         for folder in folders:
@@ -161,7 +165,9 @@ class Index:
         for record in self._records(to_keep):
             (self._root / _SPARE_FOLDER).mkdir(exist_ok=True)
             (self._root / record.path).replace(self._root / _spare_path(record))
-        self._delete_where(f"{_IS_STAGED} OR {_IS_LOOSE} AND (key ISNULL OR {is_placed})")
+        to_delete = f"{_IS_STAGED} OR {_IS_LOOSE} AND (key ISNULL OR {is_placed})"
+        for page in pages(self._database, "path", "files", to_delete):
+            self._delete([path for (path,) in page])
         self._save()
         for folder in staging_folders(self._root):
             with suppress(OSError):  # it holds other folders of ours, or files that are not ours
@@ -178,7 +184,7 @@ class Index:
         self._save()
 
     def _keep_those_in_place(self, files: list[Wanted]) -> list[Wanted]:
-        """Return the others."""
+        """Note which of these files are already at their paths, and return the others."""
         query = f"SELECT path, key, rowid FROM files WHERE path IN ({','.join('?' * len(files))})"
         found = self._database.execute(query, [file.path for file in files])
         rowids = {(path, key): rowid for path, key, rowid in found}
@@ -240,10 +246,6 @@ class Index:
     def _put_rows(self, rows: Iterable[tuple[str, str | None, bytes]]) -> None:
         self._database.executemany("REPLACE INTO files VALUES (?, ?, ?)", rows)
         self._changed = True
-
-    def _delete_where(self, condition: str) -> None:
-        for page in pages(self._database, "path", "files", condition):
-            self._delete([path for (path,) in page])
 
     def _delete(self, paths: list[str]) -> None:
         in_threads(_remove, [self._prefix + path for path in paths])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from latentprep.plan.kinds import VIDEO_LATENT
-from latentprep.store.files import json_lines, read_json_lines, synced, write_atomically
+from latentprep.store.files import append_json_lines, json_lines, read_json_lines, write_atomically
 from latentprep.store.index import INDEX_FOLDER
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import Row
@@ -24,7 +24,7 @@ class CachedSource(NamedTuple):
 
 
 class Ledger:
-    """It is only added to, until a --prune."""
+    """index/sources.jsonl. Each run adds its sources, and only --prune removes any."""
 
     def __init__(self, folder: FolderReader) -> None:
         self._folder, self._file = folder, folder.root / INDEX_FOLDER / "sources.jsonl"
@@ -40,9 +40,7 @@ class Ledger:
         return (CachedSource.of(row, folder.index.key_of(main_file(row))) for row in folder.rows())
 
     def add(self, sources: Iterable[CachedSource]) -> None:
-        with synced(self._file, "ab") as file:
-            file.write(b"\n")  # in case a crash cut the last line
-            file.writelines(json_lines(source._asdict() for source in sources))
+        append_json_lines(self._file, (source._asdict() for source in sources))
 
     def reset(self) -> None:
         """Keep only the sources that the manifest lists."""

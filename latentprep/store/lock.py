@@ -11,7 +11,7 @@ from latentprep.core.errors import RunError
 
 @contextmanager
 def locked(root: Path, lock_file: Path, flag: str) -> Iterator[None]:
-    """`flag` is the one that named `root`."""
+    """Hold the folder's lock, or raise. The error names `flag`, such as --output_dir."""
     lock = filelock.FileLock(lock_file, timeout=0)
     try:
         lock_file.parent.mkdir(parents=True, exist_ok=True)

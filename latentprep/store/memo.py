@@ -1,10 +1,10 @@
 """Facts that are slow to learn, such as a file's hash, kept from one run to the next."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from latentprep.store.files import json_lines, read_json_lines, synced, write_atomically
+from latentprep.store.files import append_json_lines, json_lines, read_json_lines, write_atomically
 from latentprep.store.scratch import DiskDict
 
 
@@ -40,15 +40,10 @@ class Memo(DiskDict[str, Any]):
 
     def append(self, keys: Iterable[str]) -> None:
         """Save these facts now, without writing all the others again."""
-        with synced(self._file, "ab") as file:
-            file.write(b"\n")  # in case a crash cut the last line
-            file.writelines(_lines((key, self[key]) for key in keys))
+        append_json_lines(self._file, ({"key": key, "value": self[key]} for key in keys))
 
     def save(self) -> None:
         if self._changed:
-            write_atomically(self._file, _lines(self.pairs()))
+            rows = ({"key": key, "value": value} for key, value in self.pairs())
+            write_atomically(self._file, json_lines(rows))
             self._changed = False
-
-
-def _lines(pairs: Iterable[tuple[str, Any]]) -> Iterator[bytes]:
-    return json_lines({"key": key, "value": value} for key, value in pairs)

@@ -89,7 +89,7 @@ class Draft:
 
 
 class Namer:
-    """Gives each row a stem that covers all its files, so that a name never changes content."""
+    """Hashes the keys of a row's files into its stem, so that new content gets a new name."""
 
     def __init__(self, *, fan_out: bool) -> None:
         self._fan_out = fan_out

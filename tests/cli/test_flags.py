@@ -5,11 +5,11 @@ from fractions import Fraction
 
 import pytest
 
-from latentprep.cli.parser import Parser, build
+from latentprep.cli.parser import Parser
 from latentprep.cli.prepare import parse_options
 from latentprep.core import values
 from latentprep.core.errors import UsageError
-from latentprep.core.flags import flag
+from latentprep.core.flags import build, flag
 from latentprep.loaders.training.media import planning_flags
 
 

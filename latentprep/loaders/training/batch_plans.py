@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from latentprep.core.hashing import digest
-from latentprep.loaders.training.corpus import Batch, Corpus, Draw, Reader
+from latentprep.loaders.training.corpus import Batch, BatchReader, Corpus, Draw
 from latentprep.loaders.training.sampling import Sampling
 from latentprep.loaders.training.schedule import Schedule
 
@@ -30,7 +30,7 @@ class BatchPlan:
     seeds: list[int]  # for the trainer, and unrelated to those of the draws
     runt_size: int
 
-    def batch(self, read: Reader) -> Batch:
+    def batch(self, read: BatchReader) -> Batch:
         return read(self.draws) | {
             "loss_weights": torch.tensor(self.loss_weights, dtype=torch.float32),
             "seeds": torch.tensor(self.seeds),
@@ -42,7 +42,8 @@ class BatchPlans:
     def __init__(self, corpus: Corpus, sampling: Sampling, rank: int) -> None:
         self._corpus, self._sampling, self._rank = corpus, sampling, rank
         self.schedule = Schedule(corpus.table, sampling)
-        self.epoch = lru_cache(maxsize=2)(self.schedule.epoch)  # workers may be in the next
+        # Two, since workers read ahead into the next epoch.
+        self.epoch = lru_cache(maxsize=2)(self.schedule.epoch)
 
     def after(self, position: Position) -> Position:
         epoch, step, micro_batch = position

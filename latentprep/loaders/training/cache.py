@@ -12,8 +12,8 @@ from pathlib import Path
 
 from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
+from latentprep.core.values import NON_NEGATIVE, checked, one_of
 from latentprep.loaders.training.cache_reader import read_batch
-from latentprep.loaders.training.checks import amount, one_of
 from latentprep.loaders.training.corpus import Corpus, Table, check_dataset
 from latentprep.loaders.training.manifest import Manifest
 from latentprep.plan.kinds import TEXT, VAE
@@ -22,15 +22,15 @@ from latentprep.store.schema import Row
 
 logger = logging.getLogger(__name__)
 
-Folder = str | os.PathLike[str]
-Folders = Folder | Sequence[Folder] | Mapping[str, float] | Mapping[Path, float]
+AnyPath = str | os.PathLike[str]
+Folders = AnyPath | Sequence[AnyPath] | Mapping[str, float] | Mapping[Path, float]
 
 _ENCODER_TITLES = {VAE: "VAE", TEXT: "text encoder"}
 
 
 class CachedCorpus(Corpus):
     def __init__(self, folders: Folders, dataset: str | None, latents: str) -> None:
-        one_of("latents", latents, ("sample", "mean"))
+        checked("latents", latents, one_of(("sample", "mean")))
         roots, weights = zip(*_weighted(folders), strict=True)
         self._folders = list(map(_open, roots))
         self._manifests = [Manifest(root / MANIFEST_FILE) for root in roots]
@@ -66,7 +66,10 @@ def _weighted(folders: Folders) -> list[tuple[Path, float]]:
     if not pairs:
         raise UsageError("No folder is given. Give the --output_dir of a run.")
     # Absolute, since a trainer may change its working directory.
-    weighted = [(Path(one).absolute(), amount(f"The weight of {one}", w)) for one, w in pairs]
+    weighted = [
+        (Path(one).absolute(), float(checked(f"The weight of {one}", weight, NON_NEGATIVE)))
+        for one, weight in pairs
+    ]
     ((root, count),) = Counter(root.resolve() for root, _ in weighted).most_common(1)
     if count > 1:
         raise UsageError(f"{root}: is given {count} times. Give it once, with a weight if need be.")

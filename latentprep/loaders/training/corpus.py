@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentprep.core.errors import UsageError
-from latentprep.loaders.training.checks import amount, whole
+from latentprep.core.values import NON_NEGATIVE, SHARE, SIZE, checked
 from latentprep.media.clips import Shape
 
 Batch = dict[str, Any]
 
-# The numbers in a row's `training`, each with its default and its upper bound.
+# The numbers in a row's `training`, each with its default and its rule.
 _NUMBERS = {
-    "repeats": (1, np.inf),
-    "subsample_ratio": (1, 1),
-    "rating": (1, np.inf),
-    "loss_scale": (1, np.inf),
-    "caption_dropout": (0, 1),
+    "repeats": (1, NON_NEGATIVE),
+    "subsample_ratio": (1, SHARE),
+    "rating": (1, NON_NEGATIVE),
+    "loss_scale": (1, NON_NEGATIVE),
+    "caption_dropout": (0, SHARE),
 }
 
 
@@ -48,12 +48,12 @@ class Traits(NamedTuple):
         size, name = training.get("batch_size"), training.get("batch_id")
         bucket = BatchGroup(
             shape,
-            None if size is None else whole("batch_size", size),
+            None if size is None else checked("batch_size", size, SIZE),
             None if name in (None, "", "default_batch") else str(name),  # EveryDream2's default
         )
         numbers = (
-            amount(key, training[key], most) if key in training else default
-            for key, (default, most) in _NUMBERS.items()
+            checked(key, training[key], rule) if key in training else default
+            for key, (default, rule) in _NUMBERS.items()
         )
         return cls(bucket, array("d", numbers))
 
@@ -86,14 +86,14 @@ class Draw:
     drops_caption: bool
 
 
-Reader = Callable[[Sequence[Draw]], Batch]
+BatchReader = Callable[[Sequence[Draw]], Batch]
 
 
 class Corpus(ABC):
     """Samples by index. Only the trainer's thread calls `record`, and workers call `read`."""
 
     table: Table
-    read: Reader
+    read: BatchReader
     needs_processes = False  # whether its workers must be processes, and not threads
     identity: dict[str, Any]  # JSON scalars that change whenever the batches would
 

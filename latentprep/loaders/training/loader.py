@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from latentprep.core.errors import UsageError
 from latentprep.core.systems import local_path
+from latentprep.core.values import COUNT, SHARE, SIZE, checked, up_to
 from latentprep.loaders.training.batch_plans import BatchPlans, Position
-from latentprep.loaders.training.cache import CachedCorpus, Folder, Folders
-from latentprep.loaders.training.checks import amount, whole
+from latentprep.loaders.training.cache import AnyPath, CachedCorpus, Folders
 from latentprep.loaders.training.corpus import Batch, Corpus
 from latentprep.loaders.training.sampling import BatchSize, Sampling
 from latentprep.loaders.training.state import identify, position_in
@@ -71,7 +71,7 @@ class TrainingLoader:
         )
         self.eval_quantile = eval_quantile
         self._prepare_inputs = prepare_inputs
-        self._num_workers = whole("num_workers", num_workers, 0)
+        self._num_workers = checked("num_workers", num_workers, COUNT)
         corpus = folders if isinstance(folders, Corpus) else CachedCorpus(folders, dataset, latents)
         self._corpus, self._plans = corpus, BatchPlans(corpus, sampling, self._rank)
         self._identity = identify(corpus, sampling, self._plans)
@@ -85,21 +85,21 @@ class TrainingLoader:
     @classmethod
     def from_sources(
         cls,
-        data_root: Folder | None = None,
+        data_root: AnyPath | None = None,
         *,
-        dataset_file: Folder | None = None,
+        dataset_file: AnyPath | None = None,
         caption_column: str | None = None,
         video_column: str | None = None,
-        dataset_config: Folder | Sequence[Folder] | None = None,
+        dataset_config: AnyPath | Sequence[AnyPath] | None = None,
         dataset: str | None = None,
-        model_id: Folder | None = None,
+        model_id: AnyPath | None = None,
         family: str | None = None,
         crop_jitter: float = 0.02,
         shuffle_tags: bool | None = None,
         tokenizer: Callable[..., Any] | None = None,
         transform_image: Callable[[torch.Tensor], torch.Tensor] | None = None,
         transform_caption: Callable[[str], str] | None = None,
-        save_crops_to: Folder | None = None,
+        save_crops_to: AnyPath | None = None,
         **options: Any,
     ) -> "TrainingLoader":
         """Serve `pixels`, float32 [B, 3, F, H, W] in [-1, 1], straight from media.
@@ -108,29 +108,25 @@ class TrainingLoader:
         sizes, clips and captions, such as `resolutions=[512]`.
         """
         # Imported here, so that training from a cache loads no decoder.
-        from latentprep.loaders.training.media import (
-            Media,
-            geometry_of,
-            list_sources,
-            planning_flags,
-        )
+        from latentprep.loaders.training import media
         from latentprep.loaders.training.media_reader import MediaReader
         from latentprep.sources.columns import Columns
 
         shared = inspect.signature(TrainingLoader).parameters.keys() - {"folders", "latents"}
         planning = {name: options.pop(name) for name in sorted(options.keys() - shared)}
         planning["shuffle_tags"] = None if shuffle_tags is None else int(shuffle_tags)
-        flags = planning_flags(planning)
+        flags = media.planning_flags(planning)
         reader = MediaReader(
-            crop_jitter=amount("crop_jitter", crop_jitter, 0.25),
+            crop_jitter=float(checked("crop_jitter", crop_jitter, up_to(0.25))),
             tokenizer=tokenizer,
             transform_image=transform_image,
             transform_caption=transform_caption,
             save_crops_to=local_path(save_crops_to) if save_crops_to else None,
         )
         columns = Columns.of(caption_column, video_column, default_caption="caption")
-        listing = list_sources(data_root, dataset_file, dataset_config, columns, dataset)
-        return cls(Media(listing, geometry_of(listing, model_id, family), flags, reader), **options)
+        listing = media.list_sources(data_root, dataset_file, dataset_config, columns, dataset)
+        geometry = media.geometry_of(listing, model_id, family)
+        return cls(media.MediaCorpus(listing, geometry, flags, reader), **options)
 
     @property
     def epoch(self) -> int:
@@ -149,7 +145,9 @@ class TrainingLoader:
 
     @eval_quantile.setter
     def eval_quantile(self, value: float | None) -> None:
-        self._eval_quantile = None if value is None else amount("eval_quantile", value, 1)
+        self._eval_quantile = (
+            None if value is None else float(checked("eval_quantile", value, SHARE))
+        )
 
     def __len__(self) -> int:
         """This rank's micro-batches in the whole of the current epoch."""
@@ -230,6 +228,6 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
         rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if rank is None or world_size is None:
         raise UsageError("Give both rank and world_size, or neither.")
-    if whole("rank", rank, 0) >= whole("world_size", world_size):
+    if checked("rank", rank, COUNT) >= checked("world_size", world_size, SIZE):
         raise UsageError(f"rank is {rank}, but must be below world_size, {world_size}.")
     return int(rank), int(world_size)

@@ -14,7 +14,7 @@ from latentprep.store.schema import Row, RowOutline
 
 
 class Manifest:
-    """It keeps the rows that it opened, so a run that replaces them does not disturb training."""
+    """Holds the file open, so that a run that replaces data.jsonl does not disturb training."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -4,7 +4,6 @@ import hashlib
 import logging
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -12,17 +11,14 @@ from typing import Any
 
 from latentprep.core.errors import Rejected, UsageError
 from latentprep.core.flags import flags_of
-from latentprep.core.values import checked, list_of
-from latentprep.loaders.training.cache import Folder
-from latentprep.loaders.training.checks import one_of
+from latentprep.core.values import checked, list_of, one_of
+from latentprep.loaders.training.cache import AnyPath
 from latentprep.loaders.training.corpus import Corpus, Table, Traits, check_dataset
 from latentprep.loaders.training.media_reader import MediaReader
 from latentprep.loaders.training.state import spell_out
-from latentprep.media.installation import try_probe
 from latentprep.models.registry import FAMILIES
 from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
-from latentprep.plan.checks import check
 from latentprep.plan.geometry import Geometry
 from latentprep.plan.planner import Planner
 from latentprep.plan.sample import Sample
@@ -35,7 +31,7 @@ from latentprep.sources.item import Listing, SettingPairs
 logger = logging.getLogger(__name__)
 
 
-class Media(Corpus):
+class MediaCorpus(Corpus):
     needs_processes = True  # the caller's hooks hold the GIL, and draw from global generators
 
     def __init__(
@@ -45,12 +41,9 @@ class Media(Corpus):
             listing=listing, geometry=geometry, flags=flags, seed=None
         )
         self._content = hashlib.sha256()
-        for item in {item.config: item for item in listing.items}.values():
-            check(planner.settings_of(item), f"The dataset {item.dataset}" if item.dataset else "")
-            self._content.update(spell_out(planner.settings_of(item)).encode())
-        paths = planner.unprobed()
-        with ThreadPoolExecutor(max_workers=8) as pool:
-            planner.probes.update(zip(paths, pool.map(try_probe, paths), strict=True))
+        for settings in planner.checked_settings():
+            self._content.update(spell_out(settings).encode())
+        planner.probe_all()
 
         self._items, self._clips = array("I"), array("I")
         self.table, self.read = Table(self._scan()), read
@@ -76,18 +69,18 @@ class Media(Corpus):
                 yield Traits.of(sample.clip.shape, dict(item.training))
 
 
-def geometry_of(listing: Listing, model_id: Folder | None, family: str | None) -> Geometry:
+def geometry_of(listing: Listing, model_id: AnyPath | None, family: str | None) -> Geometry:
     """Read a model's small config files, as the command does, and none of its weights."""
     if family is not None:
-        one_of("family", family, list(FAMILIES))
+        checked("family", family, one_of(list(FAMILIES)))
     request = ModelRequest(model_id=None if model_id is None else str(model_id), family=family)
     return Resolver.for_listing(request, listing, has_weights=False).family_for_planning().geometry
 
 
 def list_sources(
-    data_root: Folder | None,
-    dataset_file: Folder | None,
-    dataset_config: Folder | Sequence[Folder] | None,
+    data_root: AnyPath | None,
+    dataset_file: AnyPath | None,
+    dataset_config: AnyPath | Sequence[AnyPath] | None,
     columns: Columns,
     dataset: str | None,
 ) -> Listing:

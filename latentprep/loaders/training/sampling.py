@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from latentprep.core.errors import UsageError
-from latentprep.loaders.training.checks import amount, one_of, whole
+from latentprep.core.values import COUNT, SHARE, SIZE, checked, one_of
 from latentprep.loaders.training.corpus import BatchGroup
 
 BatchSize = int | Mapping[int, int] | None  # a mapping gives a size for each resolution
@@ -28,21 +28,18 @@ class Sampling:
     evaluation: bool
 
     def __post_init__(self) -> None:
-        one_of("leftovers", self.leftovers, ("pad", "repeat", "drop"))
-        checked: dict[str, object] = {
-            "seed": whole("seed", self.seed, 0),
-            "evaluation": bool(self.evaluation),
-        }
+        checked("leftovers", self.leftovers, one_of(("pad", "repeat", "drop")))
+        plain = {"seed": checked("seed", self.seed, COUNT), "evaluation": bool(self.evaluation)}
         for name in ("grad_accum_steps", "world_size", "rating_dropout_epochs"):
-            checked[name] = whole(name, getattr(self, name))
+            plain[name] = checked(name, getattr(self, name), SIZE)
         for name in ("subsample_ratio", "caption_dropout", "rating_dropout"):
             if (value := getattr(self, name)) is not None:
-                checked[name] = amount(name, value, 1)
+                plain[name] = float(checked(name, value, SHARE))
         for name in ("batch_size", "image_batch_size"):
-            checked[name] = _checked_size(name, getattr(self, name))
+            plain[name] = _checked_size(name, getattr(self, name))
         if self.evaluation:  # each row counts once, even under the training loader's arguments
-            checked["leftovers"] = "pad"
-        vars(self).update(checked)  # as plain numbers, since some go into the state
+            plain["leftovers"] = "pad"
+        vars(self).update(plain)  # Python's own numbers and not NumPy's, since the state is JSON
 
     def global_batch_size(self, bucket: BatchGroup) -> int:
         frames, height, width = bucket.shape
@@ -54,10 +51,10 @@ class Sampling:
 
 def _checked_size(name: str, size: BatchSize) -> BatchSize:
     if not isinstance(size, Mapping):
-        return None if size is None else whole(name, size)
+        return None if size is None else checked(name, size, SIZE)
     if not size:
         raise UsageError(f"{name} is empty. Give sizes by resolution, as in {{512: 4, 1024: 1}}.")
     return {
-        whole(f"A resolution in {name}", side): whole(f"{name}[{side}]", count)
+        checked(f"A resolution in {name}", side, SIZE): checked(f"{name}[{side}]", count, SIZE)
         for side, count in size.items()
     }

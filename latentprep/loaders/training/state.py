@@ -6,8 +6,8 @@ from typing import Any
 
 from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest, fields_for_key
+from latentprep.core.values import COUNT, SIZE, checked
 from latentprep.loaders.training.batch_plans import BatchPlans, Position
-from latentprep.loaders.training.checks import whole
 from latentprep.loaders.training.corpus import Corpus
 from latentprep.loaders.training.sampling import Sampling
 
@@ -15,7 +15,7 @@ from latentprep.loaders.training.sampling import Sampling
 _SCHEDULE_VERSION = 1
 # How a global batch is split. These may change between steps.
 _SPLIT = ("world_size", "grad_accum_steps")
-# These fields always enter a state. A later one does so only where it differs from its default.
+# The fields that are always hashed into a state. A newer one enters only if it is not its default.
 _RELEASED_FIELDS = {
     "Clip": "frames start fps resized_hw resampling crop_yx size_hw flip",
     "Geometry": "size_multiple temporal_stride fps frame_buckets legal_remainders trained_stride "
@@ -75,7 +75,9 @@ def position_in(
                 "a new sequence without the state."
             )
     position = Position(
-        *(whole(f"The state's {key}", state[key], low) for key, low in Position()._asdict().items())
+        epoch=checked("The state's epoch", state["epoch"], SIZE),
+        step=checked("The state's step", state["step"], COUNT),
+        micro_batch=checked("The state's micro_batch", state["micro_batch"], COUNT),
     )
     if position.micro_batch and any(state[key] != identity[key] for key in _SPLIT):
         saved = " and ".join(f"{key}={state[key]}" for key in _SPLIT)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from latentprep.core.errors import Rejected
 from latentprep.loaders.training.batch_plans import BatchPlan
-from latentprep.loaders.training.corpus import Batch, Corpus, Reader
+from latentprep.loaders.training.corpus import Batch, BatchReader, Corpus
 
 _BATCHES_AHEAD = 2  # for each worker, as in a DataLoader
 
@@ -60,7 +60,7 @@ def _start_thread(device: int | None) -> None:
         torch.cuda.set_device(device)  # or else pinning would open a context on the first GPU
 
 
-def _in_processes(read: Reader, plans: Iterator[BatchPlan], count: int) -> Iterator[Batch]:
+def _in_processes(read: BatchReader, plans: Iterator[BatchPlan], count: int) -> Iterator[Batch]:
     loader = DataLoader(
         _WorkerDataset(read),
         batch_size=None,
@@ -75,7 +75,7 @@ def _in_processes(read: Reader, plans: Iterator[BatchPlan], count: int) -> Itera
 
 @dataclass(frozen=True)
 class _WorkerDataset(Dataset[Batch | Rejected]):
-    read: Reader
+    read: BatchReader
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Workers that are not forked get a pickle, and the caller's hooks may be lambdas."""

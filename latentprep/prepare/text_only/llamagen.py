@@ -1,10 +1,7 @@
 """LlamaGen's extraction: a .npy file of T5 features for each line of its JSONL files."""
 
 import io
-import logging
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,37 +16,20 @@ from latentprep.engine.stage import offer_captions, run_caption_stage
 from latentprep.engine.writer_pool import WriterPool
 from latentprep.models.encoder import Tensors
 from latentprep.models.family import TextRecipe
-from latentprep.models.request import DtypeName, ModelRequest
+from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
 from latentprep.models.text import TextEncoder
 from latentprep.prepare.messages.summary import close_text_job
+from latentprep.prepare.text_only.options import LlamaGenOptions
 from latentprep.sources.llamagen import read_lines
-from latentprep.store.foreign import Receipts
+from latentprep.store.foreign import RECEIPTS_FOLDER, Receipts
 from latentprep.store.memo import Memo
-
-logger = logging.getLogger(__name__)
 
 _RECIPE = TextRecipe(
     network="T5EncoderModel", max_tokens=120, masked=True, padding="skipped", cleaning="llamagen"
 )
 _QUEUE = "captions"
 _MAX_WRITERS = 8
-
-
-@dataclass(frozen=True, kw_only=True)
-class LlamaGenOptions:
-    data_path: Path
-    t5_path: Path
-    data_start: int
-    data_end: int
-    caption_key: str
-    trunc_caption: bool
-    t5_model_path: Path
-    t5_model_type: str
-    precision: DtypeName
-    num_workers: int
-    device: str
-    strict: bool
 
 
 def extract(options: LlamaGenOptions, ranks: Ranks) -> int:
@@ -70,7 +50,7 @@ def extract(options: LlamaGenOptions, ranks: Ranks) -> int:
         key = digest(identity, line.caption, *encoder.corrections(line.caption, {}))
         if line.problem:
             problems.append(f"{line.place}: {line.problem}")
-            # What is there belongs to an older line, and LlamaGen's reader skips a missing file.
+            # Any file of this name holds an older caption. LlamaGen skips one that is missing.
             (options.t5_path / line.name).unlink(missing_ok=True)
         elif receipts.of(line.name, key) not in done:
             names.setdefault((line.caption, key), []).append(line.name)
@@ -105,7 +85,7 @@ def _open_encoder(options: LlamaGenOptions) -> TextEncoder:
     request = ModelRequest(
         model_id=str(folder), text_encoder1=str(folder), text_encoder_dtype=options.precision
     )
-    memo_file = options.t5_path / ".latentprep" / "memo"
+    memo_file = options.t5_path / RECEIPTS_FOLDER / "memo"
     memo_file.parent.mkdir(parents=True, exist_ok=True)
     memo = Memo(memo_file)
     encoder = Resolver(request).text_encoder(_RECIPE, memo)

@@ -9,6 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from latentprep.core.errors import Rejected, UsageError
+from latentprep.core.flags import build
 from latentprep.core.hashing import digest
 from latentprep.core.systems import local_path
 from latentprep.engine.batching import Member
@@ -23,6 +24,7 @@ from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
 from latentprep.models.text import TextEncoder
 from latentprep.prepare.messages.summary import close_text_job, fails_strictly_on_guesses
+from latentprep.prepare.text_only.options import MusubiOptions
 from latentprep.sources.configs.recognise import list_configs
 from latentprep.sources.item import Item
 from latentprep.store.files import write_atomically
@@ -35,20 +37,8 @@ _CLIP_QUEUE, _LLM_QUEUE = "captions, CLIP", "captions, LLM"
 _KEY_FIELD = "latentprep_key"
 
 
-@dataclass(frozen=True, kw_only=True)
-class MusubiOptions:
-    dataset_config: list[Path]
-    model: ModelRequest
-    encoding: str | None
-    device: str
-    batch_size: int
-    num_workers: int
-    skip_existing: bool
-    strict: bool
-
-
 @dataclass(frozen=True, slots=True)
-class _Caption:
+class _CaptionJob:
     text: str
     paths: list[Path]  # of all the sources with this caption
     clip: Tensors | None = None  # small enough to travel with the caption
@@ -62,15 +52,14 @@ def cache_text(options: MusubiOptions, ranks: Ranks) -> int:
         _run_llm(rank, clip, llm, options)
         return int(ranks.receive("status"))
 
-    model = options.model
-    rank.introduce(str(model.model_id), f"Text: {model.text_encoder_dtype}.", options.device)
+    rank.introduce(options.model_id, f"Text: {options.text_encoder_dtype}.", options.device)
     listing = list_configs(options.dataset_config, options.encoding)
     captions, problems = _captions_by_path(listing.items)
-    clip, llm = _open_encoders(model, captions)
-    key, jobs = digest(clip.identity, llm.identity), dict[str, _Caption]()
+    clip, llm = _open_encoders(options, captions)
+    key, jobs = digest(clip.identity, llm.identity), dict[str, _CaptionJob]()
     for path, caption in captions.items():
         if not (options.skip_existing and _is_current(path, caption, key)):
-            jobs.setdefault(caption, _Caption(caption, [])).paths.append(path)
+            jobs.setdefault(caption, _CaptionJob(caption, [])).paths.append(path)
     ranks.announce("encoders", (clip, llm))
     with rank.progress({_CLIP_QUEUE: len(jobs), _LLM_QUEUE: len(jobs)}):
         _offer(rank, _CLIP_QUEUE, jobs.values(), options)
@@ -116,22 +105,22 @@ def _captions_by_path(items: list[Item]) -> tuple[dict[Path, str], list[str]]:
                 f"{owner.source} and {item.source} have different captions, but would share "
                 f"{path}. Rename one, or give them separate cache directories."
             )
-    # The trainer would use an older caption's file. But if no caption is left, the config is wrong.
+    # Delete the files of sources that lost their caption, or the trainer would use the old one.
+    # If all have lost theirs, the config is more likely wrong, so delete nothing.
     for path in orphans - owners.keys() if owners else ():
         path.unlink(missing_ok=True)
     return {path: item.caption for path, item in owners.items()}, problems
 
 
 def _open_encoders(
-    request: ModelRequest, captions: dict[Path, str]
+    options: MusubiOptions, captions: dict[Path, str]
 ) -> tuple[TextEncoder, TextEncoder]:
     folders = list(dict.fromkeys(path.parent for path in captions))
     for folder in folders:
         folder.mkdir(parents=True, exist_ok=True)
-    memo = (
-        Memo(folders[0] / ".latentprep_memo") if folders else None
-    )  # hashing an LLM takes a while
-    resolver = Resolver(request)
+    # The memo keeps the weights' hashes, which take a while for an LLM.
+    memo = Memo(folders[0] / ".latentprep_memo") if folders else None
+    resolver = Resolver(build(ModelRequest, vars(options)))
     clip, llm = (
         resolver.text_encoder(recipe, {} if memo is None else memo)
         for recipe in hunyuan_video.describe(Configs()).text
@@ -155,7 +144,7 @@ def _is_current(path: Path, caption: str, key: str) -> bool:
     return is_whole and metadata.get("caption1") == caption and metadata.get(_KEY_FIELD, key) == key
 
 
-def _offer(rank: Rank, queue: str, jobs: Iterable[_Caption], options: MusubiOptions) -> None:
+def _offer(rank: Rank, queue: str, jobs: Iterable[_CaptionJob], options: MusubiOptions) -> None:
     longest_first = sorted(jobs, key=lambda job: (-len(job.text), job.text))
     members = (Member.of_caption((job.text, False), job) for job in longest_first)
     offer_captions(rank, queue, members, options.batch_size)
@@ -163,10 +152,10 @@ def _offer(rank: Rank, queue: str, jobs: Iterable[_Caption], options: MusubiOpti
 
 def _run_clip(
     rank: Rank, clip: TextEncoder, options: MusubiOptions
-) -> list[list[tuple[_Caption, Tensors | Rejected]]]:
+) -> list[list[tuple[_CaptionJob, Tensors | Rejected]]]:
     results = []
 
-    def keep(job: _Caption, result: Tensors | Rejected) -> None:
+    def keep(job: _CaptionJob, result: Tensors | Rejected) -> None:
         if not isinstance(result, Rejected):  # a view would be pickled with its whole batch
             result = {name: tensor.clone() for name, tensor in result.items()}
         results.append((job, result))
@@ -180,7 +169,7 @@ def _run_llm(
 ) -> list[list[str]]:
     failures: list[str] = []
 
-    def write(job: _Caption, result: Tensors | Rejected) -> None:
+    def write(job: _CaptionJob, result: Tensors | Rejected) -> None:
         if isinstance(result, Rejected):
             failures.extend(_discard(job, result))
             return
@@ -192,7 +181,7 @@ def _run_llm(
     return rank.ranks.gather("failures", failures)
 
 
-def _discard(job: _Caption, why: Rejected) -> list[str]:
+def _discard(job: _CaptionJob, why: Rejected) -> list[str]:
     for path in job.paths:  # the trainer would use an older caption's file
         path.unlink(missing_ok=True)
     return [f"{path}: {why}" for path in job.paths]
@@ -202,7 +191,7 @@ def _write(path: Path, data: bytes) -> None:
     write_atomically(path, [data])
 
 
-def _file_bytes(job: _Caption, result: Tensors, clip: TextEncoder, llm: TextEncoder) -> bytes:
+def _file_bytes(job: _CaptionJob, result: Tensors, clip: TextEncoder, llm: TextEncoder) -> bytes:
     assert job.clip
     tensors = hunyuan_text(result["sequence"], job.clip["pooled"], llm.max_tokens)
     tensors["clipL_mask"] = padding_mask(int(job.clip["num_tokens"]), clip.max_tokens)

@@ -18,7 +18,7 @@ from latentprep.sources.masks import without_masks
 from latentprep.sources.text import BadCaptionFile, TextReader
 from latentprep.sources.tree import scan
 
-Layer = dict[str, Any]
+Overrides = dict[str, Any]  # one layer of settings, from one file or entry
 
 _TRAINER = "EveryDream2"
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".jfif")
@@ -86,7 +86,7 @@ def read_list(rows: list[Any], file: Path, reader: TextReader) -> Listing:
 
 
 def _scanned(root: Path, reader: TextReader) -> Iterator[Item]:
-    inherited: dict[Path, Layer] = {}
+    inherited: dict[Path, Overrides] = {}
     for folder in scan(Folder.open(root, listed_as="")):
         files = (
             folder.path / name for name in ("global.yaml", "global.yml") if name in folder.names
@@ -102,7 +102,7 @@ def _scanned(root: Path, reader: TextReader) -> Iterator[Item]:
                 yield _captioned(folder, name, local, reader)
 
 
-def _captioned(folder: Folder, name: str, local: Layer, reader: TextReader) -> Item:
+def _captioned(folder: Folder, name: str, local: Overrides, reader: TextReader) -> Item:
     sidecars = filter(None, (folder.sidecar(name, (suffix,)) for suffix in _SIDECAR_SUFFIXES))
     try:
         layer = _merge(local, *(_read_file(file, reader) for file in sidecars))
@@ -120,13 +120,13 @@ def _entry(row: Any, file: Path, where: str, reader: TextReader) -> Item:
     return _listed(layer, file, where)
 
 
-def _listed(layer: Layer, file: Path, where: str) -> Item:
+def _listed(layer: Overrides, file: Path, where: str) -> Item:
     if "image" not in layer:
         raise UsageError(f'{where}: has no "image". Add its path.')
     return _finish(make_item(keys.base_of(layer["image"], file), layer["image"], ""), layer)
 
 
-def _local_layers(folder: Folder, reader: TextReader) -> Iterator[Layer]:
+def _local_layers(folder: Folder, reader: TextReader) -> Iterator[Overrides]:
     for file in (folder.path / name for name in _LOCAL_FILES if name in folder.names):
         if file.name == "shuffle_tags.txt":
             yield {"shuffle_tags": True}
@@ -136,7 +136,7 @@ def _local_layers(folder: Folder, reader: TextReader) -> Iterator[Layer]:
             yield _read_file(file, reader)
 
 
-def _read_file(file: Path, reader: TextReader, depth: int = 0) -> Layer:
+def _read_file(file: Path, reader: TextReader, depth: int = 0) -> Overrides:
     text = reader.read_caption(file)
     if file.suffix.lower() not in (".yml", ".yaml"):
         return _read_caption(text)
@@ -149,8 +149,8 @@ def _read_file(file: Path, reader: TextReader, depth: int = 0) -> Layer:
 
 
 def _with_caption(
-    layer: Layer, file: Path, where: str, reader: TextReader, depth: int = 0
-) -> Layer:
+    layer: Overrides, file: Path, where: str, reader: TextReader, depth: int = 0
+) -> Overrides:
     """Replace the layer's `caption` by what it holds or names."""
     if depth > MAX_NESTING:
         raise UsageError(
@@ -171,13 +171,13 @@ def _with_caption(
     return _merge(layer, _read_caption(caption))
 
 
-def _read_caption(text: str) -> Layer:
+def _read_caption(text: str) -> Overrides:
     main_prompt, *tags = (piece.strip() for piece in text.split(","))
     return {"tags": tuple(map(Tag, tags))} | ({"main_prompt": main_prompt} if main_prompt else {})
 
 
-def _merge(*layers: Layer) -> Layer:
-    def overlay(lower: Layer, upper: Layer) -> Layer:
+def _merge(*layers: Overrides) -> Overrides:
+    def overlay(lower: Overrides, upper: Overrides) -> Overrides:
         return {
             **lower,
             **upper,
@@ -188,7 +188,7 @@ def _merge(*layers: Layer) -> Layer:
     return reduce(overlay, layers, {})
 
 
-def _finish(item: Item, layer: Layer) -> Item:
+def _finish(item: Item, layer: Overrides) -> Item:
     if not layer.get("main_prompt"):
         layer = _merge(layer, _read_caption(item.location.path.stem.partition("_")[0]))
     by_weight = sorted(dict.fromkeys(layer["tags"]), key=lambda tag: -tag.weight)

@@ -24,7 +24,7 @@ BACKSLASH_ADVICE = (
 class Keys:
     readers: Mapping[str, Reader]
     ignored: Collection[str] = ()  # known, and of no effect on a cache
-    unsupported: Collection[str] = ()  # would change the result
+    unsupported: Collection[str] = ()  # refused, since ignoring one would give a wrong cache
 
     def read(self, table: object, where: str) -> dict[str, Any]:
         if not isinstance(table, dict):
