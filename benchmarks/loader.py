@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.measure import cost_of, make_clip, print_row, run_parts
+from benchmarks.measure import cost_of, make_clip, print_pair, run_parts
 from latentprep import TrainingLoader
 
 Json = dict[str, Any]
@@ -96,9 +96,8 @@ def rate(scratch: Path) -> None:
     loops = partial(plain_loop, root, rows), partial(loader_loop, root)
     # They take turns, so that a busy moment of the machine hits both alike.
     seconds = torch.tensor([[seconds_of(loop) for loop in loops] for _ in range(5)]).amin(0)
-    for clock, (plain, ours) in zip(("wall", "CPU"), (NUM_CLIPS / seconds.T).tolist(), strict=True):
-        work = f"Sampled Wan clips a second of {clock} time"
-        print_row(work, f"{plain:.0f}", f"{ours:.0f}", f"{ours / plain:.2f}x")
+    for unit, pair in zip(("ms", "CPU ms"), (1000 * seconds.T / NUM_CLIPS).tolist(), strict=True):
+        print_pair("One sampled Wan clip", unit, *pair)
 
 
 def parse_rows(root: Path, count: int) -> list[Json]:
@@ -120,11 +119,10 @@ def manifest(scratch: Path) -> None:
     tenth = cost_of(partial(parse_rows, root, MANY_ROWS // 10), 1)
     loader = cost_of(partial(open_loader, root), 1)
     for measure, parsed, ours in (
-        ("CPU seconds", 10 * tenth.cpu_seconds, loader.cpu_seconds),
+        ("CPU s", 10 * tenth.cpu_seconds, loader.cpu_seconds),
         ("Peak MB", 10 * tenth.peak_megabytes, loader.peak_megabytes),
     ):
-        work = f"{measure} to open {MANY_ROWS:,} rows"
-        print_row(work, f"{parsed:.0f}", f"{ours:.0f}", f"{parsed / ours:.2f}x")
+        print_pair(f"Opening {MANY_ROWS:,} rows", measure, parsed, ours)
 
 
 if __name__ == "__main__":

@@ -2,18 +2,16 @@
 
 import contextlib
 import io
-import re
 import time
 from functools import partial
 from pathlib import Path
 
 import av
 import torch
-from diffusers import AutoencoderKLCogVideoX
-from transformers import AutoTokenizer, T5EncoderModel
+from transformers import T5EncoderModel
 
 from benchmarks import baseline
-from benchmarks.measure import cost_of, make_clip, print_row, run_parts
+from benchmarks.measure import cost_of, make_clip, print_pair, run_parts
 from latentprep.cli.main import main as latentprep
 from latentprep.core.location import Location
 from latentprep.media.clips import read_clips
@@ -43,17 +41,16 @@ def baseline_read(path: Path, lean: bool) -> object:
     return baseline.read_clip(path, FULL_SHAPE, lean)
 
 
-def our_job(root: Path, out: Path, model: str | Path) -> tuple[float, dict[str, float]]:
-    """Return the wall time, and the summary's seconds for each activity."""
+def our_job(root: Path, out: Path) -> float:
+    """Return the wall time."""
     buckets = "--frame_buckets {} --height_buckets {} --width_buckets {}".format(*SMALL_SHAPE)
     flags = f"--device cpu --save_latents_and_embeddings {buckets}".split()
-    flags += ["--data_root", str(root), "--output_dir", str(out), "--model_id", str(model)]
+    flags += ["--data_root", str(root), "--output_dir", str(out), "--model_id", "demo"]
     start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()) as summary:
         if latentprep(["prepare", *flags]):
             raise SystemExit(summary.getvalue())
-    parts = re.findall(r"[:,] ([A-Za-z ]+) ([\d.]+) s", summary.getvalue())
-    return time.perf_counter() - start, {activity: float(seconds) for activity, seconds in parts}
+    return time.perf_counter() - start
 
 
 def compare_decoding(folder: Path) -> None:
@@ -65,14 +62,12 @@ def compare_decoding(folder: Path) -> None:
         by_decord = cost_of(partial(our_read, path, "decord"))
         for label, theirs, mine in (
             ("", plain, ours),
-            (", against the lean baseline", lean, ours),
-            (", with `--decoder decord`", plain, by_decord),
+            (", lean baseline", lean, ours),
+            (", `--decoder decord`", plain, by_decord),
         ):
-            print_row(
-                f"{name} to 49x480x720{label}: CPU time, peak memory",
-                *(f"{c.cpu_seconds:.2f} s, {c.peak_megabytes:.0f} MB" for c in (theirs, mine)),
-                f"{theirs.cpu_seconds / mine.cpu_seconds:.1f}x",
-            )
+            work = f"{name} to 49x480x720{label}"
+            print_pair(work, "CPU s", theirs.cpu_seconds, mine.cpu_seconds)
+            print_pair(work, "Peak MB", theirs.peak_megabytes, mine.peak_megabytes)
 
 
 def full_decode(path: Path) -> object:
@@ -97,11 +92,7 @@ def cut_clips(path: Path) -> object:
 def compare_cutting(folder: Path) -> None:
     path = make_clip(folder / "long.mp4", "1920x1080", frames=900)
     whole, ours = (cost_of(partial(work, path)) for work in (full_decode, cut_clips))
-    print_row(
-        "20 clips of 17x384x688 from 30 s of 1080p, against one bare decode: CPU time",
-        *(f"{cost.cpu_seconds:.2f} s" for cost in (whole, ours)),
-        f"{ours.cpu_seconds / whole.cpu_seconds:.2f} of it",
-    )
+    print_pair("20 clips from 30 s of 1080p", "CPU s", whole.cpu_seconds, ours.cpu_seconds)
 
 
 def make_dataset(root: Path) -> dict[Path, str]:
@@ -124,39 +115,9 @@ def compare_jobs(folder: Path) -> None:
     start = time.perf_counter()
     baseline.prepare(captions, SMALL_SHAPE, folder / "baseline")
     plain = time.perf_counter() - start
-    for label in (
-        f"{NUM_CLIPS} clips to 17x64x96, demo model",
-        "The same again, with nothing to do",
-    ):
-        ours, _ = our_job(root, folder / "ours", "demo")
-        print_row(f"{label}: wall time", f"{plain:.1f} s", f"{ours:.2f} s", f"{plain / ours:.1f}x")
-
-
-def measure_waiting(folder: Path) -> None:
-    make_dataset(folder / "clips")
-    _, seconds = our_job(folder / "clips", folder / "ours", _real_size_checkpoint(folder / "model"))
-    waiting = seconds["waiting for frames"] + seconds["waiting for writers"]
-    loop = waiting + seconds["VAE"]
-    share = f"{waiting:.1f} s of {loop:.1f} s"
-    print_row(
-        f"{NUM_CLIPS} clips, real-size VAE: the encoder waits", "", share, f"{waiting / loop:.1%}"
-    )
-
-
-def _real_size_checkpoint(folder: Path) -> Path:
-    torch.manual_seed(0)
-    AutoencoderKLCogVideoX().save_pretrained(folder / "vae")
-    T5EncoderModel.from_pretrained(TEXT_MODEL_ID).save_pretrained(folder / "text_encoder")
-    AutoTokenizer.from_pretrained(TEXT_MODEL_ID).save_pretrained(folder / "tokenizer")
-    return folder
+    for label in (f"A job of {NUM_CLIPS} clips", "Its rerun"):
+        print_pair(label, "s", plain, our_job(root, folder / "ours"))
 
 
 if __name__ == "__main__":
-    run_parts(
-        {
-            "decoding": compare_decoding,
-            "cutting": compare_cutting,
-            "jobs": compare_jobs,
-            "waiting": measure_waiting,
-        }
-    )
+    run_parts({"decoding": compare_decoding, "cutting": compare_cutting, "jobs": compare_jobs})

@@ -52,15 +52,23 @@ def status_megabytes(name: str) -> float:
     return int(fields[name].split()[0]) * 1024 / 1e6
 
 
-def run_parts(parts: dict[str, Callable[[Path], None]]) -> None:
+def run_parts(
+    parts: dict[str, Callable[[Path], None]], columns: tuple[str, str] = ("Baseline", "latentprep")
+) -> None:
     """Print a table of the parts that the command line names, or of all."""
     if unknown := set(sys.argv[1:]) - parts.keys():
         raise SystemExit(f"{', '.join(unknown)}: no such part. Use any of {', '.join(parts)}.")
-    print_row("Work", "Baseline", "latentprep", "Ratio")
-    print_row(*["---"] * 4)
+    print_row("Work", "Unit", *columns, "Ratio")
+    print_row(*["---"] * 5)
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(folder))
+
+
+def print_pair(work: str, unit: str, first: float, second: float) -> None:
+    """Print a row whose ratio is always the first figure over the second."""
+    cells = (f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in (first, second, first / second))
+    print_row(work, unit, *cells)
 
 
 def print_row(*cells: str) -> None:

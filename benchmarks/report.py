@@ -11,7 +11,7 @@ from random import Random
 
 import av
 
-from benchmarks.measure import cost_of, make_clip, print_row, run_parts
+from benchmarks.measure import cost_of, make_clip, print_pair, run_parts
 from latentprep.cli.main import main as latentprep
 from latentprep.core.location import Location
 from latentprep.media.clips import read_clips
@@ -51,12 +51,8 @@ def compare_statistics(folder: Path) -> None:
             measure(pixels)
             decoding += middle - start
             measuring += time.process_time() - middle
-        print_row(
-            f"Statistics against decoding, {name}",
-            f"{1000 * decoding / repeats:.1f} ms",
-            f"{1000 * measuring / repeats:.2f} ms",
-            f"{measuring / decoding:.2%}",
-        )
+        milliseconds = 1000 * decoding / repeats, 1000 * (decoding + measuring) / repeats
+        print_pair(f"Decoding {name}, then with its statistics", "CPU ms", *milliseconds)
 
 
 def compare_sizes(folder: Path) -> None:
@@ -68,10 +64,8 @@ def compare_sizes(folder: Path) -> None:
         cost = cost_of(partial(_report, out), repeats=1)
         kilobytes = (out / "report/index.html").stat().st_size / 1000
         results.append((cost.cpu_seconds, cost.peak_megabytes, kilobytes))
-    units = (("CPU time", "s"), ("Peak memory", "MB"), ("The page", "kB"))
-    for (name, unit), few, many in zip(units, *results, strict=True):
-        label = f"{name} for {NUM_ROWS:,} rows, against 1,000"
-        print_row(label, f"{few:.0f} {unit}", f"{many:.0f} {unit}", f"{many / few:.1f}x")
+    for unit, few, many in zip(("CPU s", "Peak MB", "kB of page"), *results, strict=True):
+        print_pair(f"A report on 1,000 rows, then on {NUM_ROWS:,}", unit, few, many)
 
 
 def prepare_small_folder(folder: Path) -> Path:
@@ -121,4 +115,4 @@ def _report(out: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts({"statistics": compare_statistics, "sizes": compare_sizes})
+    run_parts({"statistics": compare_statistics, "sizes": compare_sizes}, ("First", "Second"))

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import psutil
 from PIL import Image
 
-from benchmarks.measure import make_clip, print_row, run_parts
+from benchmarks.measure import make_clip, print_pair, run_parts
 from latentprep.core.location import Location
 from latentprep.engine.decode_pool import WorkerPool
 from latentprep.engine.tasks import ClipJob, DecodedClip, SourceTask, decode_source
@@ -84,18 +84,23 @@ def measure_growth(folder: Path) -> None:
         run_ranks("real", write_inputs(folder / str(count), count, pictures=True))[0]
         for count in (2_000, 20_000)
     )
-    _compare("2,000 against 20,000 samples: wall time", small.seconds, large.seconds, "s")
-    _compare("The same: peak memory", small.megabytes, large.megabytes, "MB")
+    print_pair("2,000 samples, then 20,000", "s", small.seconds, large.seconds)
+    print_pair("2,000 samples, then 20,000", "Peak MB", small.megabytes, large.megabytes)
 
 
 def measure_rerun(folder: Path) -> None:
     root = write_inputs(folder / "clips", 100_000, pictures=False)
     (first,), (again,) = run_ranks("hollow", root, _HOLLOW_FLAGS), run_ranks("real", root)
-    _compare("100,000 hollow samples, then their rerun", first.seconds, again.seconds, "s")
+    print_pair("100,000 hollow samples, then their rerun", "s", first.seconds, again.seconds)
+    print_pair(
+        "100,000 hollow samples, then their rerun", "Peak MB", first.megabytes, again.megabytes
+    )
     table = root / "metadata.jsonl"
     table.write_text(table.read_text().replace("violet", "green", 1))
     (edited,) = run_ranks("real", root)
-    _compare("The same, with one caption edited", first.seconds, edited.seconds, "s")
+    print_pair(
+        "100,000 hollow samples, then one edited caption", "s", first.seconds, edited.seconds
+    )
 
 
 def measure_million(folder: Path) -> None:
@@ -108,9 +113,9 @@ def measure_million(folder: Path) -> None:
         )
         for count in (1_000, 1_000_000)
     )
-    label = "1,000 against 1,000,000 hollow rows"
-    _compare(f"{label}: peak of rank 0", few[0].megabytes, many[0].megabytes, "MB")
-    _compare("The same: peak of rank 1", few[1].megabytes, many[1].megabytes, "MB")
+    label = "1,000 hollow samples, then 1,000,000"
+    print_pair(label, "Peak MB of rank 0", few[0].megabytes, many[0].megabytes)
+    print_pair(label, "Peak MB of rank 1", few[1].megabytes, many[1].megabytes)
 
 
 def _task(folder: Path, size: str) -> SourceTask:
@@ -132,14 +137,19 @@ def measure_worker(folder: Path) -> None:
             assert isinstance(result, DecodedClip)
             if workers := [p for p in psutil.Process().children() if "serve" in str(p.cmdline())]:
                 sizes.append(workers[0].memory_info().rss / 1e6)
-    _compare("One decode worker: clips 1 to 50, and up to 500", max(sizes[:50]), max(sizes), "MB")
+    print_pair("A decode worker after 50 clips, then 500", "Peak MB", max(sizes[:50]), max(sizes))
 
 
 def measure_claims(folder: Path) -> None:
     claim = partial(_claim, task=_task(folder, "64x64"), count=40_000)
     with ProcessPoolExecutor(8, multiprocessing.get_context("spawn")) as pool:
         counts, seconds = zip(*pool.map(claim, _places(8)), strict=True)
-    _compare("Claims a second: what 1,024 GPUs need, and 8 ranks", 1024, sum(counts) / max(seconds))
+    print_pair(
+        "What 8 ranks can claim, then what 1,024 GPUs need",
+        "Claims a second",
+        sum(counts) / max(seconds),
+        1024,
+    )
 
 
 def _claim(place: dict[str, str], task: SourceTask, count: int) -> tuple[int, float]:
@@ -159,11 +169,6 @@ def _claim(place: dict[str, str], task: SourceTask, count: int) -> tuple[int, fl
     return claimed, seconds
 
 
-def _compare(label: str, before: float, after: float, unit: str = "") -> None:
-    cells = (f"{value:,.{1 if unit == 's' else 0}f} {unit}".strip() for value in (before, after))
-    print_row(label, *cells, f"{after / before:.2f}x")
-
-
 if __name__ == "__main__":
     run_parts(
         {
@@ -172,5 +177,6 @@ if __name__ == "__main__":
             "claims": measure_claims,
             "rerun": measure_rerun,
             "million": measure_million,
-        }
+        },
+        ("First", "Second"),
     )

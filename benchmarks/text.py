@@ -11,7 +11,7 @@ from random import Random
 import torch
 from transformers import AutoTokenizer, T5EncoderModel
 
-from benchmarks.measure import print_row, run_parts
+from benchmarks.measure import print_pair, run_parts
 from latentprep.cli.main import main as latentprep
 from latentprep.models.demo import TEXT_MODEL_ID
 from latentprep.models.fp8 import hold_in_fp8
@@ -56,8 +56,7 @@ def compare_text(folder: Path) -> None:
             raise SystemExit(summary.getvalue())
     ours = time.perf_counter() - start
     mean_tokens = sum(map(len, tokenizer(captions).input_ids)) / NUM_CAPTIONS
-    label = f"{NUM_CAPTIONS} captions of {mean_tokens:.0f} tokens, limit {LIMIT}: wall time"
-    print_row(label, f"{plain:.1f} s", f"{ours:.1f} s", f"{plain / ours:.1f}x")
+    print_pair(f"{NUM_CAPTIONS:,} captions of {mean_tokens:.0f} tokens", "s", plain, ours)
 
 
 @torch.inference_mode()
@@ -68,17 +67,15 @@ def measure_fp8(_: Path) -> None:
     exact = T5EncoderModel.from_pretrained(TEXT_MODEL_ID)(**tokens)[0][real]
     t5 = T5EncoderModel.from_pretrained(TEXT_MODEL_ID, dtype=torch.bfloat16)
 
-    def measure() -> tuple[float, str]:
+    def measure() -> tuple[float, float]:
         sizes = {t.data_ptr(): t.nbytes for t in (*t5.parameters(), *t5.buffers())}
         error = (t5(**tokens)[0][real] - exact).norm() / exact.norm()
-        return sum(sizes.values()), f"{sum(sizes.values()) / 1e6:.0f} MB, error {error:.3f}"
+        return sum(sizes.values()) / 1e6, float(error)
 
-    plain_size, plain = measure()
+    plain = measure()
     hold_in_fp8(t5)
-    size, ours = measure()
-    print_row(
-        "`--fp8_llm` against bf16: weights, error", plain, ours, f"{size / plain_size:.2f} of it"
-    )
+    for unit, *pair in zip(("MB of weights", "Error"), plain, measure(), strict=True):
+        print_pair("`--fp8_llm` against bf16", unit, *pair)
 
 
 if __name__ == "__main__":
