@@ -19,12 +19,12 @@ def main(arguments: Sequence[str], prog: str) -> int:
     device_help = "for --decode: cpu, mps, xpu, cuda or cuda:N (default: cuda if there is one)"
     parser.add("device", values.DEVICE, device_help, default="auto")
     flags = parser.parse(arguments)
-    from latentprep.tools.report.build import Decoding, write_report  # --help needs no decoder
+    from latentprep.tools.report.build import write_report  # --help needs no decoder
 
-    decoding = None
+    device = None
     if flags.decode:
         from latentprep.models.hardware import choose_device  # imports torch
 
-        decoding = Decoding(flags.decode, choose_device(flags.device, local_rank=0))
-    write_report(flags.folder, flags.samples, decoding)
+        device = choose_device(flags.device, local_rank=0)
+    write_report(flags.folder, flags.samples, flags.decode, device)
     return 0

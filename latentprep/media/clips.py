@@ -38,6 +38,12 @@ class Clip:
     def scaling(self) -> Resize:
         return self.resized_hw, self.resampling
 
+    @property
+    def crop_top_left(self) -> tuple[int, int]:
+        """The crop's corner, as if the picture had been flipped before it was cropped."""
+        top, left = self.crop_yx
+        return top, (self.resized_hw[1] - self.size_hw[1] - left if self.flip else left)
+
     def first_frame(self) -> "Clip":
         return replace(self, frames=self.frames[:1])
 

@@ -59,10 +59,7 @@ class Draft:
         (num_frames, height, width), fps = clip.shape, float(clip.fps) if clip.fps else None
         metadata = Metadata(num_frames=num_frames, height=height, width=width, fps=fps)
         if sample.settings.geometry.conditions_on_size:
-            top, left = clip.crop_yx
-            if clip.flip:  # as if the picture had been mirrored before it was cropped
-                left = clip.resized_hw[1] - width - left
-            metadata.further = {"original_size": info.size_hw, "crop_top_left": (top, left)}
+            metadata.further = {"original_size": info.size_hw, "crop_top_left": clip.crop_top_left}
         return cls(
             item=sample.item,
             captions=captions,

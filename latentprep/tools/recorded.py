@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from latentprep.core.errors import Reason, Rejected, UsageError
+from latentprep.core.flags import build
 from latentprep.core.location import Location
 from latentprep.media.info import Source
 from latentprep.media.probe import probe
@@ -76,8 +77,7 @@ def _pinned_options(info: DatasetInfo) -> dict[str, Any]:
 def _resolve(folder: FolderReader, options: dict[str, Any], *, pixels: bool) -> "Model":
     from latentprep.models.resolve import Resolver  # imports torch
 
-    given = {name: options[name] for name in ModelRequest.__dataclass_fields__ if name in options}
-    resolver = Resolver(ModelRequest(**given))
+    resolver = Resolver(build(ModelRequest, options))
     try:
         # The memo saves hashing tens of gigabytes of weights that have not changed.
         return resolver.model(folder.memo, pixels=pixels)

@@ -111,7 +111,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def _metadata(sample: Sample, clip: Clip) -> dict[str, Any]:
-    (top, left), (frames, height, width) = clip.crop_yx, clip.shape
+    frames, height, width = clip.shape
     return {
         "source": sample.item.source,
         "dataset": sample.item.dataset,
@@ -121,7 +121,7 @@ def _metadata(sample: Sample, clip: Clip) -> dict[str, Any]:
         "fps": clip.fps and float(clip.fps),
         "flipped": clip.flip,
         "original_size": list(sample.source.info.size_hw),
-        "crop_top_left": [top, clip.resized_hw[1] - width - left if clip.flip else left],
+        "crop_top_left": list(clip.crop_top_left),
     }
 
 

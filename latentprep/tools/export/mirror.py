@@ -95,7 +95,10 @@ def _compare(root: Path, earlier: dict[str, str | None], outputs: Iterable[Outpu
 
 
 def _claim(root: Path, writer: str, source: Path, changes: Changes) -> None:
-    """Refuse to delete the export of another folder. If any file is current, it is the same one."""
+    """Record whose export this is, and refuse to delete that of another folder.
+
+    If any file is still current, the same folder has only been moved.
+    """
     record, name = root / RECEIPTS_FOLDER / f"{writer}.source", bytes(source.resolve())
     earlier = record.read_bytes() if record.exists() else name
     if earlier != name and changes.stale and not changes.current:

@@ -1,14 +1,30 @@
-"""What the user asked for. Each field is the flag of the same name."""
+"""What the user asked for. This imports no torch, for --help."""
 
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from pathlib import Path
 
+from latentprep.core import values
+from latentprep.core.flags import flag
+from latentprep.tools.export.registry import FORMATS, SHARDED_FORMATS
+
 DEFAULT_SHARD_SIZE = 500_000_000
+
+_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9}
+_FILE_SIZE = values.Rule(
+    "a size above 0, such as 200MB or 1.5GB",
+    lambda text: round(values.POSITIVE(text[:-2]) * _UNITS[text[-2:].upper()]),
+    values.POSITIVE.accepts,
+    "SIZE",
+)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ExportOptions:
     folder: Path
-    format: str
-    to: Path
-    shard_size: int = DEFAULT_SHARD_SIZE  # in bytes
+    format: str = flag(values.one_of(tuple(FORMATS), "NAME"), "one of those below", MISSING)
+    to: Path = flag(values.FOLDER, "the folder to write", MISSING)
+    shard_size: int | None = flag(  # in bytes
+        _FILE_SIZE,
+        f"the largest file of {' or '.join(SHARDED_FORMATS)} "
+        f"(default: {DEFAULT_SHARD_SIZE // _UNITS['MB']}MB)",
+    )

@@ -4,11 +4,10 @@ from collections.abc import Collection, Iterator
 from importlib import import_module
 from typing import TYPE_CHECKING, Protocol, cast
 
-from latentprep.tools.export.options import ExportOptions
-
 if TYPE_CHECKING:
     from latentprep.plan.kinds import Kind
     from latentprep.tools.export.mirror import Output
+    from latentprep.tools.export.options import ExportOptions
     from latentprep.tools.export.source import ExportSource
 
 FORMATS = {
@@ -24,13 +23,13 @@ class Format(Protocol):
     def kinds(self, folder: "ExportSource") -> Collection["Kind"]:
         """List the kinds of tensor that it carries. The export warns of the folder's others."""
 
-    def check(self, folder: "ExportSource", options: ExportOptions) -> None:
+    def check(self, folder: "ExportSource", options: "ExportOptions") -> None:
         """Refuse a folder that would train wrongly in this format."""
 
-    def plan(self, folder: "ExportSource", options: ExportOptions) -> Iterator["Output"]:
+    def plan(self, folder: "ExportSource", options: "ExportOptions") -> Iterator["Output"]:
         """Yield every file of the export, the same on each call, without loading a tensor."""
 
-    def caveats(self, folder: "ExportSource", options: ExportOptions) -> Iterator[str]:
+    def caveats(self, folder: "ExportSource", options: "ExportOptions") -> Iterator[str]:
         """Yield what the user must know before training on the export."""
 
 

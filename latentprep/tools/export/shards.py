@@ -7,6 +7,7 @@ from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
 from latentprep.media.clips import Shape
 from latentprep.store.schema import Row
+from latentprep.tools.export.options import DEFAULT_SHARD_SIZE
 from latentprep.tools.export.source import ExportSource
 
 
@@ -27,9 +28,10 @@ class ExportShard:
 
 
 def shards_of(
-    folder: ExportSource, size_of: Callable[[Row], int], *, limit: int, empty_size: int
+    folder: ExportSource, size_of: Callable[[Row], int], *, limit: int | None, empty_size: int
 ) -> Iterator[ExportShard]:
     """Yield each shard when it is full, so that only one for each bucket is held."""
+    limit = limit or DEFAULT_SHARD_SIZE
     filling: dict[Shape, ExportShard] = {}
     for row in folder.rows():
         bucket, size = row.clip.shape, size_of(row)

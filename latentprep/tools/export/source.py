@@ -50,7 +50,7 @@ class Inventory:
 
 
 class ExportSource(FolderReader):
-    """It takes no lock, so the folder may be read-only, but notices a run that replaces it."""
+    """Takes no lock, so the folder may be read-only. It raises if a run replaces the manifest."""
 
     def __init__(self, root: Path) -> None:
         self._stamps = _manifest_stamps(FolderReader.finished(root).root)

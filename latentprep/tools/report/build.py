@@ -2,8 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
@@ -28,60 +27,36 @@ logger = logging.getLogger(__name__)
 _MEASURED_LATENTS = 128
 
 
-@dataclass(frozen=True, slots=True)
-class Decoding:
-    count: int
-    device: "torch.device"
+Labels = dict[int, tuple[str, str]]  # a row's id and source, by its number
 
 
-@dataclass
-class _Excerpt:
-    """The rows that the page shows or names, by number. A second pass collects them."""
-
-    rows: dict[int, Row] = field(default_factory=dict)
-    names: dict[int, tuple[str, str]] = field(default_factory=dict)  # id and source
-
-    @classmethod
-    def of(cls, folder: FolderReader, whole: set[int], named: set[int]) -> "_Excerpt":
-        excerpt = cls()
-        # The survey has checked every row, so only the wanted ones are parsed again.
-        with (folder.root / MANIFEST_FILE).open("rb") as manifest:
-            for number, line in enumerate(filter(bytes.strip, manifest)):
-                if number in whole or number in named:
-                    row = Row.from_json(json.loads(line))
-                    excerpt.names[number] = row.id, row.source
-                    if number in whole:
-                        excerpt.rows[number] = row
-        return excerpt
-
-
-def write_report(root: Path, num_samples: int, decoding: Decoding | None) -> None:
+def write_report(
+    root: Path, num_samples: int, num_decoded: int, device: "torch.device | None"
+) -> None:
     folder = FolderReader.finished(root)
     stamp, info, site = stamp_of(root / MANIFEST_FILE), folder.info, Site(root / "report")
-    vae = recorded_model(folder).vae if decoding else None  # first, since it may be refused
+    vae = recorded_model(folder).vae if num_decoded else None  # first, since it may be refused
 
     assert info.fps
-    survey = Survey.of(folder.rows(), info.fps, info.text["max_tokens"] if info.text else None)
+    survey = Survey(folder.rows(), info.fps, info.text["max_tokens"] if info.text else None)
     shown = survey.choose_for_gallery(num_samples)
     measured = draw(survey.with_latents, _MEASURED_LATENTS)
-    to_decode = sorted(draw(survey.with_latents, decoding.count if decoding else 0))
+    to_decode = sorted(draw(survey.with_latents, num_decoded))
     named = survey.with_faults | set(survey.originals.values())
-    excerpt = _Excerpt.of(folder, {*shown, *measured, *to_decode}, named)
+    rows, labels = _read_again(folder, {*shown, *measured, *to_decode}, named)
     rejections = Rejections(folder.rejected_rows())
     if stamp_of(root / MANIFEST_FILE) != stamp:
         raise RunError(f"{root}: a run replaced its {MANIFEST_FILE} meanwhile. Try again.")
 
-    exhibits = _exhibits(folder, site, survey, excerpt, shown)
+    exhibits = _exhibits(folder, site, survey, {n: rows[n] for n in shown}, labels)
     channels, trips = None, list["latents.RoundTrip"]()
     if measured:
         from latentprep.tools.report import latents  # torch takes seconds to import
 
-        channels = latents.measure_channels(folder, (excerpt.rows[n] for n in measured))
-        if decoding and vae:
-            rows = [excerpt.rows[number] for number in to_decode]
-            trips += latents.round_trips(
-                folder, rows, vae, decoding.device, site, survey.target_fps
-            )
+        channels = latents.measure_channels(folder, (rows[n] for n in measured))
+        if device and vae:
+            chosen = [rows[number] for number in to_decode]
+            trips += latents.round_trips(folder, chosen, vae, device, site, survey.target_fps)
     page = render_page(
         root,
         info=info,
@@ -92,9 +67,24 @@ def write_report(root: Path, num_samples: int, decoding: Decoding | None) -> Non
         channels=channels,
         round_trips=trips,
     )
-    site.publish(page, _warning_rows(survey, excerpt))
+    site.publish(page, _warning_rows(survey, labels))
     psnrs = [trip.psnr for trip in trips if trip.psnr is not None]
     print(*_summary(survey, rejections, psnrs), printable(f"Open {site.page}"), sep="\n")
+
+
+def _read_again(
+    folder: FolderReader, whole: set[int], named: set[int]
+) -> tuple[dict[int, Row], Labels]:
+    """Parse only the rows that the page shows or names. The survey has checked the others."""
+    rows, labels = {}, {}
+    with (folder.root / MANIFEST_FILE).open("rb") as manifest:
+        for number, line in enumerate(filter(bytes.strip, manifest)):
+            if number in whole or number in named:
+                row = Row.from_json(json.loads(line))
+                labels[number] = row.id, row.source
+                if number in whole:
+                    rows[number] = row
+    return rows, labels
 
 
 def _summary(survey: Survey, rejections: Rejections, psnrs: list[float]) -> Iterator[str]:
@@ -109,15 +99,15 @@ def _summary(survey: Survey, rejections: Rejections, psnrs: list[float]) -> Iter
 
 
 def _exhibits(
-    folder: FolderReader, site: Site, survey: Survey, excerpt: _Excerpt, numbers: Sequence[int]
+    folder: FolderReader, site: Site, survey: Survey, rows: dict[int, Row], labels: Labels
 ) -> list[Exhibit]:
     exhibits = [
         Exhibit(
-            row=excerpt.rows[n],
+            row=row,
             faults=survey.faults_at(n),
-            original=excerpt.names[survey.originals[n]][1] if n in survey.originals else None,
+            original=labels[survey.originals[n]][1] if n in survey.originals else None,
         )
-        for n in numbers
+        for n, row in rows.items()
     ]
     add_pictures(folder, exhibits, site, survey.target_fps)
     if survey.max_tokens:
@@ -127,12 +117,12 @@ def _exhibits(
     return exhibits
 
 
-def _warning_rows(survey: Survey, excerpt: _Excerpt) -> Iterator[Json]:
+def _warning_rows(survey: Survey, labels: Labels) -> Iterator[Json]:
     for number in sorted(survey.with_faults):
-        (row_id, source), original = excerpt.names[number], survey.originals.get(number)
+        (row_id, source), original = labels[number], survey.originals.get(number)
         yield {
             "id": row_id,
             "source": source,
             "warnings": survey.faults_at(number),
-            "duplicate_of": None if original is None else excerpt.names[original][0],
+            "duplicate_of": None if original is None else labels[original][0],
         }

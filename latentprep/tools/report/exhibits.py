@@ -6,16 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
 from tqdm import tqdm
 
 from latentprep.core.errors import Rejected, RunError, UsageError
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import Row
-from latentprep.tools.recorded import recorded_text_encoder, text_options
+from latentprep.tools.recorded import recorded_source, recorded_text_encoder, text_options
 from latentprep.tools.report.facts import Fault
-from latentprep.tools.report.pixels import SourceReader, attempt, saved_clip
+from latentprep.tools.report.pixels import attempt, saved_clip, source_clip, uncropped
 from latentprep.tools.report.site import Preview, Site, thumbnail_size
 
 logger = logging.getLogger(__name__)
@@ -36,14 +35,15 @@ class Exhibit:
 
 def add_pictures(folder: FolderReader, exhibits: Iterable[Exhibit], site: Site, fps: float) -> None:
     def add(group: Sequence[Exhibit]) -> None:
-        reader = SourceReader(folder, group[0].row)
+        source = attempt(recorded_source, folder, group[0].row)  # hashed once for all its rows
         for exhibit in group:
             row = exhibit.row
             assert row.origin
-            frame = attempt(partial(reader.whole_frame, row, thumbnail_size(row.origin.size_hw)))
-            clip = attempt(partial(saved_clip, folder, row))  # the quicker one to decode
+            whole = uncropped(row.clip.first_frame(), thumbnail_size(row.origin.size_hw))
+            frame = attempt(source_clip, source, row, whole)
+            clip = attempt(saved_clip, folder, row)  # the quicker one to decode
             if isinstance(clip, Rejected):
-                clip = attempt(partial(reader.clip, row))
+                clip = attempt(source_clip, source, row, row.clip)
             exhibit.source_frame, exhibit.clip = (
                 pixels if isinstance(pixels, Rejected) else site.add_thumbnail(pixels, fps)
                 for pixels in (frame, clip)

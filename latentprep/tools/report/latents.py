@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +16,8 @@ from latentprep.store.checked import BadFile
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import Row
 from latentprep.store.tensors import mean_and_deviation
-from latentprep.tools.report.pixels import Pixels, SourceReader, attempt, saved_clip
+from latentprep.tools.recorded import recorded_source
+from latentprep.tools.report.pixels import Pixels, attempt, saved_clip, source_clip
 from latentprep.tools.report.site import Preview, Site
 
 if TYPE_CHECKING:
@@ -81,10 +81,10 @@ def round_trips(
         folder, tqdm(rows, "decoding", leave=False, disable=None)
     ):
         after = _decode(network, mean.to(device, dtype))
-        before = attempt(partial(SourceReader(folder, row).clip, row))
+        before = attempt(source_clip, attempt(recorded_source, folder, row), row, row.clip)
         is_against_copy = False
         if isinstance(before, Rejected):
-            copy = attempt(partial(saved_clip, folder, row))
+            copy = attempt(saved_clip, folder, row)
             if not isinstance(copy, Rejected):
                 before, is_against_copy = copy, bool(row.path(VIDEO))  # a PNG is lossless
         psnr = None

@@ -2,8 +2,7 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, MutableSequence, Sequence
 from itertools import chain, islice, zip_longest
 from random import Random
 
@@ -28,33 +27,26 @@ class Rejections:
                 self.messages[row.reason].append(row.message)
 
 
-@dataclass
 class Survey:
     """A row is known by its number in the manifest, from 0."""
 
-    target_fps: float
-    max_tokens: int | None
-    num_rows: int = 0
-    num_sources: int = 0
-    totals: Counter[str] = field(default_factory=Counter)
-    buckets: defaultdict[Shape, list[int]] = field(default_factory=lambda: defaultdict(list))
-    faults: dict[Fault, set[int]] = field(default_factory=lambda: {f: set() for f in Fault})
-    originals: dict[int, int] = field(default_factory=dict)  # of the duplicates
-    with_latents: list[int] = field(default_factory=list)
-    values: defaultdict[str, "array[float]"] = field(
-        default_factory=lambda: defaultdict(lambda: array("d"))
-    )
+    def __init__(self, rows: Iterable[Row], target_fps: float, max_tokens: int | None) -> None:
+        self.target_fps, self.max_tokens = target_fps, max_tokens
+        self.num_rows = 0
+        self.totals: Counter[str] = Counter()
+        self.buckets: defaultdict[Shape, list[int]] = defaultdict(list)
+        self.faults: dict[Fault, set[int]] = {fault: set() for fault in Fault}
+        self.with_latents: list[int] = []
+        self.values: defaultdict[str, MutableSequence[float]] = defaultdict(lambda: array("d"))
 
-    @classmethod
-    def of(cls, rows: Iterable[Row], target_fps: float, max_tokens: int | None) -> "Survey":
-        survey, duplicates, sources = cls(target_fps, max_tokens), DuplicateFinder(), set()
+        duplicates, sources = DuplicateFinder(), set()
         for number, row in enumerate(rows):
-            survey._add(number, row)
+            self._add(number, row)
             sources.add(hash((row.dataset, row.source)))
-            duplicates.add(number, row, is_black=number in survey.faults[Fault.BLACK])
-        survey.num_sources, survey.originals = len(sources), duplicates.originals()
-        survey.faults[Fault.DUPLICATE].update(survey.originals)
-        return survey
+            duplicates.add(number, row, is_black=number in self.faults[Fault.BLACK])
+        self.num_sources = len(sources)
+        self.originals = duplicates.originals()  # for each duplicate, the row that it repeats
+        self.faults[Fault.DUPLICATE].update(self.originals)
 
     @property
     def with_faults(self) -> set[int]:

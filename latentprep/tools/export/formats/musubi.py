@@ -44,17 +44,17 @@ _MASK_CHANNELS = 4
 
 
 @dataclass(frozen=True, slots=True)
-class _Model:
+class _CacheLayout:
     architecture: Architecture
     dtype: torch.dtype
     max_tokens: int
     text_key: str | None = None  # of an unpadded embedding
 
 
-_MODELS = {
-    "hunyuanvideo": _Model(HUNYUAN_VIDEO, torch.float16, 256),
-    "wan": _Model(WAN, torch.bfloat16, 512, "varlen_t5"),
-    "qwen-image": _Model(QWEN_IMAGE, torch.bfloat16, 1024, "varlen_vl_embed"),
+_LAYOUTS = {
+    "hunyuanvideo": _CacheLayout(HUNYUAN_VIDEO, torch.float16, 256),
+    "wan": _CacheLayout(WAN, torch.bfloat16, 512, "varlen_t5"),
+    "qwen-image": _CacheLayout(QWEN_IMAGE, torch.bfloat16, 1024, "varlen_vl_embed"),
 }
 
 
@@ -98,14 +98,14 @@ class _Dataset:
 
 
 def kinds(folder: ExportSource) -> list[Kind]:
-    takes_first_frames = _MODELS[folder.family].architecture is WAN
+    takes_first_frames = _LAYOUTS[folder.family].architecture is WAN
     first_frames = [IMAGE_LATENT, IMAGE_EMBED] if takes_first_frames else []
     return [VIDEO_LATENT, PROMPT_EMBED, PROMPT_EXTRAS, *first_frames]
 
 
 def check(folder: ExportSource, options: ExportOptions) -> None:
     is_ti2v = folder.family == "wan" and folder.description["latents"]["first_frame"] == "alone"
-    if folder.family not in _MODELS or is_ti2v:
+    if folder.family not in _LAYOUTS or is_ti2v:
         name = "Wan 2.2 TI2V-5B" if is_ti2v else folder.family
         raise UsageError(
             f"{folder.root}: holds latents of {name}, and --format musubi is for HunyuanVideo, "
@@ -117,12 +117,12 @@ def check(folder: ExportSource, options: ExportOptions) -> None:
             f"{path}: musubi-tuner would not find files under a path with [, *, ? or an "
             "unprintable character in it. Use another --to."
         )
-    max_tokens = _MODELS[folder.family].max_tokens
+    max_tokens = _LAYOUTS[folder.family].max_tokens
     Recipe(trainer="musubi-tuner", max_tokens=max_tokens, masked=True).check(folder)
 
 
 def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
-    model, lengths = _MODELS[folder.family], dict[_Dataset, set[int]]()
+    layout, lengths = _LAYOUTS[folder.family], dict[_Dataset, set[int]]()
     for row in folder.rows():
         dataset, key = _Dataset.of(row), folder.key_of_row(row)
         num_frames, height, width = row.clip.shape
@@ -134,8 +134,8 @@ def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
         metadata = {"width": str(width), "height": str(height)}
         metadata |= {"frame_count": str(num_frames)} if span else {}
         files = {
-            model.architecture.text_name(row.id): partial(_text_file, folder, row),
-            model.architecture.latent_name(row.id, width, height, span): partial(
+            layout.architecture.text_name(row.id): partial(_text_file, folder, row),
+            layout.architecture.latent_name(row.id, width, height, span): partial(
                 _latent_file, folder, row, metadata
             ),
         }
@@ -161,15 +161,15 @@ def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
 
 
 def _latent_file(folder: ExportSource, row: Row, metadata: dict[str, str]) -> bytes:
-    model = _MODELS[folder.family]
-    if model.architecture is HUNYUAN_VIDEO:  # whose trainer does the scaling
+    layout = _LAYOUTS[folder.family]
+    if layout.architecture is HUNYUAN_VIDEO:  # whose trainer does the scaling
         latent_CFHW = folder.latent(row, VIDEO_LATENT, generator_of(row), scaled=False)
     else:
         latent_CFHW = folder.latent(row, VIDEO_LATENT)
-    tensors = keyed("latents", narrowed(latent_CFHW, model.dtype, row))
-    if model.architecture is WAN:
-        tensors |= _first_frame(folder, row, model.dtype)
-    return model.architecture.file_bytes(tensors, metadata)
+    tensors = keyed("latents", narrowed(latent_CFHW, layout.dtype, row))
+    if layout.architecture is WAN:
+        tensors |= _first_frame(folder, row, layout.dtype)
+    return layout.architecture.file_bytes(tensors, metadata)
 
 
 def _first_frame(folder: ExportSource, row: Row, dtype: torch.dtype) -> Tensors:
@@ -186,11 +186,11 @@ def _first_frame(folder: ExportSource, row: Row, dtype: torch.dtype) -> Tensors:
 
 
 def _text_file(folder: ExportSource, row: Row) -> bytes:
-    model = _MODELS[folder.family]
-    sequence_SD = narrowed(folder.load(row, PROMPT_EMBED, padded=False), model.dtype, row)
-    if model.text_key:
-        tensors = keyed(model.text_key, sequence_SD)
+    layout = _LAYOUTS[folder.family]
+    sequence_SD = narrowed(folder.load(row, PROMPT_EMBED, padded=False), layout.dtype, row)
+    if layout.text_key:
+        tensors = keyed(layout.text_key, sequence_SD)
     else:
-        pooled_D = narrowed(folder.load(row, PROMPT_EXTRAS)["pooled"], model.dtype, row)
-        tensors = hunyuan_text(sequence_SD, pooled_D, model.max_tokens)
-    return model.architecture.file_bytes(tensors, {"caption1": row.prompt})
+        pooled_D = narrowed(folder.load(row, PROMPT_EXTRAS)["pooled"], layout.dtype, row)
+        tensors = hunyuan_text(sequence_SD, pooled_D, layout.max_tokens)
+    return layout.architecture.file_bytes(tensors, {"caption1": row.prompt})
