@@ -23,8 +23,8 @@ class Member(NamedTuple):
     value: Any  # what the encoder gets
     targets: tuple[Any, ...]  # where each of its results goes
     shape: Shape | None = None  # of the pixels that the encoder sees
-    lengths: tuple[int, ...] = ()  # for the VAE, which gives a result for each
-    num_jobs: int = 1  # that it completes, for the progress bar
+    lengths: tuple[int, ...] = ()  # the VAE gives a latent of the first n frames for each n here
+    num_jobs: int = 1  # how far it moves the progress bar
 
     @classmethod
     def of_caption(cls, prompt: Prompt, target: object) -> "Member":
@@ -55,7 +55,7 @@ def batch_by_shape(members: Iterable[Member], sizes: BatchSizes) -> Iterator[lis
     """Clips come in bucket order, but workers finish out of turn, so a few batches stay open."""
     batches: dict[object, list[Member]] = {}
     for member in members:
-        # A first frame that grey frames will follow is shorter than a clip of the same shape.
+        # The arrays must be alike too: a first frame has the `shape` of its padded clip.
         form = member.shape, member.lengths, getattr(member.value, "shape", None)
         batches.setdefault(form, []).append(member)
         if len(batches[form]) >= sizes.of(member.shape):

@@ -19,8 +19,8 @@ Outcomes = Callable[[], list[Tensors | Rejected]]
 
 
 class BatchTooLarge(RunError):
-    def __init__(self, shortage: str, size: int, remedy: str) -> None:
-        super().__init__(f"{shortage}, on a batch of {size}. {remedy}")
+    def __init__(self, shortage: str, remedy: str) -> None:
+        super().__init__(f"{shortage}. {remedy}")
         self.shortage, self.remedy = shortage, remedy
 
 
@@ -85,7 +85,7 @@ class Network:
             shortage = f"{self._device} has {lack} for the {self._name} in {self._dtype}"
             if self._encode is None:
                 raise RunError(f"{shortage}. {self._remedy()}") from error
-            raise BatchTooLarge(shortage, len(inputs[0]), self._remedy()) from error
+            raise BatchTooLarge(shortage, self._remedy()) from error
 
     def _remedy(self) -> str:
         use = "Add --fp8_llm, or use" if self._name == "text encoder" else "Use"

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentprep.core.errors import Rejected
-from latentprep.core.location import Location
-from latentprep.engine.source_state import SourceState
+from latentprep.core.location import Location, SourceState
 from latentprep.media.clips import Clip, read_clips
 from latentprep.media.info import Decoder, Source
 from latentprep.media.installation import check_decoders, try_probe

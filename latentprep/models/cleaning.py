@@ -2,12 +2,11 @@
 
 import html
 import inspect
-import threading
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
 _TRIMMING_HTML = SimpleNamespace(unescape=lambda text: html.unescape(text).strip())
-_scrubbing = threading.Lock()
 
 
 def clean(caption: str, kind: str | None) -> str:
@@ -20,6 +19,6 @@ def clean(caption: str, kind: str | None) -> str:
     from diffusers import PixArtAlphaPipeline as pipeline
 
     # LlamaGen cleans as PixArt does, except that it also trims the text after unescaping HTML.
-    unescaper = _TRIMMING_HTML if kind == "llamagen" else html
-    with _scrubbing, patch.object(inspect.getmodule(pipeline), "html", unescaper):
+    trimming = patch.object(inspect.getmodule(pipeline), "html", _TRIMMING_HTML)
+    with trimming if kind == "llamagen" else nullcontext():
         return str(pipeline._clean_caption(pipeline, pipeline._clean_caption(pipeline, caption)))

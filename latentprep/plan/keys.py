@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
 from latentprep.media.clips import Clip
 from latentprep.media.info import Decoder, Source
@@ -58,6 +59,8 @@ def pixel_artifacts(sample: Sample, outputs: Outputs) -> Iterator[Artifact]:
     for kind in KINDS:
         if not (frames := kind.frames) or not kind.is_wanted(outputs, is_still):
             continue
+        if kind.reads_caption and sample.shuffled_captions:
+            raise UsageError(f"A {kind.name} has no tag orders. Remove --shuffle_tags.")
         encoder = outputs.encoders.get(kind.encoder, {})
         fps = sample.settings.target_fps
         identity = kind.media.identity(fps) if kind.media else encoder["identity"]

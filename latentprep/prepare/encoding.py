@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from latentprep.core.hashing import digest
 from latentprep.engine.artifact_writer import ArtifactWriter, Failures, Target
 from latentprep.engine.batching import BatchSizes, Member
 from latentprep.engine.decoding import decoded_members
@@ -15,13 +14,12 @@ from latentprep.engine.stage import CAPTIONS_PER_BATCH, claim_captions, offer_ca
 from latentprep.engine.writer_pool import WriterPool
 from latentprep.media.clips import Shape
 from latentprep.models.encoder import Encoder
-from latentprep.models.joined_text import JoinedText
 from latentprep.models.model import Model
 from latentprep.models.pixels import Vae
-from latentprep.plan.keys import Prompt
 from latentprep.plan.kinds import TEXT, VAE
-from latentprep.prepare.backlog import Backlog, CaptionQueue
+from latentprep.prepare.backlog import Backlog
 from latentprep.prepare.options import Options
+from latentprep.prepare.text_parts import captions_to_join, part_key, parts_to_make
 from latentprep.store.index import Index
 from latentprep.store.scratch import DiskDict
 from latentprep.store.staging import Staging
@@ -33,7 +31,9 @@ _STAGES = "stages"
 class Stage:
     queue: str  # also its name in the progress display
     encoder: Encoder | None  # None if only MP4s and PNGs are saved
-    shapes: Counter[Shape] = field(default_factory=Counter)  # of all its clips; none for captions
+    size: int  # how many captions or clips it has
+    shapes: Counter[Shape] = field(default_factory=Counter)  # of its clips
+    joins: bool = False  # its members name the parts that earlier stages made
 
 
 @dataclass(frozen=True)
@@ -47,45 +47,74 @@ def lead_encoding(
     rank: Rank, options: Options, model: Model | None, backlog: Backlog, index: Index
 ) -> list[RankReport]:
     """Offer the backlog and do a share of it. The index then has all that the ranks made."""
-    encoders = model.encoders if model else {}
-    captions = [
-        _CaptionStages(name, encoder, backlog.captions[name], index)
-        for name, encoder in encoders.items()
-        if name in backlog.captions
-    ]
-    offers = {stage.queue: one for one in captions for stage in one.stages}
-    totals = {queue: len(one.captions) for queue, one in offers.items()}
-    stages = [stage for one in captions for stage in one.stages]
+    encoders, failures = model.encoders if model else {}, Failures()
+    earlier = model.text.encoders[:-1] if model and TEXT in backlog.captions else ()
+    stages: list[Stage] = []
+    captions: dict[str, Iterator[Member]] = {}  # by queue; each is read when its stage begins
+
+    def add_caption_stage(stage: Stage, members: Iterator[Member]) -> None:
+        stages.append(stage)
+        captions[stage.queue] = members
+
+    for name, waiting in backlog.captions.items():
+        if name != TEXT:
+            members = (
+                Member.of_caption(text, Target(kinds)) for _, (text, kinds) in waiting.pairs()
+            )
+            add_caption_stage(Stage(f"captions, {name}", encoders[name], len(waiting)), members)
+            continue
+        for number, encoder in enumerate(earlier, 1):
+            stage = Stage(f"captions, encoder {number}", encoder, len(waiting))
+            add_caption_stage(stage, parts_to_make(waiting, encoder, index))
+        queue = f"captions, encoder {len(earlier) + 1}" if earlier else "captions"
+        stage = Stage(queue, encoders[name], len(waiting), joins=True)
+        add_caption_stage(stage, captions_to_join(waiting, earlier, index, failures))
     for name, sources in sorted(backlog.sources.items(), key=lambda pair: pair[0] == VAE):
         queue = "clips" if name == VAE else f"clips, {name}"
-        stages.append(Stage(queue, encoders.get(name), sources.shapes))
-        totals[queue] = sources.shapes.total()
+        stages.append(Stage(queue, encoders.get(name), sources.shapes.total(), sources.shapes))
         rank.ranks.offer(queue, sources.in_sampler_order())
-    rank.ranks.announce(_STAGES, stages)
-    with rank.progress(totals):
-        reports = encode_share(rank, options, offers)
+
+    rank.ranks.announce(_STAGES, (stages, bool(earlier)))
+    with rank.progress({stage.queue: stage.size for stage in stages}):
+        reports = _run_stages(rank, options, captions, failures)
     index.collect_staged()
-    index.forget(key for one in captions for key in one.part_keys())
+    for encoder in earlier:
+        index.forget(part_key(encoder, text) for _, (text, _) in backlog.captions[TEXT].pairs())
     return reports
 
 
-def encode_share(
-    rank: Rank, options: Options, offers: "dict[str, _CaptionStages] | None" = None
+def encode_share(rank: Rank, options: Options) -> None:
+    """What the other ranks do meanwhile."""
+    _run_stages(rank, options, {}, Failures())
+
+
+def _run_stages(
+    rank: Rank, options: Options, captions: dict[str, Iterator[Member]], failures: Failures
 ) -> list[RankReport]:
-    """Run the leader's stages, one network at a time. The leader gets every rank's report."""
-    staging, failures = Staging(options.output_dir, rank.ranks.rank), Failures()
-    for stage in rank.ranks.receive(_STAGES):
-        if isinstance(stage.encoder, JoinedText) and len(stage.encoder.encoders) > 1:
-            # It reads the parts that all ranks have written.
+    """One network is loaded at a time. The leader gets every rank's report."""
+    staging = Staging(options.output_dir, rank.ranks.rank)
+    stages, has_parts = rank.ranks.receive(_STAGES)
+    for stage in stages:
+        if stage.joins and has_parts:  # which all ranks must have written
             for share in rank.ranks.gather("parts", dict(failures)):
                 failures |= share
-        if offers and stage.queue in offers:
-            offers[stage.queue].offer(rank, stage.queue, failures)
+        if members := captions.get(stage.queue):
+            offer_captions(
+                rank, stage.queue, _settled(rank, stage, members) if has_parts else members
+            )
         with WriterPool(options.num_artifact_workers, rank.stopwatch) as writers:
             run = _run_on_pixels if stage.shapes else _run_on_captions
             run(rank, options, stage, ArtifactWriter(staging, writers, failures))
     report = RankReport(failures, dict(rank.stopwatch.seconds), staging.bytes_written)
     return rank.ranks.gather("reports", report)
+
+
+def _settled(rank: Rank, stage: Stage, members: Iterator[Member]) -> Iterator[Member]:
+    """Read them all now, since they come from the index, which no other thread may use."""
+    held: DiskDict[int, Member] = DiskDict()
+    held.update(enumerate(members))
+    rank.ranks.add(stage.queue, stage.size - len(held))  # these count as done
+    return (member for _, member in held.pairs())
 
 
 def _run_on_captions(rank: Rank, options: Options, stage: Stage, writer: ArtifactWriter) -> None:
@@ -96,7 +125,7 @@ def _run_on_captions(rank: Rank, options: Options, stage: Stage, writer: Artifac
 
     assert stage.encoder
     members = claim_captions(rank, stage.queue)
-    if isinstance(stage.encoder, JoinedText):
+    if stage.joins:
         members = map(with_parts, members)
     sizes = BatchSizes(CAPTIONS_PER_BATCH, rank.device)
     run_stage(rank, stage.queue, stage.encoder, members, sizes, writer.write)
@@ -114,60 +143,3 @@ def _run_on_pixels(rank: Rank, options: Options, stage: Stage, writer: ArtifactW
             run_stage(rank, stage.queue, encoder, members, sizes, writer.write)
         for member in members:
             raise AssertionError(f"{member.name} needs an encoder, but there is none.")
-
-
-class _CaptionStages:
-    """On the leader: an encoder's captions.
-
-    Of a family's text encoders, each but the last has a stage of its own, which leaves a part for
-    every caption in the rank's folder. The last joins those with its own result.
-    """
-
-    def __init__(self, name: str, encoder: Encoder, captions: CaptionQueue, index: Index) -> None:
-        self.captions, self._index = captions, index
-        self._earlier = encoder.encoders[:-1] if isinstance(encoder, JoinedText) else ()
-        queue = "captions" if name == TEXT else f"captions, {name}"
-        self.stages = [
-            Stage(f"{queue}, encoder {number}" if self._earlier else queue, one)
-            for number, one in enumerate((*self._earlier, encoder), 1)
-        ]
-
-    def part_keys(self) -> Iterator[str]:
-        for encoder in self._earlier:
-            yield from (_part_key(encoder, prompt) for _, (prompt, _) in self.captions.pairs())
-
-    def offer(self, rank: Rank, queue: str, failures: Failures) -> None:
-        *earlier, last = self.stages
-        if queue == last.queue:
-            members = self._last_members(failures)
-        else:
-            members = self._parts(next(s.encoder for s in earlier if s.queue == queue))
-        if earlier:  # settled now, since the thread that offers must not use the index
-            settled: DiskDict[int, Member] = DiskDict()
-            settled.update(enumerate(members))
-            rank.ranks.add(queue, len(self.captions) - len(settled))
-            members = (member for _, member in settled.pairs())
-        offer_captions(rank, queue, members)
-
-    def _parts(self, encoder: Encoder | None) -> Iterator[Member]:
-        assert encoder
-        for _, (prompt, _) in self.captions.pairs():
-            if (key := _part_key(encoder, prompt)) not in self._index:
-                yield Member.of_caption(prompt, Target({key: None}))
-
-    def _last_members(self, failures: Failures) -> Iterator[Member]:
-        if self._earlier:
-            self._index.collect_staged()
-        is_joined = isinstance(self.stages[-1].encoder, JoinedText)
-        for _, (prompt, kinds) in self.captions.pairs():
-            part_keys = [_part_key(encoder, prompt) for encoder in self._earlier]
-            paths = [record.path for key in part_keys if (record := self._index.find(key))]
-            if len(paths) == len(part_keys):
-                member = Member.of_caption(prompt, Target(kinds))
-                yield member._replace(value=(prompt, *paths)) if is_joined else member
-            for key in filter(failures.__contains__, part_keys):  # a failed part fails its caption
-                failures.update(dict.fromkeys(kinds, failures[key]))
-
-
-def _part_key(encoder: Encoder, prompt: Prompt) -> str:
-    return digest("part", encoder.identity, prompt)

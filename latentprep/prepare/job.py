@@ -12,7 +12,7 @@ from latentprep.models.resolve import Resolver
 from latentprep.prepare.encoding import RankReport, encode_share, lead_encoding
 from latentprep.prepare.inputs import list_inputs, open_planner
 from latentprep.prepare.messages.dry_run import describe_plan
-from latentprep.prepare.messages.summary import Outcome, fails_strictly_on_guesses, summarise
+from latentprep.prepare.messages.summary import Outcome, refuse_guessed_encodings, summarise
 from latentprep.prepare.node_checks import agree_on_options, look_at_files, show_files
 from latentprep.prepare.options import Options
 from latentprep.prepare.plan import Plan, plan_samples
@@ -23,7 +23,6 @@ from latentprep.prepare.receipt import Receipt
 from latentprep.prepare.setup import Setup
 from latentprep.prepare.shrink_guard import ShrinkGuard
 from latentprep.prepare.text_only.keep_latents import plan_text
-from latentprep.sources.item import Listing
 from latentprep.store.writer import FolderWriter
 
 logger = logging.getLogger(__name__)
@@ -54,6 +53,8 @@ def run_job(options: Options, ranks: Ranks) -> int:
 def _lead(rank: Rank, options: Options, start: float) -> int:
     with rank.stopwatch.time("planning"):
         listing, root = list_inputs(options), options.output_dir
+        if options.strict:
+            refuse_guessed_encodings(listing)
         resolver = Resolver.for_listing(options.model, listing, has_weights=options.uses_model)
         if options.uses_model:
             _introduce(rank, options, resolver)
@@ -91,7 +92,7 @@ def _lead(rank: Rank, options: Options, start: float) -> int:
     if setup.model and setup.model.caveat:
         lines.append(setup.model.caveat)
     print(printable("\n".join(lines)), flush=True)
-    return _status(options, outcome, listing)
+    return _status(options, outcome)
 
 
 def _plan(rank: Rank, setup: Setup, probes: ProbeCache) -> Plan:
@@ -145,11 +146,11 @@ def _recommend_fan_out(options: Options, num_rows: int) -> None:
         )
 
 
-def _status(options: Options, outcome: Outcome, listing: Listing) -> int:
+def _status(options: Options, outcome: Outcome) -> int:
     if outcome.num_rejected and not outcome.num_rows:  # a shard may have no input at all
         logger.error("There is no sample. The reasons are above.")
         return 1
     if options.strict and outcome.num_rejected:
         logger.error("--strict is set, and %d inputs were rejected.", outcome.num_rejected)
         return 1
-    return int(options.strict and fails_strictly_on_guesses(listing))
+    return 0

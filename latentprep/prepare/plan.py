@@ -42,7 +42,7 @@ class Plan:
         self.num_rows = self.num_new_rows = 0  # as planned
 
     def accept(self, position: int, drafts: Sequence[Draft], samples: Sequence[Sample]) -> None:
-        """`samples` are behind the drafts, unless these are of text alone."""
+        """Each draft comes with its sample, unless it is a draft of text alone."""
         lacking = [self.backlog.lacking(draft.artifacts) for draft in drafts]
         self.accepted[position] = list(map(self._planned, drafts, lacking))
         self.num_rows += len(drafts)

@@ -11,13 +11,13 @@ from typing import Any
 
 from latentprep.core.errors import Reason, Rejected
 from latentprep.core.hashing import digest
-from latentprep.core.location import Location
-from latentprep.engine.source_state import SourceState, SourceStates
+from latentprep.core.location import Location, SourceState
 from latentprep.engine.tasks import ProbeTask
 from latentprep.media.info import MediaInfo, Source
 from latentprep.media.probe import PROBE_VERSION
 from latentprep.plan.keys import pixel_key
 from latentprep.plan.sample import Sample
+from latentprep.prepare.source_states import SourceStates
 from latentprep.store.memo import Memo
 from latentprep.store.scratch import DiskDict
 

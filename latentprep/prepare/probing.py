@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_RESULTS = 0.5
 
 
 def lead_probing(rank: Rank, setup: Setup) -> ProbeCache:
-    """Return what then knows the probe of every input."""
+    """Have the ranks probe what is new. The cache that is returned knows every input."""
     options, folder = setup.options, setup.folder
     cache = ProbeCache(folder.memo, trust=not options.regenerate_cache)
 

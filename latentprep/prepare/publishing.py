@@ -52,7 +52,7 @@ def reject_failed(plan: Plan, failures: Failures, probes: ProbeCache) -> None:
                 f"{rows[0].row.source}: its files are not in {folder.root}, though a rank "
                 "finished them. Check that all nodes share that folder, then run again."
             )
-    if failures and has_pixels:  # these clips must not count, since the next plan will not see them
+    if failures and has_pixels:  # warn of the samples that are left, as a rerun would
         plan.warnings = PlanWarnings()
         for position in plan.accepted:
             for sample in _samples_at(plan, position, probes):

@@ -1,4 +1,4 @@
-"""A rank's own folder, where it writes files under their keys until the merge."""
+"""A rank's own folder, where it writes files under their keys until they are published."""
 
 import hashlib
 import itertools

@@ -108,3 +108,11 @@ def test_two_pooled_vectors_are_both_kept(tmp_path, prepare, monkeypatch):
     monkeypatch.setattr(sdxl, "describe", describe)
 
     assert torch.equal(pooled("three encoders"), torch.cat([once, once]))
+
+
+def test_a_caption_is_never_served_beside_a_tensor_of_another(root, prepare):
+    write_lists(root, {"0.mkv": "red, fox, dusk"})
+
+    run = prepare(root, "--save_toys --shuffle_tags 2")
+
+    assert (run.status, "Remove --shuffle_tags" in run.log) == (2, True)

@@ -163,6 +163,7 @@ def test_strict_fails_on_a_guessed_encoding(root, prepare):
 
     run = prepare(root, "--strict", tensors=False)
 
-    assert (run.status, run.rows[0]["prompt"]) == (1, "un café crème")
-    assert "the encoding of" in run.log
+    assert (run.status, run.folder.exists()) == (1, False)
+    assert "prompts.txt is a guess" in run.log
+    assert prepare(root, tensors=False).rows[0]["prompt"] == "un café crème"
     assert prepare(root, "--strict --encoding cp1252", tensors=False).status == 0

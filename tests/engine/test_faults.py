@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from latentprep.cli.signals import Terminated, stopping_on_signals
+from latentprep.core.location import SourceState
 from latentprep.engine import tasks
-from latentprep.engine.source_state import SourceState
 from tests.support import planted_faults
 from tests.support.commands import (
     SMALL_BUCKETS,

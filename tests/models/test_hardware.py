@@ -152,7 +152,7 @@ def test_captions_that_do_not_fit_are_halved(tmp_path, prepare, checkpoint, monk
         run = prepare(tmp_path / "data", name="encode-text")
 
     if not room:
-        assert (run.status, "on a batch of 1. Add --fp8_llm" in run.log) == (1, True)
+        assert (run.status, "this one caption. Add --fp8_llm" in run.log) == (1, True)
         return
     assert run.log.count("This rank goes on with") == 3  # 8, 4 and 2, and none for the next batch
     for number, row in zip(range(20), run.rows, strict=True):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from tqdm import tqdm
 
+from latentprep.core.errors import RunError
 from latentprep.prepare.options import Options
 from latentprep.sources.item import Listing
 from latentprep.store.reader import MANIFEST_FILE, REJECTED_FILE
@@ -75,13 +76,13 @@ def close_text_job(*, written: int, reused: int, problems: Sequence[str], strict
     return int(written + reused == 0 or (strict and bool(problems)))
 
 
-def fails_strictly_on_guesses(listing: Listing) -> bool:
-    """Under --strict: say so, if the encoding of any text file was a guess."""
+def refuse_guessed_encodings(listing: Listing) -> None:
     if guessed := listing.guessed_encodings:
-        logger.error(
-            "--strict is set, and the encoding of %s was guessed. Give --encoding.", guessed[0]
+        others = f" and {len(guessed) - 1} more" if len(guessed) > 1 else ""
+        raise RunError(
+            f"--strict is set, and the encoding of {guessed[0]}{others} is a guess. Give "
+            "--encoding, or save the text as UTF-8."
         )
-    return bool(guessed)
 
 
 def describe_rejections(rejected: Iterable[RejectedRow], examples_per_reason: int = 2) -> str:

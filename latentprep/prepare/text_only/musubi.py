@@ -23,7 +23,7 @@ from latentprep.models.family import Configs
 from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
 from latentprep.models.text import TextEncoder
-from latentprep.prepare.messages.summary import close_text_job, fails_strictly_on_guesses
+from latentprep.prepare.messages.summary import close_text_job, refuse_guessed_encodings
 from latentprep.prepare.text_only.options import MusubiOptions
 from latentprep.sources.configs.recognise import list_configs
 from latentprep.sources.item import Item
@@ -54,6 +54,8 @@ def cache_text(options: MusubiOptions, ranks: Ranks) -> int:
 
     rank.introduce(options.model_id, f"Text: {options.text_encoder_dtype}.", options.device)
     listing = list_configs(options.dataset_config, options.encoding)
+    if options.strict:
+        refuse_guessed_encodings(listing)
     captions, problems = _captions_by_path(listing.items)
     clip, llm = _open_encoders(options, captions)
     key, jobs = digest(clip.identity, llm.identity), dict[str, _CaptionJob]()
@@ -78,7 +80,6 @@ def cache_text(options: MusubiOptions, ranks: Ranks) -> int:
         problems=problems + failures,
         strict=options.strict,
     )
-    status = status or int(options.strict and fails_strictly_on_guesses(listing))
     ranks.announce("status", status)
     return status
 

@@ -9,8 +9,6 @@ from latentprep.core.errors import Rejected
 from latentprep.core.location import Location, SourceState
 from latentprep.store.files import in_lists, in_threads
 
-__all__ = ["SourceState", "SourceStates"]
-
 
 class SourceStates:
     """Looks at sources, and keeps one digest of all the states that it saw."""
