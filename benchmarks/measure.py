@@ -17,11 +17,11 @@ class Cost:
     peak_megabytes: float  # above the idle process
 
 
-def make_clip(path: Path, size: str, frames: int = 200) -> Path:
+def make_clip(path: Path, size: str, frames: int = 200, *, grain: bool = False) -> Path:
     """Write busy H.264, with x264's default pattern of B-frames and keyframes."""
     import imageio_ffmpeg  # here, since it is too large to carry to a GPU host
 
-    source = f"testsrc2=size={size}:rate=30"
+    source = f"testsrc2=size={size}:rate=30" + ",noise=alls=8:allf=t" * grain
     encoding = (
         f"-frames:v {frames} -c:v libx264 -preset veryfast -pix_fmt yuv420p -colorspace bt709"
     )

@@ -32,10 +32,11 @@ class Member(NamedTuple):
 
 
 class BatchSizes:
-    def __init__(self, setting: int | Literal["auto"], device: torch.device) -> None:
-        self._setting = setting
+    def __init__(self, setting: int | Literal["auto"] | None, device: torch.device) -> None:
+        default: int | Literal["auto"] = "auto" if device.type == "cuda" else 1
+        self._setting = setting or default
         self._pixels = _ENOUGH_PIXELS_ELSEWHERE
-        if setting == "auto" and device.type == "cuda":
+        if self._setting == "auto" and device.type == "cuda":
             free_bytes, _ = torch.cuda.mem_get_info(device)
             self._pixels = min(_ENOUGH_PIXELS_ON_CUDA, free_bytes // 2 // _BYTES_PER_PIXEL)
         self._lowered: dict[Shape | None, int] = {}

@@ -7,11 +7,15 @@ import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 from numpy.typing import NDArray
-from PIL import Image
 
 _MATRIX_BT601 = 6
-# Without cpu-independent, x264's result on some processors depends on uninitialised memory.
-_X264_OPTIONS = {"crf": "16", "preset": "veryfast", "x264-params": "cpu-independent=1"}
+# The cheapest search for motion halves the time, and costs next to no bytes and no fidelity.
+_QUICK_SEARCH = "me=dia:subme=1:partitions=none:weightp=0:b-adapt=0:scenecut=0"
+# Without this, x264's result on some processors depends on uninitialised memory.
+_REPEATABLE = "cpu-independent=1"
+_X264_OPTIONS = {"crf": "16", "preset": "veryfast", "x264-params": f"{_QUICK_SEARCH}:{_REPEATABLE}"}
+# Pillow tries every filter on every row, which takes three times as long for the same bytes.
+_PNG_OPTIONS = {"pred": "up", "compression_level": "1"}
 
 
 def mp4_bytes(pixels_FHWC: NDArray[np.uint8], fps: Fraction) -> bytes:
@@ -43,6 +47,10 @@ def mp4_bytes(pixels_FHWC: NDArray[np.uint8], fps: Fraction) -> bytes:
 
 
 def png_bytes(pixels_HWC: NDArray[np.uint8]) -> bytes:
-    buffer = io.BytesIO()
-    Image.fromarray(pixels_HWC).save(buffer, "PNG", compress_level=3)
-    return buffer.getvalue()
+    encoder = av.CodecContext.create("png", "w")
+    assert isinstance(encoder, av.VideoCodecContext)
+    encoder.height, encoder.width = pixels_HWC.shape[:2]
+    encoder.pix_fmt, encoder.sample_aspect_ratio = "rgb24", Fraction(1)
+    encoder.thread_count, encoder.options = 1, dict(_PNG_OPTIONS)
+    frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels_HWC), format="rgb24")
+    return b"".join(map(bytes, [*encoder.encode(frame), *encoder.encode(None)]))

@@ -9,7 +9,8 @@ import torch
 
 from latentprep.core.errors import UsageError
 
-_MAX_DEFAULT_WORKERS = 8
+_MAX_DEFAULT_WORKERS = 16  # each holds a clip in memory
+_MIN_WRITERS, _MAX_WRITERS = 4, 12  # even on one core, as they also wait for the disk
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -17,6 +18,7 @@ class Cores:
     torch_threads: int
     decode_workers: int
     decode_threads: int  # in each worker
+    writers: int
 
 
 def choose_device(name: str, local_rank: int) -> torch.device:
@@ -55,6 +57,7 @@ def share_cores(num_cores: int, local_ranks: int, workers: int | None, threads: 
         torch_threads=share,
         decode_workers=workers,
         decode_threads=threads or min(8, max(1, share // max(1, workers))),
+        writers=min(max(share, _MIN_WRITERS), _MAX_WRITERS),
     )
 
 

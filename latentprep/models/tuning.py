@@ -24,8 +24,9 @@ _BATCH_SIZE = values.Rule(
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Tuning:
-    batch_size: int | Literal["auto"] = _flag(
-        _BATCH_SIZE, "clips in one VAE call, or auto to go by pixels and free memory", default=1
+    batch_size: int | Literal["auto"] | None = _flag(
+        _BATCH_SIZE,
+        "clips in one VAE call; auto goes by pixels and memory (default: auto on CUDA, else 1)",
     )
     compile: Literal["auto", "on", "off"] = _flag(
         values.one_of(("auto", "on", "off")),

@@ -94,6 +94,7 @@ def _run_stages(
     """One network is loaded at a time. The leader gets every rank's report."""
     staging = Staging(options.output_dir, rank.ranks.rank)
     stages, has_parts = rank.ranks.receive(_STAGES)
+    num_writers = options.num_artifact_workers or rank.cores.writers
     for stage in stages:
         if stage.joins and has_parts:  # which all ranks must have written
             for share in rank.ranks.gather("parts", dict(failures)):
@@ -102,7 +103,7 @@ def _run_stages(
             offer_captions(
                 rank, stage.queue, _settled(rank, stage, members) if has_parts else members
             )
-        with WriterPool(options.num_artifact_workers, rank.stopwatch) as writers:
+        with WriterPool(num_writers, rank.stopwatch) as writers:
             run = _run_on_pixels if stage.shapes else _run_on_captions
             run(rank, options, stage, ArtifactWriter(staging, writers, failures))
     report = RankReport(failures, dict(rank.stopwatch.seconds), staging.bytes_written)

@@ -103,12 +103,14 @@ class Options:
         default="auto",
     )
     dataloader_num_workers: int | None = _speed_flag(
-        values.COUNT, "decode processes; 0 decodes inside the rank (default: its cores, up to 8)"
+        values.COUNT, "decode processes; 0 decodes inside the rank (default: its cores, up to 16)"
     )
     num_decode_threads: int = _speed_flag(
         values.COUNT, "in each decoder (default: 0, which shares out the rank's cores)", default=0
     )
-    num_artifact_workers: int = _speed_flag(values.SIZE, "writer threads", default=4)
+    num_artifact_workers: int | None = _speed_flag(
+        values.SIZE, "writer threads (default: its cores, from 4 to 12)"
+    )
     decode_timeout: float | None = _speed_flag(
         values.SECONDS,
         "reject a file whose probe or next clip takes longer (default: 60, more for larger files)",

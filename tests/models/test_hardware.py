@@ -10,12 +10,14 @@ from transformers import T5EncoderModel
 
 from latentprep.core.errors import UsageError
 from latentprep.engine import hardware_warnings
+from latentprep.engine.batching import BatchSizes
 from latentprep.engine.rank import Rank
 from latentprep.engine.ranks import Ranks
 from latentprep.models.devices import CPU, turn_on_this_node
 from latentprep.models.hardware import choose_device
 from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
+from latentprep.models.tuning import Tuning
 from tests.support import stock_diffusers
 from tests.support.commands import relative_error, write_lists
 
@@ -216,3 +218,11 @@ def test_a_foreign_cudnn_is_a_warning(monkeypatch, caplog):
     hardware_warnings.warn_of_conv3d()
 
     assert "cuDNN version incompatibility" in caplog.text
+
+
+def test_small_stills_are_batched_on_cuda_unless_a_size_is_given(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (80 * 10**9, 0))
+    still, default = (1, 512, 512), Tuning().batch_size
+
+    assert BatchSizes(default, CUDA).of(still) > 8
+    assert BatchSizes(1, CUDA).of(still) == BatchSizes(default, torch.device("cpu")).of(still) == 1

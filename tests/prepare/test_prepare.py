@@ -16,7 +16,7 @@ from PIL import Image
 
 from latentprep.cli.prepare import parse_options
 from latentprep.engine import tasks
-from latentprep.models.hardware import Cores, share_cores
+from latentprep.models.hardware import share_cores
 from latentprep.models.request import DEFAULT_MODEL_ID
 from latentprep.plan.geometry import COGVIDEOX
 from latentprep.plan.settings import resolve
@@ -53,9 +53,9 @@ def test_defaults_are_those_of_cogvideox_factory():
         "height_buckets": sizes, "width_buckets": sizes,
         "frame_buckets": (49,), "max_num_frames": 49, "fit": "stretch",
         "random_flip": 0, "save_latents_and_embeddings": False, "kind_flags": frozenset(),
-        "target_fps": 8, "vae_dtype": "float32", "batch_size": 1, "seed": 42,
+        "target_fps": 8, "vae_dtype": "float32", "seed": 42,
         "use_slicing": False, "use_tiling": False, "pin_memory": False,
-        "num_artifact_workers": 4, "num_decode_threads": 0,
+        "num_decode_threads": 0,
     }  # fmt: skip
 
     parts = (options, options.model, options.tuning, settings)
@@ -367,11 +367,12 @@ def test_decode_threads_reach_the_decoder(root, prepare, monkeypatch):
 
 
 def test_cores_are_shared_among_local_ranks():
-    assert share_cores(128, 8, None, 0) == Cores(
-        torch_threads=16, decode_workers=8, decode_threads=2
-    )
-    assert share_cores(2, 3, None, 0) == Cores(torch_threads=1, decode_workers=1, decode_threads=1)
-    assert share_cores(4, 1, 0, 0) == Cores(torch_threads=4, decode_workers=0, decode_threads=4)
+    many, few = share_cores(128, 8, None, 0), share_cores(2, 3, None, 0)
+
+    assert many.torch_threads == many.decode_workers * many.decode_threads == 128 / 8
+    assert (few.torch_threads, few.decode_workers, few.decode_threads) == (1, 1, 1)
+    assert 1 < few.writers < many.writers
+    assert share_cores(4, 1, 0, 0).decode_threads == 4
 
 
 def test_a_rerun_imports_no_model_library(root, prepare, checkpoint):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from tqdm import tqdm
 
 from latentprep.core.errors import RunError
+from latentprep.prepare.messages.bottleneck import name_bottleneck
 from latentprep.prepare.options import Options
 from latentprep.sources.item import Listing
 from latentprep.store.reader import MANIFEST_FILE, REJECTED_FILE
@@ -60,6 +61,7 @@ def summarise(
         f"{outcome.num_rejected} rejected.",
         f"Wrote {tqdm.format_sizeof(bytes_written, 'B') if bytes_written else '0 bytes'} "
         f"in {wall_seconds:.1f} s. {_describe_time(seconds_by_rank)}",
+        *name_bottleneck(_totals(seconds_by_rank), seconds_by_rank[0], options),
         *_notes(outcome, options),
     ]
     if outcome.num_rejected:
@@ -95,10 +97,15 @@ def describe_rejections(rejected: Iterable[RejectedRow], examples_per_reason: in
     return "\n".join(f"  {reason}: {counts[reason]}{examples[reason]}" for reason in sorted(counts))
 
 
-def _describe_time(seconds_by_rank: Sequence[Mapping[str, float]]) -> str:
+def _totals(seconds_by_rank: Sequence[Mapping[str, float]]) -> Counter[str]:
     totals: Counter[str] = Counter()
     for seconds in seconds_by_rank:
         totals.update(seconds)
+    return totals
+
+
+def _describe_time(seconds_by_rank: Sequence[Mapping[str, float]]) -> str:
+    totals = _totals(seconds_by_rank)
     num_ranks = len(seconds_by_rank)
     means = ((activity, total / num_ranks) for activity, total in totals.most_common())
     parts = ", ".join(f"{activity} {mean:.1f} s" for activity, mean in means)

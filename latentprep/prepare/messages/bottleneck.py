@@ -1,0 +1,41 @@
+"""Name what held a run back, and the flag that helps."""
+
+from collections.abc import Iterator, Mapping
+
+from latentprep.prepare.options import Options
+
+_MIN_SECONDS = 10  # a shorter run is not worth tuning
+_MIN_IDLE_SHARE = 0.1
+_LEADER_ALONE = ("planning", "merging")  # the other ranks wait, and do not count that time
+
+
+def name_bottleneck(
+    total_seconds: Mapping[str, float], leader_seconds: Mapping[str, float], options: Options
+) -> Iterator[str]:
+    """Both map an activity to its time: summed over the ranks, and on rank 0."""
+    if (whole := sum(leader_seconds.values())) < _MIN_SECONDS:
+        return
+    alone = {name: leader_seconds.get(name, 0) / whole for name in _LEADER_ALONE}
+    shared = {name: time for name, time in total_seconds.items() if name not in alone}
+    scale = (1 - sum(alone.values())) / (sum(shared.values()) or 1)
+    shares = alone | {name: time * scale for name, time in shared.items()}
+
+    remedies = _remedies_for_idling(options)
+    activity = max(remedies, key=lambda name: shares.get(name, 0))
+    if (share := shares.get(activity, 0)) >= _MIN_IDLE_SHARE:
+        yield f"Held back by {activity}, for {share:.0%} of the time. {remedies[activity]}"
+    elif (share := shares.get("VAE", 0)) >= 0.5:
+        hint = "On a GPU, --dtype bf16 is faster." if options.model.vae_dtype == "float32" else ""
+        yield f"The VAE set the pace, for {share:.0%} of the time. {hint}".strip()
+
+
+def _remedies_for_idling(options: Options) -> dict[str, str]:
+    """By the activities in which the encoder has nothing to do."""
+    decoders = "With cores to spare, raise --dataloader_num_workers."
+    fewer_files = "" if options.no_save_videos else "--no_save_videos writes far less. "
+    return {
+        "waiting for frames": f"{decoders} For a few large files, raise --num_decode_threads.",
+        "waiting for writers": f"{fewer_files}For a slow disk, raise --num_artifact_workers.",
+        "probing": f"A rerun does not repeat it. {decoders}",
+        **dict.fromkeys(_LEADER_ALONE, "Rank 0 does that alone. --shard divides it among jobs."),
+    }

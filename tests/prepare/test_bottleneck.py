@@ -1,0 +1,58 @@
+"""The summary names what held a run back."""
+
+import time
+from collections import Counter
+
+import pytest
+
+from latentprep.cli.prepare import parse_options
+from latentprep.prepare.messages import bottleneck
+from latentprep.store.staging import Staging
+
+
+def verdict(*ranks, flags=""):
+    options = parse_options(f"--data_root a --output_dir b {flags}".split(), "prepare")
+    return "".join(
+        bottleneck.name_bottleneck(sum(map(Counter, ranks), Counter()), ranks[0], options)
+    )
+
+
+@pytest.mark.parametrize(
+    ("activity", "flag"),
+    [
+        ("waiting for frames", "--dataloader_num_workers"),
+        ("waiting for writers", "--no_save_videos"),
+        ("planning", "--shard"),
+    ],
+)
+def test_an_idle_encoder_gets_the_flag_that_helps(activity, flag):
+    line = verdict({"VAE": 75, activity: 25})
+
+    assert f"Held back by {activity}, for 25%" in line
+    assert flag in line
+
+
+def test_rank_0_planning_alone_holds_back_all_ranks():
+    assert "planning, for 40%" in verdict({"planning": 40, "VAE": 60}, *[{"VAE": 60}] * 7)
+
+
+def test_a_flag_that_was_given_is_not_recommended():
+    assert "bf16" in verdict({"VAE": 98, "waiting for frames": 2})
+    assert (
+        verdict({"VAE": 100}, flags="--dtype bf16") == "The VAE set the pace, for 100% of the time."
+    )
+    assert "--no_save_videos" not in verdict({"waiting for writers": 20}, flags="--no_save_videos")
+
+
+def test_a_short_run_gets_no_advice():
+    assert not verdict({"waiting for frames": 3})
+
+
+def test_a_slow_disk_is_named(root, prepare, monkeypatch):
+    put = Staging.put
+    monkeypatch.setattr(Staging, "put", lambda *a, **k: time.sleep(0.5) or put(*a, **k))
+    monkeypatch.setattr(bottleneck, "_MIN_SECONDS", 0)
+
+    run = prepare(root, "--num_artifact_workers 1", tensors=False)
+
+    assert "Held back by waiting for writers" in run.log
