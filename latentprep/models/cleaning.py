@@ -14,6 +14,10 @@ def clean(caption: str, kind: str | None) -> str:
         import ftfy
 
         return " ".join(html.unescape(html.unescape(ftfy.fix_text(caption))).split())
+    if kind == "flux2":
+        return caption.replace("[IMG]", "")  # Mistral's token for a picture
+    if kind == "space if empty":
+        return caption or " "
     if not kind:
         return caption
     from diffusers import PixArtAlphaPipeline as pipeline

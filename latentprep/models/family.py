@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 
 Config = Mapping[str, Any]
 
+CHUNK_TOKENS = 75  # what CLIP takes between its start and its end token
+CHUNKED_LENGTHS = (2 * CHUNK_TOKENS, 3 * CHUNK_TOKENS)  # as sd-scripts offers
+PLANAR_VAES = ("AutoencoderKL", "AutoencoderKLFlux2")  # their tensors have no time axis
+
 
 @dataclass(frozen=True, kw_only=True)
 class Configs:
@@ -25,7 +29,19 @@ class Configs:
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Template:
     text: str  # with {} for the caption
-    dropped_tokens: int  # at the start of the output
+    dropped_tokens: int = 0  # at the start of the output
+    dropped_text: str = ""  # in their place, where the pipeline counts this text's tokens
+    closing: str = ""  # follows `text`, and survives truncation
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Chat:
+    """The caption is the user's turn, in the chat template that comes with the tokenizer."""
+
+    system: str | None = None
+    in_parts: bool = False  # a turn is a list of parts, as for a model that also takes pictures
+    opens_reply: bool = True
+    thinking: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -40,10 +56,20 @@ class TextRecipe:
     padding: Literal["stored", "computed", "skipped"]
     layer: int | None = -1  # of hidden_states, with -1 after the final norm; None takes no sequence
     pooled: Literal["pooler_output", "text_embeds"] | None = None
-    cleaning: Literal["wan", "pixart", "llamagen"] | None = None
+    cleaning: Literal["wan", "pixart", "llamagen", "flux2", "space if empty"] | None = None
     template: Template | None = None
     image_template: Template | None = None
     tokenizer: str = "AutoTokenizer"
+    chat: Chat | None = None
+    # In place of `layer`, the outputs of these layers, counted from 0 and with no final norm.
+    layers: tuple[int, ...] = ()
+    # They lie side by side on the width, or alternate along it, or have an axis of their own.
+    stacking: Literal["joined", "interleaved", "axis"] = "joined"
+    seen_padding: int = 0  # rows after the caption that the denoiser's mask admits
+    in_chunks: bool = False  # CLIP takes a long caption in pieces
+    tokenizer_folder: str | None = None  # if it is not named after `number`
+    t5_tokenizer: str | None = None  # the folder of a second tokenizer, whose ids are stored
+    model_types: tuple[str, ...] = ()  # of its text config, if `network` is not named after that
 
     def for_key(self) -> dict[str, Any]:
         values = fields_for_key(
@@ -53,7 +79,17 @@ class TextRecipe:
         )
         for name in ("template", "image_template"):
             values[name] = values[name] and fields_for_key(values[name], "text dropped_tokens")
+        if self.chat:
+            values["chat"] = fields_for_key(self.chat, "system in_parts opens_reply thinking")
+        values.pop("model_types", None)  # only a check
         return values
+
+    @property
+    def last_layer(self) -> int | None:
+        """The last layer that has to run, or None if the final norm has to run too."""
+        if self.layers:
+            return max(self.layers)
+        return None if self.layer == -1 or self.pooled else self.layer
 
     @property
     def suffix(self) -> str:
@@ -95,6 +131,15 @@ class Scaling:
         return cls(vae.get("shift_factor") or 0.0, factor)
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Fold:
+    """Square patches are folded into channels, which the VAE's batch norm then normalises."""
+
+    size: int
+    order: tuple[str, ...]  # of "channel", "row" and "column" in a folded channel, slowest first
+    epsilon: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
@@ -102,11 +147,15 @@ class Family:
     vae_class: str  # in diffusers
     spatial_stride: int
     channels: int
-    scaling: Scaling | None  # None if the VAE's weights hold it, as latents_mean and latents_std
+    scaling: Scaling | None  # None if the VAE's weights hold it
     text: tuple[TextRecipe, ...]  # in the order in which they run
     # From each one's `sequence` and `pooled` to the row's. By default both are joined on width.
     join_text: Callable[[Sequence["Tensors"]], "Tensors"] | None = None
+    # From each one's description to what that join changes in the row's.
+    describe_join: Callable[[Sequence[Config]], Config] | None = None
+    takes_chunks: bool = False  # whether its trainers give CLIP long captions in pieces
     denoiser_takes_mask: bool = False
+    fold: Fold | None = None
     first_frame: Literal["alone", "grey clip"] = "alone"  # how it is encoded for conditioning
     samples_first_frame: bool = True  # otherwise the denoiser is conditioned on its mean
     window_frames: int | None = None  # if diffusers encodes a longer clip in separate windows
@@ -114,9 +163,17 @@ class Family:
     token_doubt: str | None = None  # why the recipe's token count is only a guess
     latent_notes: Config = field(default_factory=dict)  # further facts for dataset_info.json
     text_notes: Config = field(default_factory=dict)
+    is_told_by_vae: bool = True  # whether a checkpoint with no index and its VAE class may be it
+    needs: Mapping[str, str] = field(default_factory=dict)  # library versions, above our oldest
 
     def latent_format(self) -> Config:
         """Return what dataset_info.json says of the latents, but for the scaling's values."""
+        folding = {}
+        if self.fold:
+            folding = {
+                "denoiser_input": "(fold(sample) - shift) * scale",
+                "fold": {"size": self.fold.size, "order": list(self.fold.order)},
+            }
         return {
             "axes": ["2C", "f", "h", "w"],
             "content": "raw mean, then raw log-variance",
@@ -126,6 +183,7 @@ class Family:
             "denoiser_input": "(sample - shift) * scale",
             "first_frame": self.first_frame,
             "samples_first_frame": self.samples_first_frame,
+            **folding,
             **self.latent_notes,
         }
 
@@ -144,4 +202,23 @@ def still_family(name: str, configs: Configs, *, patch: int, **fields: Any) -> F
         channels=configs.vae.get("latent_channels", 4),
         scaling=Scaling.from_config(configs.vae, 0.18215),
         **fields,
+    )
+
+
+def folded_family(
+    name: str,
+    configs: Configs,
+    *,
+    order: tuple[str, ...] = ("channel", "row", "column"),
+    epsilon: float | None = None,
+    **fields: Any,
+) -> Family:
+    """Describe a family whose VAE is AutoencoderKLFlux2."""
+    fold = Fold(size=2, order=order, epsilon=epsilon or configs.vae.get("batch_norm_eps", 1e-4))
+    return replace(
+        still_family(name, configs, patch=fold.size, **fields),
+        vae_class="AutoencoderKLFlux2",
+        channels=configs.vae.get("latent_channels", 32),
+        scaling=None,
+        fold=fold,
     )

@@ -1,7 +1,7 @@
 """A family's text encoders, as the one encoder that gives a row its text."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from latentprep.models.encoder import Tensors
 from latentprep.models.family import Family
 from latentprep.models.request import DtypeName
 from latentprep.models.text import TextEncoder
+from latentprep.models.text_network import InLargeBatches
 from latentprep.plan.keys import Prompt
 from latentprep.plan.kinds import PROMPT_EMBED, Description
 
@@ -44,11 +45,13 @@ class JoinedText:
 
     def describe(self) -> Description:
         family, last = self.family, self.last
+        parts = [one.describe() for one in self.encoders if one.recipe.layer is not None]
         return {
             "fp8_weights": last.fp8,
-            "axes": ["tokens", "width"],
-            "max_tokens": last.max_tokens,
-            "width": sum(one.width for one in self.encoders if one.recipe.layer is not None),
+            "axes": ["tokens", "layers", "width"] if "layers" in parts[-1] else ["tokens", "width"],
+            **last.describe(),
+            "width": sum(part["width"] for part in parts),
+            **(family.describe_join(parts) if family.describe_join else {}),
             "padding_stored": last.recipe.padding == "stored",
             "encoded_with_mask": last.recipe.masked,
             "denoiser_takes_mask": family.denoiser_takes_mask,
@@ -57,7 +60,9 @@ class JoinedText:
         }
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Callable[..., list[Tensors]]:
-        return partial(self._encode, self.last.load(device, dtype))
+        last = self.last.load(device, dtype)
+        encode = partial(self._encode, last)
+        return replace(last, encode=encode) if isinstance(last, InLargeBatches) else encode
 
     def _encode(
         self, encode: Callable[[list[Prompt]], list[Tensors]], inputs: Sequence[tuple[Any, ...]]
@@ -73,7 +78,7 @@ class JoinedText:
         embedding_SD = joined.pop("sequence")
         if self.family.denoiser_takes_mask:
             joined.setdefault("attention_mask", torch.ones(len(embedding_SD), dtype=torch.bool))
-        return {PROMPT_EMBED.name: embedding_SD, **joined, "num_tokens": parts[-1]["num_tokens"]}
+        return {PROMPT_EMBED.name: embedding_SD, "num_tokens": parts[-1]["num_tokens"], **joined}
 
 
 def _join_on_width(parts: Sequence[Tensors]) -> Tensors:

@@ -1,7 +1,9 @@
 """A checkpoint that is identified but not loaded."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import torch
 from safetensors import safe_open
@@ -16,6 +18,7 @@ from latentprep.models.weights import StoredWeights
 from latentprep.plan.kinds import TEXT, VAE, Description
 
 _STATISTICS = ("latents_mean", "latents_std")
+_FOLDED_STATISTICS = ("bn.running_mean", "bn.running_var")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,20 +48,25 @@ class Model:
         if self.family.scaling:
             return self.family.scaling
         assert self.vae
-        key = digest("latent statistics", self.vae.weights.identity)
+        key, fold = digest("latent statistics", self.vae.weights.identity), self.family.fold
         if key not in memo:  # remembered, so that a finished folder needs no download
-            memo[key] = _read_statistics(self.vae)
+            memo[key] = _read_statistics(self.vae, _FOLDED_STATISTICS if fold else _STATISTICS)
+        if fold:
+            mean, variance = memo[key]
+            return Scaling.per_channel(mean, [math.sqrt(one + fold.epsilon) for one in variance])
         mean, std = memo[key]
         return Scaling.per_channel(mean, std, self.vae_scaling_factor)
 
 
-def _read_statistics(vae: Vae) -> list[list[float]]:
+def _read_statistics(vae: Vae, statistics: tuple[str, ...]) -> list[list[float]]:
     """Read them at full precision, which a VAE loaded in half precision has lost."""
     name = "diffusion_pytorch_model.safetensors"
     if isinstance(vae.weights, StoredWeights) and name in vae.weights.part.hashes:
         with safe_open(vae.weights.part.fetch() / name, "pt") as file:
-            return [file.get_tensor(statistic).tolist() for statistic in _STATISTICS]
+            stored = file.keys()
+            if all(statistic in stored for statistic in statistics):
+                return [file.get_tensor(statistic).tolist() for statistic in statistics]
     import diffusers
 
     network = vae.weights.load(getattr(diffusers, vae.class_name), torch.float32)
-    return [getattr(network, statistic).tolist() for statistic in _STATISTICS]
+    return [attrgetter(statistic)(network).tolist() for statistic in statistics]

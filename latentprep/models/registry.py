@@ -1,22 +1,53 @@
 """The families, and how a checkpoint's is recognised."""
 
+import re
+from importlib import metadata
+
 from latentprep.core.errors import UsageError
 from latentprep.models.families import (
+    anima,
+    chroma,
     cogvideox,
+    ernie_image,
     flux,
+    flux2,
     hunyuan_video,
+    ideogram4,
+    krea2,
     ltx_video,
     pixart,
     qwen_image,
+    qwen_image21,
+    sd3,
     sd15,
     sdxl,
     wan,
+    z_image,
 )
 from latentprep.models.family import Configs, Family
 
 FAMILIES = {
     module.describe(Configs()).name: module
-    for module in (cogvideox, wan, hunyuan_video, ltx_video, flux, qwen_image, sd15, sdxl, pixart)
+    for module in (
+        cogvideox,
+        wan,
+        hunyuan_video,
+        ltx_video,
+        flux,
+        flux2,
+        chroma,
+        z_image,
+        qwen_image,
+        qwen_image21,
+        krea2,
+        anima,
+        ideogram4,
+        ernie_image,
+        sd15,
+        sdxl,
+        sd3,
+        pixart,
+    )
 }
 
 
@@ -27,7 +58,7 @@ def recognise(model_id: str, configs: Configs, name: str | None) -> Family:
         module
         for known, module in FAMILIES.items()
         if (known == name if name else pipeline in module.PIPELINES)
-        or (not name and not pipeline and module.describe(Configs()).vae_class == vae_class)
+        or (not name and not pipeline and _is_told_by(vae_class, module.describe(Configs())))
     ]
     if len(fitting) != 1:
         found = pipeline or f"an {vae_class} with no model_index.json"
@@ -41,4 +72,25 @@ def recognise(model_id: str, configs: Configs, name: str | None) -> Family:
             f"{model_id}: its VAE is an {vae_class}, but {family.name} needs an "
             f"{family.vae_class}. Check --model_id, --family and --vae."
         )
+    _check_libraries(family)
     return family
+
+
+def _is_told_by(vae_class: str | None, family: Family) -> bool:
+    return family.is_told_by_vae and family.vae_class == vae_class
+
+
+def _check_libraries(family: Family) -> None:
+    def numbers(version: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", version)]
+
+    lacking = {
+        f"{library} {found}": f'"{library}>={oldest}"'
+        for library, oldest in family.needs.items()
+        if numbers(found := metadata.version(library)) < numbers(oldest)
+    }
+    if lacking:
+        raise UsageError(
+            f"{family.name} cannot be loaded with {' and '.join(lacking)}. Run: pip install "
+            + " ".join(lacking.values())
+        )

@@ -6,150 +6,155 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from latentprep.core.hashing import digest
+from latentprep.models import clip_chunks
 from latentprep.models.checkpoint import Memo
-from latentprep.models.cleaning import clean
-from latentprep.models.devices import CPU, is_out_of_memory, release_memory, turn_on_this_node
 from latentprep.models.encoder import Tensors
-from latentprep.models.family import Template, TextRecipe
-from latentprep.models.fp8 import hold_in_fp8
+from latentprep.models.family import TextRecipe
 from latentprep.models.request import DtypeName
+from latentprep.models.text_network import InLargeBatches, load_network, outputs_of
+from latentprep.models.token_ids import PromptTokenizer, Tokens
 from latentprep.models.tokenizer import Tokenizer
 from latentprep.models.weights import Weights
 from latentprep.plan.keys import Prompt
 from latentprep.plan.kinds import Description
 
+Encode = Callable[[Sequence[Prompt]], list[Tensors]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class TextEncoder:
-    """Gives a prompt's `sequence` [S, D] and `pooled` [D] where the recipe takes them, and
-    `num_tokens`, the count before truncation.
+    """Gives a prompt's `num_tokens`, the count before truncation, and what the recipe takes.
+
+    That is any of `sequence` [S, D] or [S, layers, D], `pooled` [D], and `t5_input_ids` [T] with
+    its `num_t5_tokens`.
     """
 
     recipe: TextRecipe
     max_tokens: int
-    width: int
+    width: int  # of one layer
     tokenizer: Tokenizer
     weights: Weights
     dtype: DtypeName
     fp8: bool
+    t5_tokenizer: Tokenizer | None = None
     title = "text encoder"
 
     @property
     def identity(self) -> str:
         """Changes whenever the same caption would give another result."""
         settings = self.recipe.for_key(), self.max_tokens, self.dtype, self.fp8
-        return digest(self.tokenizer.part.identity, self.weights.identity, *settings)
+        later = [self.t5_tokenizer.part.identity] if self.t5_tokenizer else []
+        return digest(self.tokenizer.part.identity, self.weights.identity, *settings, *later)
 
     def describe(self) -> Description:
-        return {"max_tokens": self.max_tokens, "width": self.width}
+        num_layers = len(self.recipe.layers) or 1
+        if self.recipe.stacking == "axis":
+            return {"max_tokens": self.max_tokens, "layers": num_layers, "width": self.width}
+        return {"max_tokens": self.max_tokens, "width": num_layers * self.width}
 
     def corrections(self, caption: str, memo: Memo) -> list[str]:
         """Name what an earlier release got wrong for this caption. Its key must hold these."""
         return ["own token ids"] if self.tokenizer.was_misread(caption, memo) else []
 
-    @property
-    def _stops_early(self) -> bool:
-        return self.recipe.layer not in (None, -1) and not self.recipe.pooled
-
     def count_stored_rows(self, prompts: Sequence[Prompt]) -> list[int]:
         """Return each sequence's length, without loading the network."""
         if self.recipe.padding == "stored":
             return [self.max_tokens] * len(prompts)
-        tokenize = self.load_tokenizer()
-        return [min(tokenize(prompt)[1], self.max_tokens) for prompt in prompts]
+        return list(map(self._num_stored, map(self._prepared(self.tokenizer), prompts)))
 
     def load_tokenizer(self) -> Callable[[Prompt], tuple[list[int], int]]:
-        """Return what gives a prompt's ids, as the network gets them, and its `num_tokens`."""
-        return partial(self._tokenize, self.tokenizer.load())
+        """Return what gives all of a prompt's ids after truncation, and its `num_tokens`."""
+        tokenizers = [self._prepared(one) for one in (self.tokenizer, self.t5_tokenizer) if one]
 
-    def load(
-        self, device: torch.device, dtype: torch.dtype
-    ) -> Callable[[Sequence[Prompt]], list[Tensors]]:
-        return partial(self._encode, self.tokenizer.load(), self._network(device, dtype), device)
+        def tokenize(prompt: Prompt) -> tuple[list[int], int]:
+            found = [tokenizer(prompt) for tokenizer in tokenizers]
+            return [n for one in found for n in one.ids], max(one.num_uncut for one in found)
 
-    def _network(self, device: torch.device, dtype: torch.dtype) -> Any:
-        """All of a node's ranks load at once, and its memory may not hold a copy for each."""
-        if device.type == "cpu":
-            return self._trimmed(dtype, device)
-        if not self.fp8:
-            try:
-                return self._trimmed(dtype, device)
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-            release_memory()  # it may fit without its unused parts
-        with turn_on_this_node():
-            return self._trimmed(dtype, CPU).to(device)
+        return tokenize
 
-    def _trimmed(self, dtype: torch.dtype, device: torch.device) -> Any:
-        import transformers
+    def load(self, device: torch.device, dtype: torch.dtype) -> Encode:
+        tokenize = self._prepared(self.tokenizer)
+        tokenize_for_t5 = self._prepared(self.t5_tokenizer) if self.t5_tokenizer else None
+        network, is_offloaded = load_network(self.recipe, self.weights, self.fp8, dtype, device)
+        encode = partial(self._encode, tokenize, tokenize_for_t5, network, device)
+        return InLargeBatches(encode) if is_offloaded else encode
 
-        network = self.weights.load(getattr(transformers, self.recipe.network), dtype, device)
-        # A vision-language model's vision tower and vocabulary head go unused.
-        network = getattr(getattr(network, "model", None), "language_model", network)
-        network.config.use_cache = False
-        if self.recipe.layer and self._stops_early:
-            _cut_after(network, self.recipe.layer)
-        if self.fp8:
-            hold_in_fp8(network)
-        return network
+    def _prepared(self, tokenizer: Tokenizer) -> PromptTokenizer:
+        return PromptTokenizer(tokenizer.load(), tokenizer.recipe, self.max_tokens)
+
+    def _num_stored(self, tokens: Tokens) -> int:
+        if self.recipe.padding == "stored":
+            return self.max_tokens
+        num_seen = len(tokens.ids) - tokens.num_dropped + self.recipe.seen_padding
+        return min(num_seen, self.max_tokens)
 
     @torch.inference_mode()
     def _encode(
-        self, tokenizer: Any, network: Any, device: torch.device, prompts: Sequence[Prompt]
+        self,
+        tokenize: PromptTokenizer,
+        tokenize_for_t5: PromptTokenizer | None,
+        network: Any,
+        device: torch.device,
+        prompts: Sequence[Prompt],
     ) -> list[Tensors]:
-        recipe = self.recipe
-        rows, counts = zip(*(self._tokenize(tokenizer, prompt) for prompt in prompts), strict=True)
-        length = max(map(len, rows)) if recipe.padding == "skipped" else self.max_tokens
-        ids_BS = torch.full((len(rows), length), tokenizer.pad_token_id or 0)
-        mask_BS = torch.zeros_like(ids_BS)
-        for number, ids in enumerate(rows):
-            ids_BS[number, : len(ids)], mask_BS[number, : len(ids)] = torch.tensor(ids), 1
+        rows, tokenizer = list(map(tokenize, prompts)), tokenize.tokenizer
+        ids_BS, mask_BS = self._padded(rows, tokenizer)
+        if self.recipe.in_chunks:
+            ids_BS = clip_chunks.split_ids(ids_BS, tokenizer.eos_token_id, tokenizer.pad_token_id)
+        states_BSD, pooled_BD = self._run(network, ids_BS.to(device), mask_BS.to(device))
+        if self.recipe.in_chunks:
+            states_BSD = clip_chunks.join_states(states_BSD, len(rows))
+            pooled_BD = pooled_BD[:: len(ids_BS) // len(rows)]  # each caption's first chunk
 
-        is_last = recipe.layer in (None, -1) or self._stops_early
-        outputs = network(
-            input_ids=ids_BS.to(device),
-            attention_mask=mask_BS.to(device) if recipe.masked else None,
-            output_hidden_states=not is_last,
-        )
-        results: list[Tensors] = [{"num_tokens": torch.tensor(count)} for count in counts]
-        if recipe.layer is not None:
-            hidden_BSD = (
-                outputs.last_hidden_state if is_last else outputs.hidden_states[recipe.layer]
-            )
-            for result, hidden_SD, ids, prompt in zip(
-                results, hidden_BSD.cpu(), rows, prompts, strict=True
-            ):
-                end = None if recipe.padding == "stored" else len(ids)
-                result["sequence"] = hidden_SD[self._template(prompt).dropped_tokens : end]
-        if recipe.pooled:
-            for result, pooled_D in zip(
-                results, getattr(outputs, recipe.pooled).cpu(), strict=True
-            ):
-                result["pooled"] = pooled_D
+        results: list[Tensors] = []
+        for number, (prompt, row) in enumerate(zip(prompts, rows, strict=True)):
+            result = {"num_tokens": torch.tensor(row.num_uncut)}
+            if self.recipe.layer is not None:
+                result["sequence"] = states_BSD[number, row.num_dropped :][: self._num_stored(row)]
+            if self.recipe.pooled:
+                result["pooled"] = pooled_BD[number]
+            if tokenize_for_t5:
+                t5 = tokenize_for_t5(prompt)
+                result["t5_input_ids"] = torch.tensor(t5.ids)
+                result["num_t5_tokens"] = torch.tensor(t5.num_uncut)
+            results.append(result)
         return results
 
-    def _template(self, prompt: Prompt) -> Template:
-        template = self.recipe.image_template if prompt[1] else None
-        return template or self.recipe.template or Template(text="{}", dropped_tokens=0)
+    def _padded(self, rows: Sequence[Tokens], tokenizer: Any) -> tuple[Tensor, Tensor]:
+        """Return the ids and their mask, each [B, S]."""
+        recipe, length = self.recipe, self.max_tokens
+        if recipe.padding == "skipped":
+            length = max(row.num_dropped + self._num_stored(row) for row in rows)
+        # The side changes a chat model's rows only where its padding is stored.
+        pads_left = recipe.chat and recipe.padding == "stored" and self.tokenizer.pads_left()
+        ids_BS = torch.full((len(rows), length), tokenizer.pad_token_id or 0)
+        mask_BS = torch.zeros_like(ids_BS)
+        for number, row in enumerate(rows):
+            places = slice(length - len(row.ids), None) if pads_left else slice(len(row.ids))
+            ids_BS[number, places], mask_BS[number, places] = torch.tensor(row.ids), 1
+        return ids_BS, mask_BS
 
-    def _tokenize(self, tokenizer: Any, prompt: Prompt) -> tuple[list[int], int]:
-        """Return the ids, and how many tokens the output would have without truncation."""
-        template = self._template(prompt)
-        text = template.text.format(clean(prompt[0], self.recipe.cleaning))
-        ids = tokenizer(text, verbose=False).input_ids
-        count = len(ids) - template.dropped_tokens
-        if count > self.max_tokens:
-            limit = self.max_tokens + template.dropped_tokens
-            ids = tokenizer(text, truncation=True, max_length=limit).input_ids
-        return ids, count
-
-
-def _cut_after(network: Any, layer: int) -> None:
-    """Make `hidden_states[layer]` the network's last state. It is taken before the final norm."""
-    body = getattr(network, "text_model", network)  # CLIP's, before transformers 5
-    del getattr(body, "encoder", body).layers[layer + 1 :]
-    final_norm = "final_layer_norm" if hasattr(body, "final_layer_norm") else "norm"
-    setattr(body, final_norm, torch.nn.Identity())
+    def _run(self, network: Any, ids_BS: Tensor, mask_BS: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the states and the pooled ones, on the CPU. What the recipe leaves is empty."""
+        recipe = self.recipe
+        is_last = recipe.layer in (None, -1) or recipe.last_layer is not None
+        with outputs_of(network, recipe.layers) as layers:
+            outputs = network(
+                input_ids=ids_BS,
+                attention_mask=mask_BS if recipe.masked else None,
+                output_hidden_states=not is_last,
+            )
+        states_BSD = pooled_BD = torch.empty(0)
+        if layers:
+            stacked = torch.stack(layers, dim=3 if recipe.stacking == "interleaved" else 2)
+            states_BSD = stacked if recipe.stacking == "axis" else stacked.flatten(2)
+        elif recipe.layer is not None:
+            states_BSD = (
+                outputs.last_hidden_state if is_last else outputs.hidden_states[recipe.layer]
+            )
+        if recipe.pooled:
+            pooled_BD = getattr(outputs, recipe.pooled)
+        return states_BSD.cpu(), pooled_BD.cpu()

@@ -7,21 +7,22 @@ vocabulary, 2 is `<s>`.
 import json
 import logging
 import string
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from latentprep.core.errors import RunError
+from latentprep.core.errors import RunError, UsageError
 from latentprep.core.hashing import digest
-from latentprep.models.checkpoint import Memo, Part
+from latentprep.models.checkpoint import Memo, Part, tokenizer_files
 from latentprep.models.cleaning import clean
 from latentprep.models.family import TextRecipe
 from latentprep.models.weights import quiet
 
 logger = logging.getLogger(__name__)
 
-_FILE = "tokenizer.json"
+_FILE, _SETTINGS, _CHAT_TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _REBUILT_MODEL = {"unk_id": 2, "byte_fallback": False}
 # No cleaning turns these into other characters, and they spell no special token.
 _PLAIN = set(string.ascii_letters + string.digits + string.punctuation) - set("&<")
@@ -36,6 +37,13 @@ class Tokenizer:
 
     @classmethod
     def open(cls, part: Part, recipe: TextRecipe, memo: Memo) -> "Tokenizer":
+        if recipe.chat:  # only here, since the file would otherwise change keys
+            part = part.checkpoint.part(part.subfolder, _with_chat_template, memo)
+            if _CHAT_TEMPLATE not in part.hashes and "chat_template" not in _settings(part):
+                raise UsageError(
+                    f"{part.checkpoint.folder / part.subfolder}: its tokenizer has no chat "
+                    f"template. Put the {_CHAT_TEMPLATE} of the model's own release there."
+                )
         if not recipe.is_t5 or _FILE not in part.hashes:
             return cls(part, recipe)
         key = digest("safe characters", part.identity)
@@ -45,6 +53,16 @@ class Tokenizer:
             return cls(part, recipe)
         spaces = " \n\t" if recipe.cleaning else " "  # cleaning turns the others into this
         return cls(part, recipe, frozenset(memo[key] + spaces))
+
+    @classmethod
+    def for_t5_ids(cls, part: Part, memo: Memo) -> "Tokenizer":
+        return cls.open(part, TextRecipe(network="T5EncoderModel", padding="skipped"), memo)
+
+    def pads_left(self) -> bool:
+        """As the class that the checkpoint names does, which may not be the one that we load."""
+        settings = _settings(self.part)
+        is_llama = settings.get("tokenizer_class", "").startswith("Llama")
+        return bool(settings.get("padding_side", "left" if is_llama else "right") == "left")
 
     def load(self) -> Any:
         import transformers
@@ -76,6 +94,15 @@ class Tokenizer:
             text = clean(caption, self.recipe.cleaning)
             memo[key] = own.encode(text).ids != rebuilt.encode(text).ids
         return bool(memo[key])
+
+
+def _with_chat_template(names: Iterable[str]) -> list[str]:
+    names = list(names)
+    return tokenizer_files(names) + [_CHAT_TEMPLATE] * (_CHAT_TEMPLATE in names)
+
+
+def _settings(part: Part) -> dict[str, Any]:
+    return part.checkpoint.read_json_if_present(Path(part.subfolder, _SETTINGS).as_posix())
 
 
 def _read(part: Part) -> dict[str, Any]:

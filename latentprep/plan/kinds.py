@@ -129,8 +129,9 @@ def _latent_shape(vae: Description, clip: Shape) -> Extents:
 
 
 def _embedding_shape(text: Description, _clip: Shape) -> Extents:
-    most = text["max_tokens"]
-    return most if text["padding_stored"] else range(most + 1), text["width"]
+    most = text.get("leading_rows", 0) + text["max_tokens"]
+    layers = [text["layers"]] if "layers" in text else []
+    return most if text["padding_stored"] else range(most + 1), *layers, text["width"]
 
 
 _FIRST_FRAMES = "save_image_latents"
@@ -153,7 +154,12 @@ PROMPT_EXTRAS = Kind(
     encoder=TEXT,
     output="prompt_extras",
     only_if=lambda outputs, _: outputs.encoders[TEXT]["has_extras"],
-    batch_key={"attention_mask": "prompt_attention_mask", "pooled": "pooled_prompt_embeds"},
+    batch_key={
+        "attention_mask": "prompt_attention_mask",
+        "pooled": "pooled_prompt_embeds",
+        "t5_input_ids": "t5_input_ids",
+        "t5_attention_mask": "t5_attention_mask",
+    },
 )
 VIDEO_LATENT = Kind(
     name="video_latent",

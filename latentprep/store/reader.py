@@ -20,7 +20,7 @@ from latentprep.store.schema import DatasetInfo, RejectedRow, Row
 if TYPE_CHECKING:
     import torch
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that it reads
 MANIFEST_FILE, REJECTED_FILE = "data.jsonl", "rejected.jsonl"
 CAPTION_LIST, PATH_LIST = "prompts.txt", "videos.txt"
 LISTS = (MANIFEST_FILE, REJECTED_FILE, CAPTION_LIST, PATH_LIST)
@@ -137,8 +137,12 @@ class FolderReader:
         return self.scaled(raw_CFHW, kind) if scaled else raw_CFHW
 
     def scaled(self, raw_CFHW: "torch.Tensor", kind: Kind) -> "torch.Tensor":
-        """Shift and scale a raw float32 latent for the denoiser."""
+        """Fold, shift and scale a raw float32 latent for the denoiser."""
+        from latentprep.store import tensors
+
         vae = self.info.encoder_of(kind)
+        if "fold" in vae:
+            raw_CFHW = tensors.folded(raw_CFHW, vae["fold"])
         shift, scale = (raw_CFHW.new_tensor(vae[k]).view(-1, 1, 1, 1) for k in ("shift", "scale"))
         if _is_first_frame(kind) and vae.get("invert_scale_latents"):
             scale = 1 / scale

@@ -237,6 +237,14 @@ class TextInfo(TypedDict):
     encoded_with_mask: bool
     denoiser_takes_mask: bool
     has_extras: bool
+    layers: NotRequired[int]  # the length of an axis between the tokens and the width
+    leading_rows: NotRequired[int]  # of another encoder, before the `max_tokens`
+    has_t5_ids: NotRequired[bool]
+
+
+class FoldInfo(TypedDict):
+    size: int  # of a patch's side
+    order: list[str]  # of "channel", "row" and "column" in a folded channel, slowest first
 
 
 class LatentsInfo(TypedDict):
@@ -251,6 +259,7 @@ class LatentsInfo(TypedDict):
     samples_first_frame: bool  # otherwise the denoiser is conditioned on its mean
     invert_scale_latents: NotRequired[bool]  # the first frame is divided by the scale
     whole_clips: NotRequired[bool]
+    fold: NotRequired[FoldInfo]  # comes before the shift and the scale
 
 
 class ShardInfo(TypedDict):
@@ -283,6 +292,11 @@ class DatasetInfo:
     @property
     def text(self) -> TextInfo | None:
         return self.encoders.get(TEXT)
+
+    @property
+    def format_version(self) -> int:
+        """The oldest that describes it, so that earlier releases refuse only what they must."""
+        return 2 if "fold" in (self.latents or ()) else 1
 
     def encoder_of(self, kind: Kind) -> Description:
         """It is empty for media, and for the image encoder in a folder of an earlier release."""

@@ -9,8 +9,10 @@ from torch.nn.functional import pad
 
 from latentprep.plan.kinds import Description, Extents
 from latentprep.store.checked import blaming, read_checked
+from latentprep.store.schema import FoldInfo
 
 _LOG_VARIANCE_RANGE = (-30, 20)  # as in diffusers
+_ONE_FOR_EACH_TOKEN = ("attention_mask", "t5_input_ids", "t5_attention_mask")
 
 
 def load_checked(path: Path, sha256: str | None = None) -> Any:
@@ -29,7 +31,7 @@ def mismatch(value: Any, extents: Extents | None, dtype: str | None) -> str | No
         return f"has the shape {list(value.shape)}, and its row needs [{expected}]"
     for tensor in tensors:
         found = str(tensor.dtype).removeprefix("torch.")
-        if dtype and found not in (dtype, "bool"):
+        if dtype and found != dtype and (tensor.is_floating_point() or not is_dict):
             return f"is {found}, and dataset_info.json says {dtype}"
     return None
 
@@ -39,13 +41,13 @@ def is_finite(value: Any) -> bool:
 
 
 def with_padding(value: Any, text: Description) -> Any:
-    """Restore the zeros that were cut from an embedding [S, D], or from the mask [S] in a dict."""
+    """Restore the zeros that were cut from an embedding [S, D], or from a dict's masks and ids."""
     if text.get("padding_stored", True):
         return value
     if not isinstance(value, dict):
         return _padded(value, text["max_tokens"])
     return {
-        name: _padded(tensor, text["max_tokens"]) if name == "attention_mask" else tensor
+        name: _padded(tensor, text["max_tokens"]) if name in _ONE_FOR_EACH_TOKEN else tensor
         for name, tensor in value.items()
     }
 
@@ -62,6 +64,13 @@ def sample(moments_CFHW: torch.Tensor, generator: torch.Generator | None) -> tor
         return moments_CFHW.chunk(2)[0].float()
     mean, deviation = mean_and_deviation(moments_CFHW)
     return mean.add_(deviation.mul_(torch.randn(mean.shape, generator=generator, dtype=mean.dtype)))
+
+
+def folded(latent_CFHW: torch.Tensor, fold: FoldInfo) -> torch.Tensor:
+    """Move each square patch into the channels: [C, f, h, w] to [C * n * n, f, h / n, w / n]."""
+    size, axes = fold["size"], {"channel": 0, "row": 3, "column": 5}
+    patches: torch.Tensor = latent_CFHW.unflatten(3, (-1, size)).unflatten(2, (-1, size))
+    return patches.permute(*(axes[name] for name in fold["order"]), 1, 2, 4).flatten(0, 2)
 
 
 def _tensors_in(value: Any) -> list[Any]:

@@ -24,7 +24,6 @@ from latentprep.store.lock import locked
 from latentprep.store.naming import listed_path
 from latentprep.store.reader import (
     CAPTION_LIST,
-    FORMAT_VERSION,
     LISTS,
     MANIFEST_FILE,
     PATH_LIST,
@@ -48,7 +47,7 @@ class FolderWriter(FolderReader):
         with locked(root, root / INDEX_FOLDER / "lock", "--output_dir"):
             folder = cls(root)
             if not (root / INFO_FILE).exists():  # marks an unfinished folder as ours
-                write_atomically(root / INFO_FILE, _info_bytes({}))
+                write_atomically(root / INFO_FILE, _info_bytes({}, DatasetInfo().format_version))
             for name in (*LISTS, INFO_FILE):
                 partial_of(root / name).unlink(missing_ok=True)  # of a job that was killed
             folder.index.collect_staged()
@@ -76,7 +75,7 @@ class FolderWriter(FolderReader):
         stage(self.root / REJECTED_FILE, json_lines(row.to_json() for row in rejected))
         checksums = {name: hash_file(partial_of(self.root / name)) for name in LISTS}
         info = replace(info, num_samples=num_samples, checksums=checksums)
-        stage(self.root / INFO_FILE, _info_bytes(info.to_json()))
+        stage(self.root / INFO_FILE, _info_bytes(info.to_json(), info.format_version))
         if self.info.num_samples is None or _identities(self.info) - _identities(info):
             # For an instant there is no manifest, rather than old rows under a new scaling.
             for name in (MANIFEST_FILE, PATH_LIST):
@@ -119,6 +118,6 @@ def _identities(info: DatasetInfo) -> set[str]:
     return {encoder["identity"] for encoder in info.encoders.values()}
 
 
-def _info_bytes(fields: Json) -> Iterable[bytes]:
-    header = {"generator": GENERATOR, "version": __version__, "format_version": FORMAT_VERSION}
+def _info_bytes(fields: Json, format_version: int) -> Iterable[bytes]:
+    header = {"generator": GENERATOR, "version": __version__, "format_version": format_version}
     return [json.dumps(header | fields, indent=2).encode(), b"\n"]

@@ -6,7 +6,7 @@ from latentprep.plan.geometry import Geometry
 PIPELINES = ("QwenImagePipeline", "QwenImageImg2ImgPipeline")
 
 # The model was trained behind this exact prompt.
-_TURNS = (
+TURNS = (
     "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, "
     "quantity, text, spatial relationships of the objects and background:<|im_end|>\n"
     "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
@@ -19,7 +19,7 @@ def describe(configs: Configs) -> Family:
         max_tokens=512,
         masked=True,
         padding="skipped",
-        template=Template(text=_TURNS, dropped_tokens=34),
+        template=Template(text=TURNS, dropped_tokens=34),
     )
     return Family(
         name="qwen-image",

@@ -21,5 +21,6 @@ def describe(configs: Configs) -> Family:
         patch=1,
         conditions_on_size=True,
         text=(small, large),
+        takes_chunks=True,
         text_notes={"force_zeros_for_empty_prompt": zeros},
     )

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _TENSOR_FILE_OVERHEAD = len(tensor_bytes(torch.empty(0)))  # it varies with torch's version
 _MAX_TOKENIZED = 2000  # captions; their lengths stand for all
+_ID_BYTES = 9  # a token id and its mask; there are about as many as an embedding has rows
 _ROW_BYTES = 12_000  # a block for each of its two text files, and its lines in our lists
 
 
@@ -89,8 +90,9 @@ class DiskEstimate:
         if self._model and self._prompts:  # once, since it loads the tokenizer
             share = len(self._prompts) / self._num_prompts
             text, num_tokens = self._encoders[TEXT], self._model.text.last.count_stored_rows
-            values = sum(num_tokens(self._prompts)) * text["width"]
-            self._tensor_bytes += values * _itemsize(text) / share
+            rows = sum(num_tokens(self._prompts)) + text.get("leading_rows", 0) * len(self._prompts)
+            row_bytes = text.get("layers", 1) * text["width"] * _itemsize(text)
+            self._tensor_bytes += rows * (row_bytes + _ID_BYTES * text.get("has_t5_ids", 0)) / share
             self._prompts = []
         return self._tensor_bytes
 

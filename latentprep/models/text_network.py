@@ -1,0 +1,115 @@
+"""Load only the layers that a recipe needs, onto a device or, if they do not fit, beside it."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from latentprep.core.errors import RunError
+from latentprep.models.devices import CPU, is_out_of_memory, release_memory, turn_on_this_node
+from latentprep.models.encoder import Tensors
+from latentprep.models.family import TextRecipe
+from latentprep.models.fp8 import hold_in_fp8
+from latentprep.models.weights import Weights
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class InLargeBatches:
+    """A loaded encoder whose weights travel to the device for each batch, whatever its size."""
+
+    encode: Callable[..., list[Tensors]]
+    batch_size: int = 64
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Tensors]:
+        return self.encode(inputs)
+
+
+def load_network(
+    recipe: TextRecipe, weights: Weights, fp8: bool, dtype: torch.dtype, device: torch.device
+) -> tuple[Any, bool]:
+    """Return the network, and whether it runs layer by layer."""
+    load = partial(_trimmed, recipe, weights, fp8, dtype)
+    if device.type == "cpu":
+        return load(device), False
+    if not fp8 and (network := _if_it_fits(partial(load, device))) is not None:
+        return network, False
+    # All of a node's ranks load at once, and its memory may not hold a copy for each.
+    with turn_on_this_node():
+        network = load(CPU)  # it may fit without its unused parts
+        if _if_it_fits(partial(network.to, device)) is not None:
+            return network, False
+        network.to(CPU)  # some layers have already gone
+    release_memory()
+    logger.warning(
+        "%s has too little memory for the text encoder, which stays in the machine's memory and "
+        "runs layer by layer. That is slower, and gives the same embeddings.",
+        device,
+    )
+    return layer_by_layer(network, device), True
+
+
+def layer_by_layer(network: Any, device: torch.device) -> Any:
+    """Copy each layer of a network on the CPU to `device` only while that layer runs."""
+    from accelerate import cpu_offload
+
+    return cpu_offload(network, device, offload_buffers=True)  # fp8 weights are buffers
+
+
+@contextmanager
+def outputs_of(network: Any, layers: Sequence[int]) -> Iterator[list[torch.Tensor]]:
+    """Fill a list with these layers' outputs, on the CPU. `hidden_states` would hold them all."""
+    outputs = [torch.empty(0)] * len(layers)
+
+    def keep(place: int, _layer: Any, _inputs: Any, states_BSD: torch.Tensor) -> None:
+        outputs[place] = states_BSD.cpu()
+
+    with ExitStack() as hooks:
+        for place, layer in enumerate(layers):
+            hooks.enter_context(network.layers[layer].register_forward_hook(partial(keep, place)))
+        yield outputs
+
+
+def _if_it_fits(place: Callable[[], Any]) -> Any:
+    try:
+        return place()
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    release_memory()
+    return None
+
+
+def _trimmed(
+    recipe: TextRecipe, weights: Weights, fp8: bool, dtype: torch.dtype, device: torch.device
+) -> Any:
+    import transformers
+
+    network = weights.load(getattr(transformers, recipe.network), dtype, device)
+    # A vision-language model's vision tower and vocabulary head go unused.
+    network = getattr(getattr(network, "model", network), "language_model", network)
+    network.config.use_cache = False
+    if (last := recipe.last_layer) is not None:
+        _cut_after(network, last)
+    if fp8:
+        hold_in_fp8(network)
+    return network
+
+
+def _cut_after(network: Any, last: int) -> None:
+    """Make that layer's output the network's last state, with no final norm."""
+    body = getattr(network, "text_model", network)  # CLIP's, before transformers 5
+    layers = getattr(body, "encoder", body).layers
+    if last >= len(layers):
+        raise RunError(
+            f"The text encoder has {len(layers)} layers, and this model reads layer {last + 1}. "
+            "Check --model_id and --text_encoder1."
+        )
+    del layers[last % len(layers) + 1 :]
+    final_norm = "final_layer_norm" if hasattr(body, "final_layer_norm") else "norm"
+    setattr(body, final_norm, torch.nn.Identity())

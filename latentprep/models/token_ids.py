@@ -1,0 +1,58 @@
+"""Turn a prompt into the token ids that a recipe gives its network."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from latentprep.models.cleaning import clean
+from latentprep.models.family import Chat, Template, TextRecipe
+from latentprep.plan.keys import Prompt
+
+_BARE = Template(text="{}")
+
+
+class Tokens(NamedTuple):
+    ids: list[int]  # truncated, and not padded
+    num_dropped: int  # the output's first rows, which are the template's
+    num_uncut: int  # the rows that would follow those without truncation
+
+
+@dataclass(frozen=True)
+class PromptTokenizer:
+    tokenizer: Any  # of transformers
+    recipe: TextRecipe
+    max_tokens: int
+
+    def __call__(self, prompt: Prompt) -> Tokens:
+        recipe, (caption, is_for_image) = self.recipe, prompt
+        template = (recipe.image_template if is_for_image else None) or recipe.template or _BARE
+        text = template.text.format(clean(caption, recipe.cleaning))
+        if recipe.chat:
+            text = self._as_chat(text, recipe.chat)
+        num_dropped = template.dropped_tokens + len(self._bare_ids(template.dropped_text))
+        closing = self._bare_ids(template.closing)
+
+        options = {"add_special_tokens": not recipe.chat, "verbose": False}
+        ids = self.tokenizer(text, **options).input_ids
+        num_uncut = len(ids) + len(closing) - num_dropped
+        if num_uncut > self.max_tokens:
+            limit = self.max_tokens + num_dropped - len(closing)
+            ids = self.tokenizer(text, truncation=True, max_length=limit, **options).input_ids
+        # No network runs on nothing.
+        return Tokens(ids + closing or [self.tokenizer.bos_token_id or 0], num_dropped, num_uncut)
+
+    def _bare_ids(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False).input_ids if text else []
+
+    def _as_chat(self, text: str, chat: Chat) -> str:
+        turns = {"system": chat.system, "user": text}
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": said}] if chat.in_parts else said}
+            for role, said in turns.items()
+            if said is not None
+        ]
+        options = {} if chat.thinking is None else {"enable_thinking": chat.thinking}
+        return str(
+            self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=chat.opens_reply, **options
+            )
+        )
