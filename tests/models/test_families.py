@@ -24,6 +24,7 @@ from tests.support.known_media import LOSSLESS, cards, noise, write_video
 from tests.support.tiny_checkpoints import (
     CAPTIONS,
     CASES,
+    NEWER_CASES,
     kl,
     pipeline_of,
     save,
@@ -82,7 +83,7 @@ def assert_text_matches(run, row, expected):
         assert relative_error(extras["pooled"], expected["pooled"]) < 1e-4
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in NEWER_CASES])
 def test_tensors_equal_the_pipeline(run_family, name):
     flags = "--save_image_latents --batch_size 2"
     dry, run = run_family(name, flags, "--dry_run"), run_family(name, flags)

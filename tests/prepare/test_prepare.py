@@ -279,7 +279,7 @@ def test_a_mistake_gets_one_message_before_any_model_loads(root, prepare, work, 
 def test_folders_that_are_not_ours_are_left_alone(root, prepare, tmp_path):
     foreign = shutil.copytree(root, tmp_path / "foreign")
     newer = prepare(root, out=tmp_path / "newer", tensors=False).folder
-    (newer / "dataset_info.json").write_text('{"generator": "latentprep", "format_version": 2}')
+    (newer / "dataset_info.json").write_text('{"generator": "latentprep", "format_version": 3}')
 
     for out, message in (
         (foreign, "not written by"),

@@ -2,12 +2,16 @@
 
 import json
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 import diffusers
+import pytest
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+
+from tests.support import stock_stills, tiny_language_models
 
 CAPTIONS = ["A Red  fox &amp;amp; a cafÃ© sign, see www.example.com {now}", "snow " * 700, "hi"]
 WORDS = 400
@@ -48,6 +52,14 @@ def t5(network="T5EncoderModel"):
     return transformers.AutoTokenizer.from_pretrained("google/flan-t5-small"), network(config)
 
 
+def quick_t5(width=16):
+    """Its tokenizer loads far sooner than the real one."""
+    config = transformers.T5Config(
+        vocab_size=WORDS, d_model=width, d_kv=4, d_ff=32, num_layers=2, num_heads=2
+    )
+    return byte_tokenizer("$A </s>"), transformers.T5EncoderModel(config)
+
+
 def clip(network="CLIPTextModel"):
     ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 3}
     config = transformers.CLIPTextConfig(vocab_size=WORDS, projection_dim=8, **ids, **SMALL)
@@ -78,12 +90,31 @@ def qwen():
     return byte_tokenizer("$A"), transformers.Qwen2_5_VLForConditionalGeneration(config)
 
 
-def kl(**options):
+def kl(network="AutoencoderKL", **options):
     blocks = {
         "down_block_types": ("DownEncoderBlock2D",) * 4,
         "up_block_types": ("UpDecoderBlock2D",) * 4,
     }
-    return diffusers.AutoencoderKL(**blocks, **BLOCKS, **options)
+    return getattr(diffusers, network)(**blocks, **BLOCKS | options)
+
+
+def flux_vae():
+    return kl(latent_channels=16, use_quant_conv=False, shift_factor=0.1159, scaling_factor=0.3611)
+
+
+def flux2_vae(**options):
+    vae = kl("AutoencoderKLFlux2", **options)
+    vae.bn.running_mean.normal_()
+    vae.bn.running_var.uniform_(1e-3, 0.1)  # small enough for the epsilon to matter
+    return vae
+
+
+def qwen_vae():
+    return diffusers.AutoencoderKLQwenImage(base_dim=4, num_res_blocks=1, dim_mult=[1, 2, 4, 4])
+
+
+def qwen21_vae():
+    return diffusers.AutoencoderKLQwenImage21(base_dim=4, decoder_base_dim=4, num_res_blocks=1)
 
 
 def wan_vae(**options):
@@ -144,7 +175,7 @@ class Case:
     vae: object
     encoders: tuple
     scale: object
-    returns: str  # what encode_prompt returns, in order
+    returns: object  # what encode_prompt returns, in order, or a function that stands in for it
     options: dict = field(default_factory=dict)  # for encode_prompt, as the pipeline calls it
     frames: int = 1
     parts: object = dict
@@ -187,18 +218,14 @@ CASES = {
     ),
     "flux": Case(
         "FluxPipeline",
-        lambda: kl(
-            latent_channels=16, use_quant_conv=False, shift_factor=0.1159, scaling_factor=0.3611
-        ),
+        flux_vae,
         (clip, t5),
         by_factor,
         "embeds pooled",
     ),
     "qwen-image": Case(
         "QwenImagePipeline",
-        lambda: diffusers.AutoencoderKLQwenImage(
-            base_dim=4, num_res_blocks=1, dim_mult=[1, 2, 4, 4]
-        ),
+        qwen_vae,
         (qwen,),
         by_statistics,
         "embeds mask",
@@ -224,28 +251,95 @@ CASES = {
     "pixart": Case("PixArtAlphaPipeline", kl, (t5,), by_factor, "embeds mask", PIXART),
     "pixart sigma": Case("PixArtSigmaPipeline", kl, (t5,), by_factor, "embeds mask", PIXART),
 }
+PROJECTING_CLIP = partial(clip, "CLIPTextModelWithProjection")
+QWEN3, QWEN3_VL = tiny_language_models.qwen3, tiny_language_models.qwen3_vl
+NEWER_CASES = {
+    "z-image": Case("ZImagePipeline", flux_vae, (QWEN3,), by_factor, stock_stills.z_image_text),
+    "flux2": Case(
+        "Flux2Pipeline",
+        flux2_vae,
+        (tiny_language_models.mistral_small,),
+        stock_stills.flux2_latent,
+        "embeds",
+    ),
+    "flux2 klein": Case(
+        "Flux2KleinPipeline", flux2_vae, (partial(QWEN3, 29),), stock_stills.flux2_latent, "embeds"
+    ),
+    "krea2": Case(
+        "Krea2Pipeline", qwen_vae, (partial(QWEN3_VL, 36),), by_statistics, "embeds mask"
+    ),
+    "anima": Case(
+        "AnimaModularPipeline",
+        qwen_vae,
+        (partial(QWEN3, network="Qwen3Model"),),
+        by_statistics,
+        stock_stills.anima_text,
+        parts=lambda: {"t5_tokenizer": quick_t5()[0]},
+    ),
+    "chroma": Case(
+        "ChromaPipeline", flux_vae, (quick_t5,), by_factor, "embeds _ mask", NO_GUIDANCE
+    ),
+    "sd3": Case(
+        "StableDiffusion3Pipeline",
+        flux_vae,
+        (PROJECTING_CLIP, PROJECTING_CLIP, partial(quick_t5, width=40)),
+        by_factor,
+        "embeds _ pooled",
+        NO_GUIDANCE | {"prompt_2": None, "prompt_3": None},
+    ),
+    "ideogram4": Case(
+        "Ideogram4Pipeline",
+        flux2_vae,
+        (partial(QWEN3_VL, 36),),
+        stock_stills.ideogram4_latent,
+        stock_stills.ideogram4_text,
+    ),
+    "ernie-image": Case(
+        "ErnieImagePipeline",
+        flux2_vae,
+        (tiny_language_models.ministral,),
+        stock_stills.ernie_latent,
+        stock_stills.ernie_text,
+    ),
+    "qwen-image-2.1": Case(
+        "QwenImage21Pipeline",
+        qwen21_vae,
+        (tiny_language_models.qwen3_vl_with_processor,),
+        by_statistics,
+        "embeds mask",
+    ),
+}
+CASES |= NEWER_CASES
 
 
 @cache
 def pipeline_of(name):
     case = CASES[name]
+    if not hasattr(diffusers, case.pipeline):
+        pytest.skip(f"diffusers {diffusers.__version__} has no {case.pipeline}")
     torch.manual_seed(0)
     parts = {"vae": case.vae().eval(), **case.parts()}
-    for suffix, make in zip(("", "_2"), case.encoders, strict=False):
+    for suffix, make in zip(("", "_2", "_3"), case.encoders, strict=False):
         tokenizer, network = make()
         parts |= {f"tokenizer{suffix}": tokenizer, f"text_encoder{suffix}": network.eval()}
     pipeline_class = getattr(diffusers, case.pipeline)
+    if name == "anima":
+        pipeline = pipeline_class()
+        pipeline.update_components(**parts)
+        return pipeline
+    if name == "qwen-image-2.1":
+        parts["processor"] = parts.pop("tokenizer")
     required, _ = pipeline_class._get_signature_keys(pipeline_class)
     return pipeline_class(**dict.fromkeys(required) | parts)
 
 
 def save(name, folder):
-    pipeline_of(name).save_pretrained(folder)
-    if name == "hunyuanvideo":  # the released checkpoint names this class, which is a trap
+    pipeline_of(name).save_pretrained(str(folder))
+    if name in ("hunyuanvideo", "flux2"):  # Llama's class, which pads on the left, is a trap
         file = folder / "tokenizer/tokenizer_config.json"
-        file.write_text(
-            json.dumps(json.loads(file.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"})
-        )
+        settings = json.loads(file.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}
+        settings.pop("padding_side", None)
+        file.write_text(json.dumps(settings))
     return folder
 
 
@@ -253,6 +347,8 @@ def save(name, folder):
 def stock_text(name, caption, **options):
     """Return the pipeline's `embeds`, and `pooled` and `mask` where it has them."""
     case = CASES[name]
+    if callable(case.returns):
+        return case.returns(pipeline_of(name), caption)
     returned = pipeline_of(name).encode_prompt(
         prompt=caption, device=torch.device("cpu"), **case.options | options
     )
@@ -273,6 +369,9 @@ def stock_moments(name, pixels_FHWC, grey_frames=0):
     pixels = torch.cat(
         [pixels, torch.zeros_like(pixels[:, :, :1]).repeat(1, 1, grey_frames, 1, 1)], 2
     )
-    if isinstance(vae, diffusers.AutoencoderKL):
+    if name == "qwen-image-2.1":  # as its pipeline prepares a picture
+        picture = Image.fromarray(pixels_FHWC[0]).convert("RGBA")
+        pixels = pipeline_of(name).image_processor.preprocess(picture)[:, :, None]
+    if isinstance(vae, diffusers.AutoencoderKL | diffusers.AutoencoderKLFlux2):
         return vae.encode(pixels[:, :, 0]).latent_dist.parameters[0, :, None]
     return vae.encode(pixels).latent_dist.parameters[0]

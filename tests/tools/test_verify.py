@@ -139,7 +139,7 @@ def test_without_checksums_nothing_is_set_aside(root, prepare, capsys):
 @pytest.mark.parametrize("command", ["verify {} --repair", "merge {} --output_dir {}-merged"])
 def test_a_newer_format_is_refused_untouched(root, prepare, capsys, command):
     run = prepare(root, tensors=False)
-    (run.folder / "dataset_info.json").write_text(json.dumps(run.info | {"format_version": 2}))
+    (run.folder / "dataset_info.json").write_text(json.dumps(run.info | {"format_version": 3}))
     before = {path: path.stat().st_mtime_ns for path in run.folder.rglob("*")}
 
     status, log = tool(capsys, command.replace("{}", str(run.folder)))
