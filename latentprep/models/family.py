@@ -63,8 +63,7 @@ class TextRecipe:
     chat: Chat | None = None
     # In place of `layer`, the outputs of these layers, counted from 0 and with no final norm.
     layers: tuple[int, ...] = ()
-    # They lie side by side on the width, or alternate along it, or have an axis of their own.
-    stacking: Literal["joined", "interleaved", "axis"] = "joined"
+    interleaved: bool = False  # those alternate along the width, and do not lie side by side
     seen_padding: int = 0  # rows after the caption that the denoiser's mask admits
     in_chunks: bool = False  # CLIP takes a long caption in pieces
     tokenizer_folder: str | None = None  # if it is not named after `number`

@@ -48,8 +48,8 @@ class JoinedText:
         parts = [one.describe() for one in self.encoders if one.recipe.layer is not None]
         return {
             "fp8_weights": last.fp8,
-            "axes": ["tokens", "layers", "width"] if "layers" in parts[-1] else ["tokens", "width"],
-            **last.describe(),
+            "axes": ["tokens", "width"],
+            "max_tokens": last.max_tokens,
             "width": sum(part["width"] for part in parts),
             **(family.describe_join(parts) if family.describe_join else {}),
             "padding_stored": last.recipe.padding == "stored",

@@ -28,7 +28,7 @@ Encode = Callable[[Sequence[Prompt]], list[Tensors]]
 class TextEncoder:
     """Gives a prompt's `num_tokens`, the count before truncation, and what the recipe takes.
 
-    That is any of `sequence` [S, D] or [S, layers, D], `pooled` [D], and `t5_input_ids` [T] with
+    That is any of `sequence` [S, D], `pooled` [D], and `t5_input_ids` [T] with
     its `num_t5_tokens`.
     """
 
@@ -51,8 +51,6 @@ class TextEncoder:
 
     def describe(self) -> Description:
         num_layers = len(self.recipe.layers) or 1
-        if self.recipe.stacking == "axis":
-            return {"max_tokens": self.max_tokens, "layers": num_layers, "width": self.width}
         return {"max_tokens": self.max_tokens, "width": num_layers * self.width}
 
     def corrections(self, caption: str, memo: Memo) -> list[str]:
@@ -149,8 +147,8 @@ class TextEncoder:
             )
         states_BSD = pooled_BD = torch.empty(0)
         if layers:
-            stacked = torch.stack(layers, dim=3 if recipe.stacking == "interleaved" else 2)
-            states_BSD = stacked if recipe.stacking == "axis" else stacked.flatten(2)
+            stacked = torch.stack(layers, dim=3 if recipe.interleaved else 2)
+            states_BSD = stacked.flatten(2)
         elif recipe.layer is not None:
             states_BSD = (
                 outputs.last_hidden_state if is_last else outputs.hidden_states[recipe.layer]

@@ -130,8 +130,7 @@ def _latent_shape(vae: Description, clip: Shape) -> Extents:
 
 def _embedding_shape(text: Description, _clip: Shape) -> Extents:
     most = text.get("leading_rows", 0) + text["max_tokens"]
-    layers = [text["layers"]] if "layers" in text else []
-    return most if text["padding_stored"] else range(most + 1), *layers, text["width"]
+    return most if text["padding_stored"] else range(most + 1), text["width"]
 
 
 _FIRST_FRAMES = "save_image_latents"

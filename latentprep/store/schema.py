@@ -237,7 +237,7 @@ class TextInfo(TypedDict):
     encoded_with_mask: bool
     denoiser_takes_mask: bool
     has_extras: bool
-    layers: NotRequired[int]  # the length of an axis between the tokens and the width
+    layers: NotRequired[int]  # side by side on the width, where the denoiser takes an axis for them
     leading_rows: NotRequired[int]  # of another encoder, before the `max_tokens`
     has_t5_ids: NotRequired[bool]
 

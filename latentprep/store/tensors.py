@@ -41,7 +41,12 @@ def is_finite(value: Any) -> bool:
 
 
 def with_padding(value: Any, text: Description) -> Any:
-    """Restore the zeros that were cut from an embedding [S, D], or from a dict's masks and ids."""
+    """Restore the zeros that were cut from an embedding [S, D], or from a dict's masks and ids.
+
+    An embedding of `layers` gets its axis back too, as [S, layers, D].
+    """
+    if "layers" in text and not isinstance(value, dict):
+        value = value.unflatten(1, (text["layers"], -1))
     if text.get("padding_stored", True):
         return value
     if not isinstance(value, dict):

@@ -145,5 +145,5 @@ def test_a_newer_format_is_refused_untouched(root, prepare, capsys, command):
     status, log = tool(capsys, command.replace("{}", str(run.folder)))
 
     assert (status, prepare(root).status) == (2, 2)
-    assert "has format version 2" in log
+    assert "has format version 3" in log
     assert {path: path.stat().st_mtime_ns for path in run.folder.rglob("*")} == before

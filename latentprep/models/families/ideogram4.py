@@ -13,7 +13,7 @@ def describe(configs: Configs) -> Family:
         masked=True,
         padding="skipped",
         layers=(*range(0, 36, 3), 35),
-        stacking="interleaved",
+        interleaved=True,
         chat=Chat(in_parts=True),
     )
     return folded_family(

@@ -28,13 +28,13 @@ def describe(configs: Configs) -> Family:
         masked=True,
         padding="skipped",
         layers=tuple(state - 1 for state in states),
-        stacking="axis",
         template=Template(text=opening + "{}", dropped_tokens=34, closing=closing),
     )
     return replace(
         qwen_image.describe(configs),
         name="krea2",
         text=(qwen,),
+        text_notes={"layers": len(states)},
         is_told_by_vae=False,
         needs={"transformers": "4.57"},
     )

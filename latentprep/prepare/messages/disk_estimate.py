@@ -91,7 +91,7 @@ class DiskEstimate:
             share = len(self._prompts) / self._num_prompts
             text, num_tokens = self._encoders[TEXT], self._model.text.last.count_stored_rows
             rows = sum(num_tokens(self._prompts)) + text.get("leading_rows", 0) * len(self._prompts)
-            row_bytes = text.get("layers", 1) * text["width"] * _itemsize(text)
+            row_bytes = text["width"] * _itemsize(text)
             self._tensor_bytes += rows * (row_bytes + _ID_BYTES * text.get("has_t5_ids", 0)) / share
             self._prompts = []
         return self._tensor_bytes
