@@ -11,7 +11,7 @@ from latentprep.core.errors import UsageError
 from latentprep.models import demo
 from latentprep.models.checkpoint import Checkpoint, Memo, Part, model_files, only, tokenizer_files
 from latentprep.models.encoder import Encoder
-from latentprep.models.family import Config, Configs, Family, TextRecipe
+from latentprep.models.family import CHUNKED_LENGTHS, Config, Configs, Family, TextRecipe
 from latentprep.models.fast.check import find_fast_encoder
 from latentprep.models.image_encoder import ImageEncoder
 from latentprep.models.joined_text import JoinedText
@@ -133,7 +133,7 @@ class Resolver:
         weights, config = self.weights(override, f"text_encoder{recipe.suffix}", memo)
         config = config.get("text_config") or config
         _check_architecture(override or self.model_id, config, recipe)
-        tokenizer = self._tokenizer(override, f"tokenizer{recipe.suffix}", memo)
+        tokenizer = self._tokenizer(override, recipe, memo)
         if recipe.max_tokens:
             max_tokens = request.max_sequence_length or recipe.max_tokens
         else:
@@ -142,11 +142,19 @@ class Resolver:
             )
             limits = settings.get("model_max_length"), config.get("max_position_embeddings")
             max_tokens = int(min(filter(None, limits), default=_CLIP_TOKENS))
+            if (
+                length := request.max_sequence_length
+            ) in CHUNKED_LENGTHS and self.family.takes_chunks:
+                recipe, max_tokens = replace(recipe, in_chunks=True, masked=False), length + 2
+        t5_tokenizer = None
+        if folder := recipe.t5_tokenizer:
+            t5_tokenizer = Tokenizer.for_t5_ids(self.base.part(folder, tokenizer_files, memo), memo)
         return TextEncoder(
             recipe=recipe,
             max_tokens=max_tokens,
             width=_width_of(config),
             tokenizer=Tokenizer.open(tokenizer, recipe, memo),
+            t5_tokenizer=t5_tokenizer,
             weights=weights,
             dtype=request.text_encoder_dtype,
             fp8=request.fp8_llm and not recipe.is_clip,  # CLIP is small
@@ -181,11 +189,13 @@ class Resolver:
             "--text_mask": (request.text_mask, any(recipe.is_t5 for recipe in family.text)),
             "--whole_clips": (request.whole_clips, family.window_frames is not None),
             "--fp8_llm": (request.fp8_llm, has_llm),
-            "--max_sequence_length": (
-                request.max_sequence_length not in (None, _CLIP_TOKENS),
-                has_llm,
-            ),
         }
+        lengths = (_CLIP_TOKENS, *CHUNKED_LENGTHS)
+        if family.takes_chunks and request.max_sequence_length not in (None, *lengths):
+            raise UsageError(
+                f"--max_sequence_length {request.max_sequence_length} has no meaning for "
+                f"{family.name}. Give one of {', '.join(map(str, lengths))}."
+            )
         for flag, (is_given, applies) in needs.items():
             if is_given and not applies:
                 raise UsageError(f"{flag} has no meaning for {family.name}. Remove it.")
@@ -242,10 +252,11 @@ class Resolver:
             return SingleFileWeights(file, part), config
         return StoredWeights(part), config
 
-    def _tokenizer(self, override: str | None, name: str, memo: Memo) -> Part:
+    def _tokenizer(self, override: str | None, recipe: TextRecipe, memo: Memo) -> Part:
         """Prefer the tokenizer that comes with an overriding encoder."""
+        name = recipe.tokenizer_folder or f"tokenizer{recipe.suffix}"
         if override and not Path(override).is_file():
-            checkpoint, subfolder = _open_part(override, name.replace("tokenizer", "text_encoder"))
+            checkpoint, subfolder = _open_part(override, f"text_encoder{recipe.suffix}")
             places = [(checkpoint, name if subfolder else "")]
             if checkpoint.folder.name.startswith("text_encoder"):  # within a diffusers folder
                 sibling = checkpoint.folder.name.replace("text_encoder", "tokenizer")
@@ -261,7 +272,7 @@ def _check_architecture(location: str, config: Config, recipe: TextRecipe) -> No
     found = config.get("model_type", "")
     # A class is named after its type: umt5 has UMT5EncoderModel, and clip_text_model CLIPTextModel.
     stem = found.removesuffix("_model").removesuffix("_text").lower()
-    if found and not re.match(
+    if found not in ("", *recipe.model_types) and not re.match(
         rf"{re.escape(stem)}(text|encoder|model|for)", recipe.network.lower()
     ):
         raise UsageError(
