@@ -8,6 +8,7 @@ from latentprep.core.console import printable
 from latentprep.engine.hardware_warnings import warn_of_conv3d
 from latentprep.engine.rank import Rank
 from latentprep.engine.ranks import Ranks
+from latentprep.models.family import PLANAR_VAES
 from latentprep.models.resolve import Resolver
 from latentprep.prepare.encoding import RankReport, encode_share, lead_encoding
 from latentprep.prepare.inputs import list_inputs, open_planner
@@ -132,7 +133,7 @@ def _introduce(rank: Rank, options: Options, resolver: Resolver) -> None:
         encoder = "the fast encoder" if is_fast else "diffusers' encoder"
         parts = f"VAE: {options.model.vae_dtype}, with {encoder}. {parts}"
     rank.introduce(f"{resolver.model_id} ({family.name})", parts, options.device)
-    has_conv3d = not options.text_only and family.vae_class != "AutoencoderKL"
+    has_conv3d = not options.text_only and family.vae_class not in PLANAR_VAES
     if has_conv3d and rank.device.type == "cuda" and options.model.vae_dtype != "float32":
         warn_of_conv3d()
 

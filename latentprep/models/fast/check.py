@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from latentprep.models.devices import is_out_of_memory, kernel_flags
+from latentprep.models.family import PLANAR_VAES
 from latentprep.models.fast.cogvideox import CogVideoX
 from latentprep.models.fast.encoder import Encoder, FastEncoder
 from latentprep.models.fast.hunyuan_video import HunyuanVideo
@@ -24,6 +25,7 @@ Build = Callable[[Any, Kernels], FastEncoder]
 FAST_ENCODERS: dict[str, Build] = {
     "AutoencoderKL": Kl,
     "AutoencoderKLCogVideoX": CogVideoX,
+    "AutoencoderKLFlux2": Kl,
     "AutoencoderKLHunyuanVideo": HunyuanVideo,
     "AutoencoderKLLTXVideo": LtxVideo,
     "AutoencoderKLQwenImage": QwenImage,
@@ -43,7 +45,7 @@ class NoReference(Exception):
 
 def find_fast_encoder(class_name: str, config: Mapping[str, Any]) -> Build | None:
     # A narrow VAE of stills has no time axis to save on, and gains nothing from Winograd.
-    if class_name == "AutoencoderKL" and max(config.get("block_out_channels", [64])) < 64:
+    if class_name in PLANAR_VAES and max(config.get("block_out_channels", [64])) < 64:
         return None
     return FAST_ENCODERS.get(class_name)
 

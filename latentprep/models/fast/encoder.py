@@ -5,7 +5,9 @@ from copy import copy
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
 
+from latentprep.models.family import PLANAR_VAES
 from latentprep.models.fast.layers import Kernels
 
 
@@ -19,7 +21,9 @@ class Encoder:
 
     def encode(self, pixels_BCTHW: Tensor) -> Tensor:
         """Map RGB in [-1, 1] to the raw mean and log-variance, [B, 2C, f, h, w]."""
-        is_2d = type(self._vae).__name__ == "AutoencoderKL"
+        is_2d = type(self._vae).__name__ in PLANAR_VAES
+        if self._vae.config.get("in_channels") == 4:  # it takes RGBA, and our frames are opaque
+            pixels_BCTHW = pad(pixels_BCTHW, (0, 0, 0, 0, 0, 0, 0, 1), value=1)
         output = self._vae.encode(pixels_BCTHW[:, :, 0] if is_2d else pixels_BCTHW)
         moments: Tensor = output.latent_dist.parameters
         return moments[:, :, None] if is_2d else moments
