@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from latentprep.core.errors import Rejected, RunError
+from latentprep.models.family import PLANAR_VAES
 from latentprep.plan.kinds import VIDEO, VIDEO_LATENT
 from latentprep.store.checked import BadFile
 from latentprep.store.reader import FolderReader
@@ -104,7 +105,7 @@ def round_trips(
 
 @torch.inference_mode()
 def _decode(network: Any, latent_CFHW: torch.Tensor) -> Pixels:
-    is_2d = type(network).__name__ == "AutoencoderKL"
+    is_2d = type(network).__name__ in PLANAR_VAES
     options = {}
     if network.config.get("timestep_conditioning"):  # LTX-Video's decoder asks how noisy it is
         options["temb"] = latent_CFHW.new_zeros(1)
@@ -114,7 +115,8 @@ def _decode(network: Any, latent_CFHW: torch.Tensor) -> Pixels:
         raise RunError(
             f"{latent_CFHW.device} has too little memory to decode a latent. Use --device cpu."
         ) from error
-    pixels_CFHW = (pixels.sample[0, :, None] if is_2d else pixels.sample[0]).float()
+    rgb = pixels.sample[0, :3].float()  # without the alpha that some VAEs give
+    pixels_CFHW = rgb[:, None] if is_2d else rgb
     levels_FHWC = ((pixels_CFHW + 1) * 127.5).round().clamp(0, 255).permute(1, 2, 3, 0)
     return np.ascontiguousarray(levels_FHWC.to("cpu", torch.uint8).numpy())
 

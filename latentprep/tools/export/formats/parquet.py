@@ -42,6 +42,11 @@ def kinds(folder: ExportSource) -> list[Kind]:
 def check(folder: ExportSource, options: ExportOptions) -> None:
     if not find_spec("pyarrow"):
         raise UsageError("--format parquet needs pyarrow. Run: pip install pyarrow")
+    if folder.description["text"].get("has_t5_ids"):
+        raise UsageError(
+            f"{folder.root}: {folder.family} also needs each caption's T5 token ids, and --format "
+            "parquet has no column for them. Use --format webdataset."
+        )
     if folder.family == "wan":
         Recipe(trainer="FastVideo", max_tokens=512, masked=True).check(folder)
 
@@ -56,6 +61,8 @@ def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
     yield from folder.inventory.left_out(repeats=True)
     if folder.family != "wan":
         yield f"The latents are raw means. Check that your trainer scales those of {folder.family}."
+    if "fold" in folder.description["latents"]:
+        yield "Fold their patches before you scale them, as `fold` in each file's metadata says."
     if (count := len(folder.inventory.buckets)) > 1:
         yield (
             f"There are {count} buckets, which FastVideo mixes. Give it one bucket's folder, or a "
@@ -130,8 +137,7 @@ def _schema(folder: ExportSource, record: dict[str, Any]) -> Any:
     latents = folder.description["latents"]
     facts = {
         "model": folder.description["model"],
-        "shift": latents["shift"],
-        "scale": latents["scale"],
+        **{name: latents[name] for name in ("fold", "shift", "scale") if name in latents},
     }
     return pyarrow.schema(columns, metadata={"latentprep": json.dumps(facts)})
 
