@@ -18,7 +18,12 @@ from latentprep.store.reader import FolderReader
 from latentprep.store.schema import DatasetInfo
 from latentprep.store.tensors import load_checked, with_padding
 
-_ITEM_KEYS = {"attention_mask": "prompt_attention_mask", "pooled": "pooled_prompt"}
+_ITEM_KEYS = {
+    "attention_mask": "prompt_attention_mask",
+    "pooled": "pooled_prompt",
+    "t5_input_ids": "t5_input_ids",
+    "t5_attention_mask": "t5_attention_mask",
+}
 _COGVIDEOX_STRIDES = {"spatial_stride": 8, "temporal_stride": 4}
 
 
