@@ -385,7 +385,7 @@ def for_models(*model_types):
         (["qwen_image"], "qwen-image", None),
         (["sdxl", "sdxl"], "sdxl", None),
         ([None, "flux", None], "flux", None),
-        (["flux2", None], None, "flux2"),
+        (["lumina_2", None], None, "lumina_2"),
         (["hunyuan_video_15"], None, "hunyuan_video_15"),
         ([None], None, None),
     ],

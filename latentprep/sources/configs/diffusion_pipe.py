@@ -54,12 +54,21 @@ _TOP = keys.Keys(
 _DIRECTORY = keys.Keys(_SHARED | {"path": TEXT}, _IGNORED, _UNSUPPORTED)
 # Our family for each `[model] type` that has one.
 _FAMILIES = {
+    "anima": "anima",
+    "chroma": "chroma",
+    "ernie_image": "ernie-image",
     "flux": "flux",
+    "flux2": "flux2",
     "hunyuan-video": "hunyuanvideo",
+    "ideogram4": "ideogram4",
+    "krea2": "krea2",
     "ltx-video": "ltx-video",
     "qwen_image": "qwen-image",
+    "qwen_image21": "qwen-image-2.1",
+    "sd3": "sd3",
     "sdxl": "sdxl",
     "wan": "wan",
+    "z_image": "z-image",
 }
 # The training TOML's keys that bear on the dataset.
 TRAINING_KEYS = keys.Keys(
