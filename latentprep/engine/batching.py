@@ -32,9 +32,11 @@ class Member(NamedTuple):
 
 
 class BatchSizes:
-    def __init__(self, setting: int | Literal["auto"] | None, device: torch.device) -> None:
+    def __init__(
+        self, setting: int | Literal["auto"] | None, device: torch.device, *, may_grow: bool = False
+    ) -> None:
         default: int | Literal["auto"] = "auto" if device.type == "cuda" else 1
-        self._setting = setting or default
+        self._setting, self._may_grow = setting or default, may_grow
         self._pixels = _ENOUGH_PIXELS_ELSEWHERE
         if self._setting == "auto" and device.type == "cuda":
             free_bytes, _ = torch.cuda.mem_get_info(device)
@@ -47,6 +49,10 @@ class BatchSizes:
         if self._setting != "auto":
             return self._setting
         return max(1, min(_MAX_AUTO_SIZE, self._pixels // prod(shape or ())))
+
+    def grow_to(self, size: int) -> None:
+        if self._may_grow and self._setting != "auto":
+            self._setting = max(self._setting, size)
 
     def lower(self, shape: Shape | None, too_many: int) -> None:
         self._lowered[shape] = min(self.of(shape), too_many // 2)

@@ -12,6 +12,7 @@ from latentprep.engine.progress import Stopwatch
 from latentprep.models.devices import found_no_kernel, is_out_of_memory, release_memory
 from latentprep.models.encoder import Encoder, Tensors
 from latentprep.models.pixels import LoadedVae
+from latentprep.models.text_network import InLargeBatches
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,11 @@ class Network:
 
     def __exit__(self, *_: object) -> None:
         self._free()
+
+    @property
+    def wanted_batch_size(self) -> int:
+        """The least that makes good use of it. This is known once it is loaded."""
+        return self._encode.batch_size if isinstance(self._encode, InLargeBatches) else 1
 
     def start(self, *inputs: Any) -> Outcomes:
         """Queue a batch on the device, and return what waits for its results.

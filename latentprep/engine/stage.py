@@ -77,6 +77,7 @@ class Feeder:
         queued: list[tuple[list[Member], Outcomes | None]] = []
         for batch in batches:
             queued.append((batch, self._start(batch)))
+            self._sizes.grow_to(self._network.wanted_batch_size)
             while len(queued) > overlap:
                 self._finish(*queued.pop(0))
         for batch, outcomes in queued:

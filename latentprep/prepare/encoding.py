@@ -128,7 +128,7 @@ def _run_on_captions(rank: Rank, options: Options, stage: Stage, writer: Artifac
     members = claim_captions(rank, stage.queue)
     if stage.joins:
         members = map(with_parts, members)
-    sizes = BatchSizes(CAPTIONS_PER_BATCH, rank.device)
+    sizes = BatchSizes(CAPTIONS_PER_BATCH, rank.device, may_grow=True)
     run_stage(rank, stage.queue, stage.encoder, members, sizes, writer.write)
 
 
