@@ -24,7 +24,7 @@ _ITEM_KEYS = {
     "t5_input_ids": "t5_input_ids",
     "t5_attention_mask": "t5_attention_mask",
 }
-_COGVIDEOX_STRIDES = {"spatial_stride": 8, "temporal_stride": 4}
+_COGVIDEOX = {"spatial_stride": 8, "temporal_stride": 4, "decodes_even_lengths": True}
 
 
 def load_cached(video_path: Path, kind: Kind, *, lazily: bool = False) -> Any:
@@ -53,12 +53,11 @@ def load_text(video_path: Path) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
 
 def pixel_shape(video_path: Path, moments_CFHW: torch.Tensor) -> Shape:
     """Return the frames, height and width that a latent decodes to."""
-    info = _info_of(video_path)
-    vae = info.latents or _COGVIDEOX_STRIDES
+    vae = _info_of(video_path).latents or _COGVIDEOX
     in_space, in_time = vae["spatial_stride"], vae["temporal_stride"]
     _, frames, height, width = moments_CFHW.shape
     num_frames = (frames - 1) * in_time + 1
-    if frames % 2 == 0 and (not info.model or info.model["family"] == "cogvideox"):
+    if frames % 2 == 0 and vae["decodes_even_lengths"]:
         num_frames = frames * in_time
     return num_frames, height * in_space, width * in_space
 

@@ -182,6 +182,7 @@ class Family:
             "denoiser_input": "(sample - shift) * scale",
             "first_frame": self.first_frame,
             "samples_first_frame": self.samples_first_frame,
+            "decodes_even_lengths": False,
             **folding,
             **self.latent_notes,
         }

@@ -70,10 +70,10 @@ class Outputs:
     """What a run was asked to save, with everything outside the sample that shapes it."""
 
     encoders: Mapping[str, Description] = field(default_factory=dict)
-    flags: frozenset[str] = frozenset()  # those of the kinds that were given
+    flags: frozenset[str] = field(default=frozenset(), repr=False)  # those given, of `FLAGS`
     saves_media: bool = False
     image_template: bool = False
-    # For a caption, what an earlier release got wrong. It follows from the text encoder.
+    # Names the faults of earlier releases that spoilt a caption's text. They enter its key.
     text_corrections: Callable[[str], list[str]] = field(default=lambda _: [], repr=False)
 
 
@@ -91,6 +91,12 @@ class Kind:
     shape: Callable[[Description, Shape], Extents] | None = None
     batch_key: str | Mapping[str, str] | None = None  # a dict of tensors has one for each
     is_moments: bool = False  # a mean and a log-variance, to sample and scale
+
+    def __post_init__(self) -> None:
+        if not self.folder.isidentifier():  # the index takes no other path for ours
+            raise ValueError(f"{self.name}: its folder must be letters, digits and _ alone.")
+        if not (self.media or self.shape or self.output):  # two such kinds would share their keys
+            raise ValueError(f"{self.name}: a dict of tensors needs an `output` to name it.")
 
     def __repr__(self) -> str:
         return self.name

@@ -64,6 +64,7 @@ class Setup:
         if options.text_only:
             if folder.has_pixels():
                 folder.require_info()
+            folder.require_known_kinds()
             options = keeping_layout(options, old)
             flags |= {flag for flag in FLAGS if old.options.get(flag)}
         if Regeneration(options).is_under_way():

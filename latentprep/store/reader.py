@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from latentprep.core.errors import RunError, UsageError
 from latentprep.core.hashing import hash_file
 from latentprep.core.marker import INFO_FILE, is_output_folder
-from latentprep.plan.kinds import FirstFrame, Kind
+from latentprep.plan.kinds import KINDS, FirstFrame, Kind
 from latentprep.store.checked import BadFile, read_checked
 from latentprep.store.files import read_json_lines, stays_inside
 from latentprep.store.index import INDEX_FOLDER, Index
@@ -73,7 +73,7 @@ class FolderReader:
             yield row
 
     def rejected_rows(self) -> Iterator[RejectedRow]:
-        return (RejectedRow(**line) for line in read_json_lines(self.root / REJECTED_FILE))
+        return (RejectedRow.from_json(line) for line in read_json_lines(self.root / REJECTED_FILE))
 
     def read(self, path: str, sha256: str | None = None) -> bytes:
         """Return a file's bytes, checked. Only a tensor file can do without its `sha256`."""
@@ -172,6 +172,14 @@ class FolderReader:
             raise UsageError(
                 f"{self.root}: {count} of its rows wait to be redone, and would be left out. Run "
                 "its job again first."
+            )
+
+    def require_known_kinds(self) -> None:
+        """For what rewrites rows, which would then name files that it has left behind."""
+        if unknown := self.info.encoders.keys() - {kind.encoder for kind in KINDS}:
+            raise UsageError(
+                f"{self.root}: has tensors of {min(unknown)!r}, which this latentprep does not "
+                "know. Upgrade latentprep."
             )
 
     def altered_lists(self) -> list[Path]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict, TypeVar
 
 from latentprep.media.clips import Clip, Shape
 from latentprep.media.info import Decoder, Resampling
@@ -11,6 +11,7 @@ from latentprep.plan.kinds import KINDS, MIRRORED, TEXT, VAE, Description, Kind,
 from latentprep.store.files import stays_inside
 
 Json = dict[str, Any]
+_Record = TypeVar("_Record", "Origin", "RejectedRow")
 
 # Format 1 spells these fields out, in this order, and has null for a file that was not asked for.
 # A later kind has a field only where it has a file.
@@ -49,9 +50,7 @@ class Metadata:
         return cls(**sides, fps=further.pop("fps", None), further=further)
 
     def to_json(self) -> Json:
-        fields = dict(vars(self))
-        further: Json = fields.pop("further")
-        return fields | further
+        return _flat(self)
 
 
 @dataclass(kw_only=True)
@@ -69,6 +68,7 @@ class Origin:
     resampling: Resampling
     crop_yx: list[int]
     flip: bool
+    further: Json = field(default_factory=dict)  # what others have added
 
 
 @dataclass(kw_only=True)
@@ -158,7 +158,7 @@ class Row:
             metadata=Metadata.from_json(metadata) if metadata else None,
             tag_orders=[order["prompt"] for order in orders],
             training=fields.pop("training", None) or {},
-            origin=Origin(**origin) if origin else None,
+            origin=_with_further(Origin, origin) if origin else None,
             statistics=fields.pop("statistics", None),
             position=fields.pop("position", None),
             further=fields,
@@ -184,7 +184,7 @@ class Row:
                 MIRRORED: _MIRRORED_FIELDS | paths[MIRRORED] if MIRRORED in paths else None,
             },
             "training": self.training,
-            "origin": self.origin and dict(vars(self.origin)),
+            "origin": self.origin and _flat(self.origin),
             "statistics": self.statistics,
             **({} if self.position is None else {"position": self.position}),
             **self.further,
@@ -215,9 +215,14 @@ class RejectedRow:
     reason: str
     message: str
     position: int | None = None  # as in a Row
+    further: Json = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, line: Json) -> "RejectedRow":
+        return _with_further(cls, line)
 
     def to_json(self) -> Json:
-        return {k: v for k, v in vars(self).items() if k != "position" or v is not None}
+        return {k: v for k, v in _flat(self).items() if k != "position" or v is not None}
 
 
 class ModelInfo(TypedDict):
@@ -257,6 +262,7 @@ class LatentsInfo(TypedDict):
     scale: float | list[float]
     first_frame: str
     samples_first_frame: bool  # otherwise the denoiser is conditioned on its mean
+    decodes_even_lengths: bool  # an even count f of latent frames gives f * stride frames
     invert_scale_latents: NotRequired[bool]  # the first frame is divided by the scale
     whole_clips: NotRequired[bool]
     fold: NotRequired[FoldInfo]  # comes before the shift and the scale
@@ -296,7 +302,8 @@ class DatasetInfo:
     @property
     def format_version(self) -> int:
         """The oldest that describes it, so that earlier releases refuse only what they must."""
-        return 2 if "fold" in (self.latents or ()) else 1
+        later = {"fold", "layers", "leading_rows", "has_t5_ids"}
+        return 2 if any(later & encoder.keys() for encoder in self.encoders.values()) else 1
 
     def encoder_of(self, kind: Kind) -> Description:
         """It is empty for media, and for the image encoder in a folder of an earlier release."""
@@ -307,8 +314,9 @@ class DatasetInfo:
         encoders = {TEXT: fields.get("text"), VAE: fields.get("latents")}
         encoders |= fields.get("encoders", {})
         if latents := encoders[VAE]:  # earlier releases left this to the reader
-            takes_mean = fields["model"]["family"] in ("wan", "hunyuanvideo")
-            latents.setdefault("samples_first_frame", not takes_mean)
+            family = fields["model"]["family"]
+            latents.setdefault("samples_first_frame", family not in ("wan", "hunyuanvideo"))
+            latents.setdefault("decodes_even_lengths", family == "cogvideox")
         known = {name: fields[name] for name in cls.__dataclass_fields__ if name in fields}
         known["encoders"] = {name: value for name, value in encoders.items() if value}
         known["empty_caption"] = {k: p for k in KINDS if (p := fields.get(f"empty_{k.name}"))}
@@ -329,3 +337,14 @@ class DatasetInfo:
 
 def _pick(owner: object, names: str) -> Json:
     return {name: getattr(owner, name) for name in names.split()}
+
+
+def _with_further(record: type[_Record], fields: Json) -> _Record:
+    """Build a record, and keep the fields that it does not know in its `further`."""
+    known = dict(fields)
+    further = {name: known.pop(name) for name in fields if name not in record.__dataclass_fields__}
+    return record(**known, further=further)
+
+
+def _flat(record: Metadata | Origin | RejectedRow) -> Json:
+    return {k: v for k, v in vars(record).items() if k != "further"} | record.further

@@ -31,7 +31,7 @@ def mismatch(value: Any, extents: Extents | None, dtype: str | None) -> str | No
         return f"has the shape {list(value.shape)}, and its row needs [{expected}]"
     for tensor in tensors:
         found = str(tensor.dtype).removeprefix("torch.")
-        if dtype and found != dtype and (tensor.is_floating_point() or not is_dict):
+        if dtype and found != dtype and tensor.is_floating_point():
             return f"is {found}, and dataset_info.json says {dtype}"
     return None
 

@@ -111,6 +111,7 @@ def _check_finished(folder: FolderReader) -> None:
     for path in folder.altered_lists():
         raise UsageError(f"{path}: is not as a finished job wrote it. Run that job again first.")
     folder.require_all_rows()
+    folder.require_known_kinds()
     if not folder.info.num_samples and any(folder.rejected_rows()):
         logger.warning("%s: all of its inputs were rejected. See its rejected.jsonl.", folder.root)
 

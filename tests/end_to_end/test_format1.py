@@ -9,6 +9,7 @@ import torch
 
 from dataset import TrainingLoader, VideoDataset
 from latentprep.media.info import MediaInfo
+from latentprep.store.schema import RejectedRow, Row
 from tests.support.commands import Run, snapshot, tool
 
 SCALE = 1.15258426
@@ -76,3 +77,14 @@ def test_a_remembered_probe_is_still_understood():
     info = MediaInfo.from_json(json.loads(remembered))
 
     assert (info.fps, info.num_frames, info.corrections) == (24, 9, ())
+
+
+def test_fields_that_others_add_are_kept():
+    line = json.loads(
+        (Path(__file__).parents[1] / "format1/out/data.jsonl").read_text().split("\n")[0]
+    )
+    line["score"], line["origin"]["scene"], line["metadata"]["lens"] = 1, 2, 3
+    rejected = {"source": "a", "dataset": None, "reason": "missing", "message": "m", "seen": True}
+
+    assert Row.from_json(line).to_json() == line
+    assert RejectedRow.from_json(rejected).to_json() == rejected

@@ -32,7 +32,7 @@ class Toy:
         return torch.tensor(pixels_FHWC[:, :, 0].sum(axis=(1, 2)).tolist()).float()
 
     def letters(self, prompt):
-        return torch.tensor([float(len(prompt[0]))])
+        return torch.tensor([len(prompt[0])])
 
     def both(self, pair):
         return torch.cat([self.letters(pair[0]), self.edges(pair[1])])
@@ -116,3 +116,18 @@ def test_a_caption_is_never_served_beside_a_tensor_of_another(root, prepare):
     run = prepare(root, "--save_toys --shuffle_tags 2")
 
     assert (run.status, "Remove --shuffle_tags" in run.log) == (2, True)
+
+
+def test_a_release_that_lacks_the_kind_does_not_merge_it_away(root, prepare, capsys, tmp_path):
+    folder = prepare(root, "--save_toys").folder
+    KINDS.pop()
+
+    status, log = tool(capsys, "merge", folder, "--output_dir", tmp_path / "merged")
+
+    assert (status, "has tensors of 'both'" in log) == (2, True)
+
+
+@pytest.mark.parametrize("change", [{"folder": "a-b"}, {"shape": None}])
+def test_an_entry_that_would_spoil_a_folder_is_refused(change):
+    with pytest.raises(ValueError, match="both: "):
+        replace(KINDS[-1], **change)

@@ -23,5 +23,5 @@ def describe(configs: Configs) -> Family:
         channels=configs.vae.get("latent_channels", 16),
         scaling=Scaling(0.0, configs.vae.get("scaling_factor", 1.15258426)),
         text=(TextRecipe(network="T5EncoderModel", max_tokens=226, padding="stored"),),
-        latent_notes={"invert_scale_latents": is_1_5},
+        latent_notes={"invert_scale_latents": is_1_5, "decodes_even_lengths": True},
     )

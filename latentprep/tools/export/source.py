@@ -66,8 +66,9 @@ class ExportSource(FolderReader):
         # Exports repeat these sections as they were recorded, without the reader's defaults.
         recorded = json.loads((root / INFO_FILE).read_bytes())
         self.description = {name: recorded[name] for name in ("model", "latents", "text")}
-        # Earlier releases did not record this field, and an upgrade must not redo an export.
-        keyed = {name: value for name, value in latents.items() if name != "samples_first_frame"}
+        # Earlier releases did not record these fields, and an upgrade must not redo an export.
+        later = ("samples_first_frame", "decodes_even_lengths")
+        keyed = {name: value for name, value in latents.items() if name not in later}
         self._identity = digest(EXPORT_VERSION, self.description | {"latents": keyed})
         self.inventory = Inventory()
         for row in self.rows():
