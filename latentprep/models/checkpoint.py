@@ -23,11 +23,17 @@ _TOKENIZER_FILE = re.compile(
     r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab)\.json|merges\.txt|\w+\.model"
 )
 _SHARDS = r"(-\d+-of-\d+)?"
-# Without variants such as model.fp16.safetensors, and in the order that the libraries prefer.
-_WEIGHT_FILES = (
-    re.compile(rf"(diffusion_pytorch_)?model{_SHARDS}\.safetensors(\.index\.json)?"),
-    re.compile(rf"(diffusion_)?pytorch_model{_SHARDS}\.bin(\.index\.json)?"),
+_VARIANTS = ("fp16", "bf16")  # as in model.fp16.safetensors
+# In the order that the libraries prefer, and a variant only where there are no plain weights.
+_WEIGHT_FILES = tuple(
+    re.compile(rf"{stem}({variant}{_SHARDS}\.{suffix}|\.{suffix}\.index{variant}\.json)")
+    for variant in ("", *(rf"\.{name}" for name in _VARIANTS))
+    for stem, suffix in (
+        ("(diffusion_pytorch_)?model", "safetensors"),
+        ("(diffusion_)?pytorch_model", "bin"),
+    )
 )
+_SINGLE_FILE_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 
 
 def tokenizer_files(names: Iterable[str]) -> list[str]:
@@ -46,6 +52,17 @@ def model_files(names: Iterable[str]) -> list[str]:
     weights = (list(filter(pattern.fullmatch, names)) for pattern in _WEIGHT_FILES)
     found = next(filter(None, weights), [])
     return ["config.json", *found] if found and "config.json" in names else []
+
+
+def variant_of(names: Iterable[str]) -> str | None:
+    """Return the `variant` under which the libraries find the files that `model_files` chose."""
+    return next((variant for name in names for variant in _VARIANTS if f".{variant}" in name), None)
+
+
+def check_not_a_missing_path(location: str) -> None:
+    path = Path(location)
+    if (path.anchor or location.endswith(_SINGLE_FILE_SUFFIXES)) and not path.exists():
+        raise UsageError(f"{location}: no such model. Check the path.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,8 +111,7 @@ class Checkpoint:
             if revision:
                 raise UsageError(f"{model_id}: is a folder, so it has no --revision. Remove it.")
             return cls.local(Path(model_id))
-        if Path(model_id).anchor or model_id.endswith((".safetensors", ".ckpt", ".pt")):
-            raise UsageError(f"{model_id}: no such model. Check the path.")
+        check_not_a_missing_path(model_id)
         snapshot = _find_snapshot(model_id, landmarks, revision)
         try:
             siblings = hub.model_info(model_id, revision=snapshot.name).siblings or []
@@ -131,8 +147,7 @@ class Checkpoint:
         if not names:
             raise UsageError(
                 f"{folder}: lacks its files. Download all of the model's {subfolder or 'files'}: "
-                "a tokenizer needs its vocabulary, and a network its config and its plain weights, "
-                "not a variant such as model.fp16.safetensors."
+                "a tokenizer needs its vocabulary, and a network its config and its weights."
             )
         stamps = None if self.commit else _stamps(folder / name for name in names)
         hashes = {name: self._hash(subfolder, name, memo) for name in names}

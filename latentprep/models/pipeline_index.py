@@ -1,10 +1,13 @@
 """Read the file that lists a pipeline's parts, in either of diffusers' two forms."""
 
+from pathlib import Path
+
 from latentprep.models.checkpoint import Checkpoint
 from latentprep.models.family import Config
 from latentprep.models.registry import FAMILIES
 
 INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
+LANDMARKS = INDEX, MODULAR_INDEX, "vae/config.json"  # a diffusers checkpoint has one of these
 
 
 def read_index(checkpoint: Checkpoint) -> Config:
@@ -24,3 +27,16 @@ def read_index(checkpoint: Checkpoint) -> Config:
         if name in known:
             return index | {"_class_name": name}
     return index  # its VAE's class may still tell the family
+
+
+def home_of(checkpoint: Checkpoint, name: str) -> tuple[Checkpoint, str]:
+    """Return where a part's files are. A modular index may point to another repository."""
+    if not checkpoint.names_in(name):
+        match checkpoint.read_json_if_present(MODULAR_INDEX).get(name):
+            case [_, _, {"pretrained_model_name_or_path": str(location)} as source]:
+                subfolder = source.get("subfolder") or ""
+                configs = "config.json", "tokenizer_config.json"
+                landmarks = (Path(subfolder, config).as_posix() for config in configs)
+                home = Checkpoint.open(location, *landmarks, revision=source.get("revision"))
+                return home, subfolder
+    return checkpoint, name

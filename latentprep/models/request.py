@@ -22,8 +22,9 @@ _DTYPE_HELP = "for that part alone (default: --dtype)"
 class ModelRequest:
     model_id: str | None = _flag(
         values.TEXT.shown_as("ID"),
-        "a Hub repository, a diffusers folder, or demo, whose latents are not for training "
-        f"(default: {DEFAULT_MODEL_ID})",
+        "a Hub repository, a diffusers folder, Wan's own folder, a checkpoint file of SD or SDXL, "
+        "or demo, whose latents are not for training (default: that of --family, or else "
+        f"{DEFAULT_MODEL_ID})",
     )
     revision: str | None = _flag(values.NAME, "a branch, tag or commit of that repository")
     family: str | None = _flag(
@@ -33,6 +34,7 @@ class ModelRequest:
     vae: str | None = _flag(_PATH, _PART_HELP + "vae")
     text_encoder1: str | None = _flag(_PATH, _PART_HELP + "text_encoder")
     text_encoder2: str | None = _flag(_PATH, _PART_HELP + "text_encoder_2")
+    text_encoder3: str | None = _flag(_PATH, _PART_HELP + "text_encoder_3")
     vae_dtype: DtypeName = _flag(values.DTYPE, _DTYPE_HELP, default="float32")
     text_encoder_dtype: DtypeName = _flag(values.DTYPE, _DTYPE_HELP, default="float32")
     fp8_llm: bool = _flag(values.SWITCH, "hold the large text encoder's weights in fp8")
@@ -55,3 +57,8 @@ class ModelRequest:
         "for HunyuanVideo: encode a clip in one pass, as musubi-tuner does, and not in "
         "diffusers' windows of 17 frames",
     )
+
+    @property
+    def text_encoders(self) -> dict[int, str | None]:
+        """The overrides, by their numbers."""
+        return {1: self.text_encoder1, 2: self.text_encoder2, 3: self.text_encoder3}

@@ -16,21 +16,21 @@ from latentprep.models.fast.check import find_fast_encoder
 from latentprep.models.image_encoder import ImageEncoder
 from latentprep.models.joined_text import JoinedText
 from latentprep.models.model import Model
-from latentprep.models.pipeline_index import INDEX, MODULAR_INDEX, read_index
+from latentprep.models.origin import spelled_out
+from latentprep.models.pipeline_index import LANDMARKS, home_of, read_index
 from latentprep.models.pixels import Vae
 from latentprep.models.registry import FAMILIES, recognise
 from latentprep.models.request import DEFAULT_MODEL_ID, ModelRequest
+from latentprep.models.single_file.weights import SingleFileWeights
 from latentprep.models.text import TextEncoder
 from latentprep.models.tokenizer import Tokenizer
-from latentprep.models.weights import SingleFileWeights, StoredWeights, Weights
+from latentprep.models.weights import StoredWeights, Weights
 from latentprep.plan.kinds import IMAGE_ENCODER, KINDS
 from latentprep.sources.item import Listing
 
 logger = logging.getLogger(__name__)
 
 _CLIP_TOKENS = 77
-# The VAEs that diffusers can read from one file.
-_SINGLE_FILE_VAES = ("AutoencoderKL", "AutoencoderKLLTXVideo", "AutoencoderKLWan")
 # The encoders that only some kinds need. Each function gives None for a model that has none.
 OPTIONAL_ENCODERS: dict[str, Callable[["Resolver", Memo], Encoder | None]] = {
     IMAGE_ENCODER: ImageEncoder.open,
@@ -41,9 +41,17 @@ class Resolver:
     """Contacts the model only for what is asked of it and not overridden."""
 
     def __init__(self, request: ModelRequest) -> None:
-        self.request = request
-        self.model_id = request.model_id or DEFAULT_MODEL_ID
+        self._given = request
         self._is_demo = request.model_id == "demo"
+
+    @cached_property
+    def request(self) -> ModelRequest:
+        return spelled_out(self._given)
+
+    @property
+    def model_id(self) -> str:
+        """The model as the user named it, or else the repository that was chosen for it."""
+        return str(self._given.model_id or self.request.model_id)
 
     @classmethod
     def for_listing(
@@ -67,14 +75,15 @@ class Resolver:
         if has_weights:
             raise UsageError(
                 f"{listing.layout}: is for {named}, and the default model is {DEFAULT_MODEL_ID}. "
-                f"Give --model_id a diffusers folder or repository of {named}."
+                f"Give --model_id a diffusers folder or repository of {named}, or give "
+                f"--family {named} with single files."
             )
         return cls(replace(request, family=listing.family))
 
     def family_for_planning(self) -> Family:
         """Return the family for a run without tensors, which never contacts the default model."""
-        if self.request.model_id in (None, DEFAULT_MODEL_ID):
-            family: Family = FAMILIES[self.request.family or "cogvideox"].describe(Configs())
+        if self._given.model_id in (None, DEFAULT_MODEL_ID):
+            family: Family = FAMILIES[self._given.family or "cogvideox"].describe(Configs())
             return family
         return self.family
 
@@ -129,7 +138,7 @@ class Resolver:
         request = self.request
         if request.text_mask and recipe.is_t5:
             recipe = recipe.with_mask(request.text_mask == "on", self.family.denoiser_takes_mask)
-        override = {1: request.text_encoder1, 2: request.text_encoder2}.get(recipe.number)
+        override = request.text_encoders.get(recipe.number)
         weights, config = self.weights(override, f"text_encoder{recipe.suffix}", memo)
         config = config.get("text_config") or config
         _check_architecture(override or self.model_id, config, recipe)
@@ -164,8 +173,9 @@ class Resolver:
     def base(self) -> Checkpoint:
         if self._is_demo:
             return Checkpoint.open(demo.TEXT_MODEL_ID, "config.json")
-        landmarks = INDEX, MODULAR_INDEX, "vae/config.json"
-        return Checkpoint.open(self.model_id, *landmarks, revision=self.request.revision)
+        return Checkpoint.open(
+            str(self.request.model_id), *LANDMARKS, revision=self.request.revision
+        )
 
     @cached_property
     def _vae_config(self) -> Config:
@@ -175,13 +185,18 @@ class Resolver:
             return checkpoint.read_json(Path(subfolder, "config.json").as_posix())
         if self._is_demo:
             return {"_class_name": "AutoencoderKLCogVideoX", **demo.VAE_CONFIG}
-        return self.base.read_json_if_present("vae/config.json")
+        checkpoint, subfolder = self._home("vae")
+        return checkpoint.read_json_if_present(Path(subfolder, "config.json").as_posix())
+
+    def _home(self, name: str) -> tuple[Checkpoint, str]:
+        return (self.base, "") if self._is_demo else home_of(self.base, name)
 
     def _check_flags(self, family: Family) -> None:
         request = self.request
         has_llm = any(not recipe.is_clip for recipe in family.text)
         needs = {
             "--text_encoder2": (request.text_encoder2, len(family.text) > 1),
+            "--text_encoder3": (request.text_encoder3, len(family.text) > 2),
             "--image_template": (
                 request.image_template,
                 any(r.image_template for r in family.text),
@@ -199,15 +214,6 @@ class Resolver:
         for flag, (is_given, applies) in needs.items():
             if is_given and not applies:
                 raise UsageError(f"{flag} has no meaning for {family.name}. Remove it.")
-        if (
-            request.vae
-            and Path(request.vae).is_file()
-            and family.vae_class not in _SINGLE_FILE_VAES
-        ):
-            raise UsageError(
-                f"{request.vae}: diffusers cannot load an {family.vae_class} from a single file. "
-                "Give --vae a folder with a config.json."
-            )
 
     def _warn_of_misfits(self, encoders: Iterable[TextEncoder]) -> None:
         """An override of another size is no error, since the denoiser may be the user's own."""
@@ -244,7 +250,7 @@ class Resolver:
         if override and not is_file:
             checkpoint, subfolder = _open_part(override, name)
         else:
-            checkpoint, subfolder = self.base, "" if self._is_demo else name
+            checkpoint, subfolder = self._home(name)
         part = checkpoint.part(subfolder, only("config.json") if is_file else model_files, memo)
         config = checkpoint.read_json(Path(subfolder, "config.json").as_posix())
         if override and is_file:
@@ -264,7 +270,8 @@ class Resolver:
             for checkpoint, subfolder in places:
                 if tokenizer_files(checkpoint.names_in(subfolder)):
                     return checkpoint.part(subfolder, tokenizer_files, memo)
-        return self.base.part("" if self._is_demo else name, tokenizer_files, memo)
+        checkpoint, subfolder = self._home(name)
+        return checkpoint.part(subfolder, tokenizer_files, memo)
 
 
 def _check_architecture(location: str, config: Config, recipe: TextRecipe) -> None:
@@ -277,7 +284,7 @@ def _check_architecture(location: str, config: Config, recipe: TextRecipe) -> No
     ):
         raise UsageError(
             f"{location}: its text encoder is of the type {found}, where {recipe.network} is "
-            "needed. Check --model_id, --text_encoder1 and --text_encoder2."
+            "needed. Check --model_id and the --text_encoder flags."
         )
 
 

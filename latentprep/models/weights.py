@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
+from safetensors import SafetensorError
 
 from latentprep.core.errors import RunError
-from latentprep.core.hashing import digest
-from latentprep.models.checkpoint import Part
+from latentprep.models.checkpoint import Part, variant_of
 from latentprep.models.devices import CPU, is_out_of_memory
 
 _QUANTISATION_SCALE = re.compile(r"\.(scale_weight|weight_scale\w*|absmax|SCB)$")
@@ -43,47 +41,14 @@ class StoredWeights:
     def load(self, network_class: Any, dtype: torch.dtype, device: torch.device = CPU) -> Any:
         folder = self.part.fetch()
         options = _placement(dtype, device)
-        if _is_from_diffusers(network_class):
+        if is_from_diffusers(network_class):
             options = {"torch_dtype": dtype, "low_cpu_mem_usage": True}
-        with _loading(folder):
+        with loading(folder):
             network, report = network_class.from_pretrained(
-                folder, output_loading_info=True, **options
+                folder, variant=variant_of(self.part.hashes), output_loading_info=True, **options
             )
         _complete(folder, network, report["missing_keys"], dtype)
         _check_unscaled(folder, report["unexpected_keys"])
-        return network
-
-
-@dataclass(frozen=True)
-class SingleFileWeights:
-    """One file, as ComfyUI uses them, under the config of the part that it replaces."""
-
-    file: Part
-    config: Part
-
-    @property
-    def identity(self) -> str:
-        return digest(*self.file.hashes.values(), self.config.identity)
-
-    def load(self, network_class: Any, dtype: torch.dtype, device: torch.device = CPU) -> Any:
-        path, config = self.file.fetch() / next(iter(self.file.hashes)), self.config.fetch()
-        if path.suffix == ".safetensors":
-            with _loading(path), safe_open(path, "pt") as file:
-                names = file.keys()
-            _check_unscaled(path, names)
-        with _loading(path):
-            if _is_from_diffusers(network_class):
-                network, missing = _convert(network_class, path, config, dtype)
-            else:
-                network, report = network_class.from_pretrained(
-                    None,
-                    config=network_class.config_class.from_pretrained(config),
-                    state_dict=load_file(path),
-                    output_loading_info=True,
-                    **_placement(dtype, device),
-                )
-                missing = report["missing_keys"]
-        _complete(path, network, missing, dtype)
         return network
 
 
@@ -91,22 +56,7 @@ def _placement(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     return {"dtype": dtype, "device_map": None if device.type == "cpu" else {"": device}}
 
 
-def _convert(
-    network_class: Any, path: Path, config: Path, dtype: torch.dtype
-) -> tuple[Any, list[str]]:
-    # diffusers does not say what the file lacks, but whatever it makes up differs between loads.
-    first, second = (
-        network_class.from_single_file(
-            str(path), config=str(config), torch_dtype=dtype, low_cpu_mem_usage=False
-        )
-        for _ in range(2)
-    )
-    others = second.state_dict()
-    made_up = [name for name, value in first.state_dict().items() if not value.equal(others[name])]
-    return first, [name for name in made_up if not name.startswith("decoder.")]
-
-
-def _is_from_diffusers(network_class: Any) -> bool:
+def is_from_diffusers(network_class: Any) -> bool:
     return bool(network_class.__module__.startswith("diffusers"))
 
 
@@ -129,17 +79,18 @@ def _check_unscaled(path: Path, names: Iterable[str]) -> None:
     if scale := min(filter(_QUANTISATION_SCALE.search, names), default=None):
         raise RunError(
             f"{path}: is quantised, with scales such as {scale}, which would be ignored. Use the "
-            "fp16 or bf16 weights. --fp8_llm then holds them in fp8."
+            "fp16 or bf16 weights, or give one of ComfyUI's files by its own path."
         )
 
 
 @contextmanager
-def _loading(path: Path) -> Iterator[None]:
+def loading(path: Path) -> Iterator[None]:
+    """Turn whatever a library raises into a message that names the file."""
     try:
         with quiet():
             yield
     except Exception as error:  # each file format has its own
-        if is_out_of_memory(error):
+        if isinstance(error, RunError) or is_out_of_memory(error):
             raise
         if isinstance(error, SafetensorError):
             raise RunError(f"{path}: is damaged ({error}). Download it again.") from error

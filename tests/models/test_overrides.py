@@ -12,14 +12,13 @@ from tests.support.commands import relative_error
 from tests.support.tiny_checkpoints import kl, pipeline_of, save, stock_text, t5
 
 
-@pytest.mark.parametrize("as_file", [True, False])
-def test_quantised_weights_are_refused(root, prepare, own_checkpoint, as_file):
+def test_a_folder_with_scales_is_refused(root, prepare, own_checkpoint):
     path = own_checkpoint / "text_encoder/model.safetensors"
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     weights["encoder.block.0.layer.0.SelfAttention.q.scale_weight"] = torch.tensor(0.01)
     save_file(weights, path, metadata={"format": "pt"})
 
-    run = prepare(root, "--model_id", own_checkpoint, ["--text_encoder1", path] if as_file else [])
+    run = prepare(root, "--model_id", own_checkpoint)
 
     assert run.status == 1
     assert "is quantised" in run.log

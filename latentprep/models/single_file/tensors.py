@@ -1,0 +1,46 @@
+"""The tensors of a file, by name, each read only when it is asked for."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+Shapes = Mapping[str, tuple[int, ...]]
+Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorFile:
+    path: Path
+    shapes: Shapes
+    read: Callable[[str], torch.Tensor]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def holding(cls, path: Path, tensors: Mapping[str, torch.Tensor]) -> "TensorFile":
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        return cls(path=path, shapes=shapes, read=tensors.__getitem__)
+
+    def has(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self.shapes)
+
+    def read_all(self) -> dict[str, torch.Tensor]:
+        return {name: self.read(name) for name in self.shapes}
+
+    def renamed(self, rename: Callable[[str], str | None]) -> "TensorFile":
+        """A tensor whose new name is None is left out."""
+        old_names = {new: old for old in self.shapes if (new := rename(old))}
+        shapes = {new: self.shapes[old] for new, old in old_names.items()}
+        return replace(self, shapes=shapes, read=lambda name: self.read(old_names[name]))
+
+    def substituted(self, renames: Renames) -> "TensorFile":
+        """Apply each pattern and its replacement to every name, in turn."""
+
+        def rename(name: str) -> str:
+            for pattern, replacement in renames:
+                name = re.sub(pattern, replacement, name)
+            return name
+
+        return self.renamed(rename)

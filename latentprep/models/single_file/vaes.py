@@ -1,0 +1,117 @@
+"""The layouts in which VAEs are published, and how each becomes diffusers'."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from latentprep.models.devices import CPU
+from latentprep.models.single_file.assembly import Absent, assemble, unplaced
+from latentprep.models.single_file.quantised import widened
+from latentprep.models.single_file.tensors import Renames, TensorFile
+
+_PREFIXES = ("first_stage_model.", "vae.")  # in a checkpoint of the whole pipeline
+
+_OLD_ATTENTION: Renames = (  # as diffusers once saved it
+    (r"(attentions\.0)\.(q)uery\.", r"\1.to_\2."),
+    (r"(attentions\.0)\.(k)ey\.", r"\1.to_\2."),
+    (r"(attentions\.0)\.(v)alue\.", r"\1.to_\2."),
+    (r"(attentions\.0)\.proj_attn\.", r"\1.to_out.0."),
+)
+# Wan 2.2 nests its layers in blocks, which diffusers' converter does not expect.
+_WAN_NESTED: Renames = (
+    (
+        r"(down|up)samples\.(\d+)\.\1samples\.\d+\.(resample|time_conv)",
+        r"\1_blocks.\2.\1sampler.\3",
+    ),
+    (r"(down|up)samples\.(\d+)\.\1samples\.", r"\1_blocks.\2.resnets."),
+    (r"(resnets\.\d+)\.residual\.0", r"\1.norm1"),
+    (r"(resnets\.\d+)\.residual\.2", r"\1.conv1"),
+    (r"(resnets\.\d+)\.residual\.3", r"\1.norm2"),
+    (r"(resnets\.\d+)\.residual\.6", r"\1.conv2"),
+    (r"(resnets\.\d+)\.shortcut", r"\1.conv_shortcut"),
+)
+
+
+def load_vae(network_class: Any, file: TensorFile, config: Path, dtype: torch.dtype) -> Any:
+    from accelerate import init_empty_weights
+
+    with init_empty_weights(include_buffers=False):
+        network = network_class.from_config(network_class.load_config(config))
+    needed = set(network.state_dict())
+    file = widened(file, next(filter(file.has, _PREFIXES), "")).substituted(_OLD_ATTENTION)
+    is_converted = _within("encoder.", needed) <= file.shapes.keys()
+    if not is_converted and (convert := _CONVERTERS.get(network_class.__name__)):
+        file = convert(file, network.config)
+    if _within("decoder.", needed) != _within("decoder.", file.shapes):
+        network.decoder = Absent(file.path, "the VAE's decoder")
+    return assemble(network, file, dtype, CPU)
+
+
+def _within(prefix: str, names: Iterable[str]) -> set[str]:
+    return {name for name in names if name.startswith(prefix)}
+
+
+def _from_ldm(file: TensorFile, config: Any) -> TensorFile:
+    """Stable Diffusion's own layout. FLUX.2 adds statistics, and moves the 1x1 convolutions."""
+    from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
+
+    stored = file.substituted([(r"^(en|de)coder\.(?=(post_)?quant_conv)", "")]).read_all()
+    converted = convert_ldm_vae_checkpoint(stored, config)
+    # It drops what it does not know, without a word.
+    taken = {tensor.data_ptr() for tensor in converted.values()}
+    dropped = [name for name, tensor in stored.items() if tensor.data_ptr() not in taken]
+    if file.has("encoder.down.") and (lost := _within("encoder.", dropped)):
+        raise unplaced(file.path, lost, "this VAE")
+    return TensorFile.holding(file.path, {name: stored[name] for name in dropped} | converted)
+
+
+def _from_causal_ldm(file: TensorFile, config: Any) -> TensorFile:
+    """The same layout for video, on which diffusers' converter fails."""
+    last = len(config.block_out_channels) - 1
+    renames: Renames = (
+        (r"\.up\.(\d+)\.", lambda match: f".up_blocks.{last - int(match[1])}."),
+        (r"\.down\.", ".down_blocks."),
+        (r"\.block\.", ".resnets."),
+        (r"\.(down|up)sample\.", r".\1samplers.0."),
+        (r"\.nin_shortcut\.", ".conv_shortcut."),
+        (r"\.mid\.block_(\d)", lambda match: f".mid_block.resnets.{int(match[1]) - 1}"),
+        (r"(attn_1)\.([qkv])\.", r"\1.to_\2."),
+        (r"(attn_1)\.proj_out", r"\1.to_out.0"),
+        (r"(attn_1)\.norm", r"\1.group_norm"),
+        (r"\.mid\.attn_1", ".mid_block.attentions.0"),
+    )
+    return file.substituted(renames)
+
+
+def _from_hunyuan(file: TensorFile, config: Any) -> TensorFile:
+    return _from_causal_ldm(file, config).substituted([(r"\.norm_out\.", ".conv_norm_out.")])
+
+
+def _from_wan(file: TensorFile, _: Any) -> TensorFile:
+    from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
+
+    converted = convert_wan_vae_to_diffusers(file.substituted(_WAN_NESTED).read_all())
+    return TensorFile.holding(file.path, converted)
+
+
+def _from_ltx(file: TensorFile, _: Any) -> TensorFile:
+    from diffusers.loaders.single_file_utils import convert_ltx_vae_checkpoint_to_diffusers
+
+    if not file.has("encoder.conv_out.conv."):  # not LTX-Video's, as its missing weights will show
+        return file
+    stored = file.renamed(lambda name: f"vae.{name}").read_all()
+    return TensorFile.holding(file.path, convert_ltx_vae_checkpoint_to_diffusers(stored))
+
+
+_CONVERTERS: dict[str, Callable[[TensorFile, Any], TensorFile]] = {
+    "AutoencoderKL": _from_ldm,
+    "AutoencoderKLFlux2": _from_ldm,
+    "AutoencoderKLCogVideoX": _from_causal_ldm,
+    "AutoencoderKLHunyuanVideo": _from_hunyuan,
+    "AutoencoderKLLTXVideo": _from_ltx,
+    "AutoencoderKLWan": _from_wan,
+    "AutoencoderKLQwenImage": _from_wan,
+    "AutoencoderKLQwenImage21": _from_wan,
+}
