@@ -30,6 +30,7 @@ _PLACES = {
     "vae",
     "text_encoder1",
     "text_encoder2",
+    "text_encoder3",
 }
 
 

@@ -14,6 +14,7 @@ _TEXT_FLAGS = (
     "model_id",
     "text_encoder1",
     "text_encoder2",
+    "text_encoder3",
     "text_encoder_dtype",
     "fp8_llm",
     "max_sequence_length",
