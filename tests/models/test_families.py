@@ -286,7 +286,7 @@ def test_parts_can_be_overridden_by_folders_and_files(run_family, tmp_path):
         < 1e-4
     )
     assert (
-        "from a single file"
+        "weights of AutoencoderKLHunyuanVideo"
         in run_family("hunyuanvideo", "--vae", tmp_path / "llama.safetensors").log
     )
 
