@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
-# Usage: [CHECKED_DEVICE=cpu] scripts/gpu_check.sh [FOLDER]
-# Run the CUDA tests, the main job on FOLDER or on generated clips, and the CUDA benchmark, with no
-# network and within 10 minutes. Every step runs, even after one has failed. CHECKED_DEVICE=cpu
-# rehearses it with small frames. $PYTHON, by default .venv's or else python3, needs the dev extra
-# or the wheels that scripts/pack_gpu_kit.py puts into gpu_kit/.
+# Usage: [CHECKED_DEVICE=cpu] [STEPS="job tests benchmark"] scripts/gpu_check.sh [FOLDER]
+# Run the main job on FOLDER or on generated clips, the CUDA tests, and the benchmark of each back
+# end in bf16, with no network and within 10 minutes. Every step runs, even after one has failed.
+# Two more steps want a run each: STEPS=fp32, and STEPS=compiled for diffusers under torch.compile.
+# CHECKED_DEVICE=cpu rehearses it with small frames, in Triton's interpreter. $PYTHON, by default
+# .venv's or else python3, needs the dev extra or the wheels that scripts/pack_gpu_kit.py puts into
+# gpu_kit/.
 set -euo pipefail
 clips=${1:+$(realpath "$1")}
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -19,8 +21,14 @@ if compgen -G 'gpu_kit/*.whl' >/dev/null; then
     "$python" -m pip install --quiet --no-index --no-deps --target "$site" gpu_kit/*.whl
     export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
 fi
-[[ $CHECKED_DEVICE == cpu ]] || "$python" -c 'import sys, torch
+benchmark=(-m benchmarks.vae cuda)
+if [[ $CHECKED_DEVICE == cpu ]]; then
+    export TRITON_INTERPRET=1
+    benchmark+=(--device cpu --families Qwen-Image)
+else
+    "$python" -c 'import sys, torch
 torch.cuda.is_available() or sys.exit("error: torch finds no CUDA device here, so nothing was checked.")'
+fi
 
 failed=()
 step() { # NAME, the second of this script by which it must end, and Python's arguments
@@ -28,9 +36,16 @@ step() { # NAME, the second of this script by which it must end, and Python's ar
     timeout --kill-after=5 "$(($2 > SECONDS ? $2 - SECONDS : 1))" "$python" "${@:3}" ||
         failed+=("$1 (status $?)")
 }
-step job 150 -m benchmarks.seeded_job "$CHECKED_DEVICE" ${clips:+"$clips"}
-step tests 380 -m pytest -q -p no:cacheprovider tests/models/test_fast_cuda.py
-step benchmark 580 -m benchmarks.vae "${CHECKED_DEVICE/cpu/rehearsal}"
+for name in ${STEPS:-job tests benchmark}; do
+    case $name in
+    job) step job 150 -m benchmarks.seeded_job "$CHECKED_DEVICE" ${clips:+"$clips"} ;;
+    tests) step tests 400 -m pytest -q -p no:cacheprovider tests/models/test_fast_cuda.py ;;
+    benchmark) step benchmark 580 "${benchmark[@]}" --dtypes bf16 --sides torch triton ;;
+    fp32) step fp32 580 "${benchmark[@]}" --dtypes fp32 --sides torch triton ;;
+    compiled) step compiled 580 "${benchmark[@]}" --dtypes bf16 --sides triton compiled-stock ;;
+    *) failed+=("$name (no such step)") ;;
+    esac
+done
 
 if ((${#failed[@]})); then
     echo "error: these failed, where 124 means out of time: ${failed[*]}" >&2

@@ -1,7 +1,8 @@
 """Download into gpu_kit/ the wheels that gpu_check.sh needs on a Linux host with no network.
 
 The host must have torch, transformers, accelerate, Pillow, cloudpickle, pytest and hypothesis.
-Name as further arguments any of these that it lacks.
+Name as further arguments any of these that it lacks. Triton comes with torch, and is too large to
+carry. It needs a C compiler and Python's headers on the host.
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -75,6 +76,16 @@ def kernel_flags(device: torch.device, *, tf32: bool, autotune: bool) -> Iterato
         yield
     finally:
         cudnn.allow_tf32, cudnn.benchmark, matmul.allow_tf32 = before
+
+
+def seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    """Time `work`, with all that it queues on the device and nothing that was queued before."""
+    backend = torch.get_device_module(device)
+    backend.synchronize()
+    start = time.perf_counter()
+    work()
+    backend.synchronize()
+    return time.perf_counter() - start
 
 
 def release_memory() -> None:

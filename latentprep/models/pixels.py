@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 
 from latentprep.core.hashing import digest
-from latentprep.models.devices import Copier, Pixels, kernel_flags
-from latentprep.models.fast.check import find_fast_encoder, proven
-from latentprep.models.fast.encoder import Encoder, FastEncoder
+from latentprep.models.devices import Copier, Pixels
+from latentprep.models.fast.choice import Choice
+from latentprep.models.fast.encoder import Encoder
+from latentprep.models.fast.registry import find_fast_encoder
 from latentprep.models.request import DtypeName
 from latentprep.models.weights import Weights
 from latentprep.plan.kinds import Description
@@ -25,7 +27,9 @@ class Vae:
     slicing: bool
     whole_clips: bool = False  # in place of HunyuanVideo's windows
     stock: bool = False  # diffusers' own encoder
+    kernels: Literal["auto", "torch", "triton"] = "auto"
     compile: bool = False
+    is_long_job: bool = False  # so that checking and timing real batches repays
     tf32: bool = False  # only ever on CUDA, in float32
     latent_format: Description = field(default_factory=dict)  # from its family
     title = "VAE"
@@ -50,18 +54,28 @@ class Vae:
             vae.enable_tiling()
         if self.whole_clips:
             vae.use_framewise_encoding = False
-        if self.stock or not (build := find_fast_encoder(self.class_name, vae.config)):
-            return LoadedVae(self, Encoder(vae), device, dtype)
-        _use_channels_last(vae)
-        return LoadedVae(self, proven(build, vae, device, dtype, self.compile), device, dtype)
+        build = None if self.stock else find_fast_encoder(self.class_name, vae.config)
+        choice = Choice(
+            vae,
+            build,
+            device,
+            dtype,
+            kernels=self.kernels,
+            compiles=self.compile,
+            is_long_job=self.is_long_job,
+            tf32=self.tf32,
+        )
+        return LoadedVae(self, choice, device, dtype)
 
 
 class LoadedVae:
-    def __init__(
-        self, vae: Vae, encoder: Encoder, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self._vae, self.encoder, self._device, self._dtype = vae, encoder, device, dtype
+    def __init__(self, vae: Vae, choice: Choice, device: torch.device, dtype: torch.dtype) -> None:
+        self._vae, self._choice, self._dtype = vae, choice, dtype
         self._copier = Copier(device)
+
+    @property
+    def encoder(self) -> Encoder:
+        return self._choice.encoder
 
     def __call__(self, clips: Sequence[Pixels], *lengths: int) -> Results:
         """Return raw `moments`, [2C, f, h, w], for each clip at each length in turn.
@@ -76,18 +90,7 @@ class LoadedVae:
         pixels = self._copier.upload(clips).to(self._dtype)
         if lacking := max(0, max(lengths) - pixels.shape[2]):
             pixels = torch.nn.functional.pad(pixels, (0, 0, 0, 0, 0, lacking))
-        is_fast = isinstance(self.encoder, FastEncoder)
-        if not is_fast:
-            pixels = pixels.contiguous()
-        with kernel_flags(self._device, tf32=self._vae.tf32, autotune=is_fast):
-            slices = pixels.split(1) if self._vae.slicing else [pixels]
-            moments = [self.encoder.encode_lengths(part, lengths) for part in slices]
+        slices = pixels.split(1) if self._vae.slicing else [pixels]
+        moments = [self._choice.encode_lengths(part, lengths) for part in slices]
         wait = self._copier.download([torch.cat(parts) for parts in zip(*moments, strict=True)])
         return lambda: [{"moments": one} for clip in zip(*wait(), strict=True) for one in clip]
-
-
-def _use_channels_last(network: torch.nn.Module) -> None:
-    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
-    for module in network.modules():
-        if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d):
-            module.to(memory_format=layouts[module.weight.ndim])

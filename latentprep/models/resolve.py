@@ -12,7 +12,7 @@ from latentprep.models import demo
 from latentprep.models.checkpoint import Checkpoint, Memo, Part, model_files, only, tokenizer_files
 from latentprep.models.encoder import Encoder
 from latentprep.models.family import CHUNKED_LENGTHS, Config, Configs, Family, TextRecipe
-from latentprep.models.fast.check import find_fast_encoder
+from latentprep.models.fast.registry import find_fast_encoder
 from latentprep.models.image_encoder import ImageEncoder
 from latentprep.models.joined_text import JoinedText
 from latentprep.models.model import Model

@@ -1,11 +1,13 @@
 """What only a GPU can show. Nothing here is downloaded, and nothing needs an ffmpeg program."""
 
 import os
+from importlib.util import find_spec
 
 import av
 import pytest
 import torch
 
+from benchmarks.seeded_vaes import seeded
 from latentprep.cli.main import main
 from tests.support.commands import Run, relative_error, words
 from tests.support.known_media import noise
@@ -28,11 +30,12 @@ def write_lossless(path, pixels_FHWC):
         container.mux(stream.encode(None))
 
 
-def worst_error(name, **options):
+def worst_error(name, backend, **options):
     """Queue two batches before either is awaited, as a job does."""
     encode, length = load(stock_vae(name), torch.device(DEVICE), **options), max(LENGTHS[name])
     batches = [[noise(seed, length, 64, 96) for seed in pair] for pair in ((0, 1), (2, 3))]
     waits = [encode.start(clips, length) for clips in batches]
+    assert encode.encoder.backend.name == backend
     return max(
         relative_error(result["moments"], expected_moments(stock_vae(name), clip))
         for wait, clips in zip(waits, batches, strict=True)
@@ -40,21 +43,49 @@ def worst_error(name, **options):
     )
 
 
-@pytest.mark.parametrize("name", MAKERS)
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 1e-2), (torch.bfloat16, 8e-2)]
+needs_triton = pytest.mark.skipif(
+    not os.environ.get("CHECKED_DEVICE") and not find_spec("triton"), reason="needs Triton"
 )
-def test_latents_equal_diffusers_on_the_cpu(name, dtype, tolerance):
-    assert worst_error(name, dtype=dtype) < tolerance
+KERNELS = ["torch", pytest.param("triton", marks=needs_triton)]
+DTYPES = [(torch.float32, 1e-4), (torch.float16, 1e-2), (torch.bfloat16, 8e-2)]
+# The interpreter would take an hour over them all.
+NAMES = ["qwen-image", "kl"] if DEVICE == "cpu" else MAKERS
 
 
-def test_a_job(tmp_path):
+@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_latents_equal_diffusers_on_the_cpu(name, dtype, tolerance, kernels):
+    assert worst_error(name, kernels, kernels=kernels, dtype=dtype) < tolerance
+
+
+@needs_triton
+@pytest.mark.skipif(DEVICE == "cpu", reason="the interpreter runs one program at a time")
+@pytest.mark.parametrize("family", ["Wan", "HunyuanVideo"])
+def test_at_real_size_triton_passes_its_trial_and_has_no_race(family):
+    encode = load(
+        seeded(family, DEVICE, torch.bfloat16),
+        torch.device(DEVICE),
+        torch.bfloat16,
+        kernels="triton",
+        is_long_job=True,
+    )
+    clips = [noise(seed, 17, 360, 648) for seed in (0, 1)]
+
+    first, *others = (encode(clips, 17)[1]["moments"] for _ in range(4))
+
+    assert encode.encoder.backend.name == "triton"
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_a_job(tmp_path, kernels):
     for number in range(5):
         write_lossless(tmp_path / f"data/{number}.mkv", noise(number))
         (tmp_path / f"data/{number}.txt").write_text("a caption")
     folders = ["--data_root", tmp_path / "data", "--output_dir", tmp_path / "out"]
     model = ["--save_latents_and_embeddings --model_id", save("hunyuanvideo", tmp_path / "model")]
-    flags = f"--device {DEVICE} --tf32 off --batch_size 2"
+    flags = f"--device {DEVICE} --tf32 off --batch_size 2 --kernels {kernels}"
     buckets = "--height_buckets 32 --width_buckets 48 --frame_buckets 9"
 
     run = Run(main(words(["prepare", *folders, *model, flags, buckets])), "", tmp_path / "out")
@@ -70,4 +101,4 @@ def test_a_job(tmp_path):
 # Last, because a first compilation can use up the time that scripts/gpu_check.sh allows.
 @pytest.mark.parametrize("name", ["hunyuanvideo", "wan"])
 def test_compiled(name):
-    assert worst_error(name, compile=True) < 1e-4
+    assert worst_error(name, "compiled torch", compile=True) < 1e-4

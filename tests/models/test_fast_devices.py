@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from latentprep.models import pixels
 from latentprep.models.devices import Copier
-from latentprep.models.fast import direct
-from latentprep.models.fast.check import FAST_ENCODERS
+from latentprep.models.fast.backends import direct
+from latentprep.models.fast.backends.torch import TorchBackend
 from latentprep.models.fast.encoder import Encoder
-from latentprep.models.fast.layers import Kernels
+from latentprep.models.fast.registry import FAST_ENCODERS
 from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
 from latentprep.plan.kinds import FLAGS, IMAGE_ENCODER
@@ -113,7 +113,7 @@ def test_720p_needs_no_more_memory_than_diffusers_and_no_64_bit_indices(name, dt
     with torch.device("meta"):
         vae = torch.nn.Module.to(getattr(diffusers, f"AutoencoderKL{name}")(), dtype)
         clip = torch.empty(1, 3, 17, 704, 1280, dtype=dtype)
-    fast = FAST_ENCODERS[type(vae).__name__](vae, Kernels(winograd=False, compiled=False))
+    fast = FAST_ENCODERS[type(vae).__name__](vae, TorchBackend())
 
     with torch.no_grad(), Allocations() as ours:
         fast.encode(clip)
@@ -146,7 +146,7 @@ def test_no_convolution_needs_64_bit_indices(name, shape, gpu_kernels, monkeypat
         monkeypatch.setattr(functional, function, recording(getattr(functional, function)))
     with torch.device("meta"), torch.no_grad():
         vae = getattr(diffusers, f"AutoencoderKL{name}")()
-        fast = FAST_ENCODERS[type(vae).__name__](vae, Kernels(winograd=False, compiled=False))
+        fast = FAST_ENCODERS[type(vae).__name__](vae, TorchBackend())
         fast.encode(torch.empty(shape))
 
     assert 2**30 < max(sizes) < 2**31

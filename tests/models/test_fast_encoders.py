@@ -13,13 +13,12 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from latentprep.models.fast import winograd
-from latentprep.models.fast.check import FAST_ENCODERS
+from latentprep.models.fast.backends import winograd
+from latentprep.models.fast.backends.scratch import Scratch
+from latentprep.models.fast.backends.torch import TorchBackend
+from latentprep.models.fast.backends.winograd import Winograd, WinogradBackend
 from latentprep.models.fast.encoder import Encoder, FastEncoder
-from latentprep.models.fast.layers import Kernels
-from latentprep.models.fast.norms import group_norm
-from latentprep.models.fast.scratch import Scratch
-from latentprep.models.fast.winograd import Winograd
+from latentprep.models.fast.registry import FAST_ENCODERS
 from tests.support.commands import relative_error
 from tests.support.known_media import noise
 from tests.support.tiny_vaes import LENGTHS, MAKERS, expected_moments, load, stock_vae
@@ -64,7 +63,7 @@ def test_group_norm_spans_the_pieces_and_survives_a_large_mean():
     module, x = torch.nn.GroupNorm(4, 16).requires_grad_(False), torch.randn(2, 5, 60, 70, 16)
     x += 100 + torch.arange(5).view(5, 1, 1, 1)
 
-    result = group_norm(module)(x.split([1, 4], 1))(x)
+    result = TorchBackend().statistics(module, x.split([1, 4], 1))(x)
 
     expected = functional.group_norm(x.double().movedim(4, 1), 4).movedim(1, 4)
     assert relative_error(result, expected) < 2e-5
@@ -90,7 +89,7 @@ def test_a_real_size_vae_takes_a_quarter_of_the_multiplications():
             diffusers.AutoencoderKLWan().requires_grad_(False),
             torch.empty(1, 3, 5, 64, 96),
         )
-    fast = FAST_ENCODERS[type(vae).__name__](vae, Kernels(winograd=True, compiled=False))
+    fast = FAST_ENCODERS[type(vae).__name__](vae, WinogradBackend())
     fast.encode(pixels)  # transforms the weights
 
     with FlopCounterMode(display=False) as ours:
@@ -108,7 +107,7 @@ def test_wide_layers_choose_winograd_and_stay_exact():
 
     (result,) = encode([clip], 9)
 
-    tiles = {tile for layer in encode.encoder._kernels._winograds for tile in layer.transformed}
+    tiles = {tile for layer in encode.encoder.backend.convolutions for tile in layer.transformed}
     assert {(1, 4, 4), (4, 4, 4)} <= tiles
     assert relative_error(result["moments"], expected_moments(vae, clip)) < 1e-4
 
@@ -186,7 +185,7 @@ def test_diffusers_own_objects_stay_as_they_were():
     vae, clip = deepcopy(stock_vae("hunyuanvideo")), noise(0, 21, 16, 16)
     before = expected_moments(vae, clip)
 
-    FAST_ENCODERS[type(vae).__name__](vae, Kernels(winograd=True, compiled=False))
+    FAST_ENCODERS[type(vae).__name__](vae, WinogradBackend())
 
     assert torch.equal(expected_moments(vae, clip), before)
     assert type(load(vae, stock=True).encoder) is Encoder
@@ -222,7 +221,7 @@ def test_every_tensor_stays_on_the_device_and_in_its_dtype(name):
             for key, old in list(module.named_parameters(recurse=False)):
                 fake = torch.empty(old.shape, device="cuda", dtype=torch.bfloat16)
                 module._parameters[key] = fake
-        fast = FAST_ENCODERS[type(vae).__name__](vae, Kernels(winograd=False, compiled=False))
+        fast = FAST_ENCODERS[type(vae).__name__](vae, TorchBackend())
 
         out = fast.encode(torch.empty(2, 3, length, 32, 64, device="cuda", dtype=torch.bfloat16))
 

@@ -16,7 +16,6 @@ from latentprep.core.errors import Rejected
 from latentprep.engine import tasks
 from latentprep.engine.batching import BatchSizes, Member
 from latentprep.engine.stage import Feeder
-from latentprep.models.fast import windows
 from latentprep.models.fast.cogvideox import CogVideoX
 from latentprep.models.fast.ltx_video import LtxVideo
 from latentprep.models.fast.wan import Wan
@@ -134,7 +133,7 @@ def test_the_suite_forbids_the_fallback_under_torchrun(root, checkpoint, tmp_pat
 
 @may_fall_back
 def test_a_broken_compiler_costs_only_the_compiling(root, prepare, checkpoint, monkeypatch):
-    monkeypatch.setattr(windows.torch, "compile", lambda *_, **__: fail)
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: fail)
 
     run = prepare(root, "--compile on")
 

@@ -6,6 +6,7 @@ from functools import cache
 
 import diffusers
 import numpy as np
+import pytest
 import torch
 
 from latentprep.models.pixels import Vae
@@ -91,3 +92,13 @@ def expected_moments(vae, pixels_FHWC):
     if isinstance(vae, diffusers.AutoencoderKL):
         return vae.encode(pixels[:, :, 0]).latent_dist.parameters[0, :, None]
     return vae.encode(pixels).latent_dist.parameters[0]
+
+
+def interpreted_triton():
+    """Return the Triton back end's module, or skip. tests/__init__.py turns the interpreter on."""
+    pytest.importorskip("triton")
+    from latentprep.models.fast.backends import triton
+
+    if not triton.kernels.INTERPRETED:
+        pytest.skip("beside a GPU, Triton compiles", allow_module_level=True)
+    return triton

@@ -1,119 +1,91 @@
-"""Choose a VAE's encoder: a fast one, but only once it has matched diffusers' on this machine."""
+"""The self-check: how far a fast encoder's latents may be from diffusers'."""
 
-import logging
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from latentprep.models.devices import is_out_of_memory, kernel_flags
-from latentprep.models.family import PLANAR_VAES
-from latentprep.models.fast.cogvideox import CogVideoX
-from latentprep.models.fast.encoder import Encoder, FastEncoder
-from latentprep.models.fast.hunyuan_video import HunyuanVideo
-from latentprep.models.fast.kl import Kl
-from latentprep.models.fast.layers import Kernels
-from latentprep.models.fast.ltx_video import LtxVideo
-from latentprep.models.fast.wan import QwenImage, Wan
+from latentprep.models.devices import kernel_flags
+from latentprep.models.fast.encoder import Encoder
 
-logger = logging.getLogger(__name__)
-
-Build = Callable[[Any, Kernels], FastEncoder]
-
-FAST_ENCODERS: dict[str, Build] = {
-    "AutoencoderKL": Kl,
-    "AutoencoderKLCogVideoX": CogVideoX,
-    "AutoencoderKLFlux2": Kl,
-    "AutoencoderKLHunyuanVideo": HunyuanVideo,
-    "AutoencoderKLLTXVideo": LtxVideo,
-    "AutoencoderKLQwenImage": QwenImage,
-    "AutoencoderKLWan": Wan,
-}
-# Relative L2. In half precision both encoders round at every layer, each in its own way.
+# Relative L2. In half precision every layer rounds, so these only catch what is far off.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+_TIMES_STOCK_ERROR = 1.5  # the finer limit there
 
 
 class Disagreement(Exception):
-    """The two encoders give different latents."""
+    """A fast encoder gives other latents than diffusers."""
 
 
 class NoReference(Exception):
-    """The stock encoder's result is not finite, so there is nothing to compare with."""
+    """diffusers' own result is not finite, so there is nothing to compare with."""
 
 
-def find_fast_encoder(class_name: str, config: Mapping[str, Any]) -> Build | None:
-    # A narrow VAE of stills has no time axis to save on, and gains nothing from Winograd.
-    if class_name in PLANAR_VAES and max(config.get("block_out_channels", [64])) < 64:
-        return None
-    return FAST_ENCODERS.get(class_name)
+class Reference:
+    """diffusers' moments of some clips at each length, in float32 and in the VAE's own dtype."""
 
+    def __init__(
+        self, vae: Any, device: torch.device, pixels_BCTHW: Tensor, lengths: tuple[int, ...]
+    ) -> None:
+        self._lengths, self._dtype = lengths, pixels_BCTHW.dtype
+        with kernel_flags(device, tf32=False, autotune=False):
+            self._stock = self._exact = Encoder(vae).encode_lengths(pixels_BCTHW, lengths)
+            if not all(moments.isfinite().all() for moments in self._stock):
+                raise NoReference
+            if self._dtype != torch.float32:
+                self._exact = Encoder(in_float32(vae)).encode_lengths(pixels_BCTHW.float(), lengths)
+        self.stock_error, self._stock_log_variance_error = _errors(self._stock, self._exact)
 
-def proven(
-    build: Build, vae: Any, device: torch.device, dtype: torch.dtype, compiled: bool
-) -> Encoder:
-    """Return the fast encoder if it passes its check. Otherwise warn, and return the stock one."""
-    stock = Encoder(vae)
-    winograd = device.type == "cpu" and dtype == torch.float32
-    for compiling in (True, False) if compiled else (False,):
-        try:
-            kernels = Kernels(winograd=winograd, compiled=compiling)
-            fast = build(vae, kernels)
-            compare(fast, stock, device, dtype)
-        except NoReference:
-            logger.info("The VAE's self-check is not finite in %s, so diffusers encodes.", dtype)
-            break
-        except Exception as error:  # a new diffusers or torch can break it in any way
-            if is_out_of_memory(error):
-                raise
-            _warn(error, compiling)
+    def require(self, results: Sequence[Tensor], *, tf32: bool = False) -> None:
+        """Raise unless `results` are as close to float32 as they should be."""
+        for result, exact in zip(results, self._exact, strict=True):
+            if result.shape != exact.shape:
+                raise Disagreement(f"its shape is {list(result.shape)}, not {list(exact.shape)}")
+        if results[0].dtype == torch.float32:  # TF32 has the mantissa of fp16
+            self._require_fixed(results, TOLERANCES[torch.float16 if tf32 else torch.float32])
         else:
-            kernels.release()  # the job's shapes may want other tiles
-            return fast
-    return stock
+            self._require_like_stock(results)
 
+    def _require_fixed(self, results: Sequence[Tensor], limit: float) -> None:
+        for length, result, exact in zip(self._lengths, results, self._exact, strict=True):
+            for error in _errors([result], [exact]):
+                if not error <= limit:
+                    raise Disagreement(f"it is off by {error:.1e} on a clip of length {length}")
 
-@torch.inference_mode()
-def compare(fast: FastEncoder, stock: Encoder, device: torch.device, dtype: torch.dtype) -> None:
-    """Raise unless the two agree at each probed length, shared prefixes included."""
-    lengths = fast.probe_lengths
-    pixels = _probe(max(lengths), *fast.probe_hw).to(device, dtype)
-    with kernel_flags(device, tf32=False, autotune=False):
-        references = stock.encode_lengths(pixels, lengths)
-        if not all(reference.isfinite().all() for reference in references):
-            raise NoReference
-        results = fast.encode_lengths(pixels, lengths)
-    for length, result, reference in zip(lengths, results, references, strict=True):
-        if result.shape != reference.shape:
-            raise Disagreement(f"its shape is {list(result.shape)}, not {list(reference.shape)}")
-        # Apart, since a trained VAE's log-variances dwarf its means.
-        for ours, theirs in zip(
-            result.float().chunk(2, 1), reference.float().chunk(2, 1), strict=True
+    def _require_like_stock(self, results: Sequence[Tensor]) -> None:
+        """Take all lengths as one, since a ratio of two errors needs many values to be steady.
+
+        LTX-Video has too few log-variances for that. They share all but their last layer with the
+        means, so the coarse limit is enough for them. Where diffusers is within one step of the
+        dtype, it is so by luck, and that step is taken as its error.
+        """
+        stock_errors = self.stock_error, self._stock_log_variance_error
+        floors = _TIMES_STOCK_ERROR * torch.finfo(self._dtype).eps, TOLERANCES[self._dtype]
+        for error, stock, floor in zip(
+            _errors(results, self._exact), stock_errors, floors, strict=True
         ):
-            error = (ours - theirs).norm() / theirs.norm().clamp_min(1e-30)
-            if not error <= TOLERANCES[dtype]:
-                raise Disagreement(f"it is off by {error:.1e} on a clip of length {length}")
+            if not error <= max(_TIMES_STOCK_ERROR * stock, floor):
+                raise Disagreement(f"it is {error:.1e} from float32, and diffusers {stock:.1e}")
 
 
-def _probe(frames: int, height: int, width: int) -> Tensor:
-    """Return moving colours with some grain, [1, 3, T, H, W] in [-1, 1]."""
+def in_float32(vae: Any) -> Any:
+    return torch.nn.Module.to(deepcopy(vae), torch.float32)
+
+
+def probe(clips: int, frames: int, height: int, width: int) -> Tensor:
+    """Return moving colours with some grain, [B, 3, T, H, W] in [-1, 1]."""
     generator = torch.Generator().manual_seed(0)
-    coarse = torch.rand(1, 3, 4, 4, 4, generator=generator)
+    coarse = torch.rand(clips, 3, 4, 4, 4, generator=generator)
     colours = torch.nn.functional.interpolate(coarse, (frames, height, width), mode="trilinear")
     return 1.6 * colours + 0.4 * torch.rand(colours.shape, generator=generator) - 1
 
 
-def _warn(error: Exception, compiled: bool) -> None:
-    cause = str(error).strip().partition("\n")[0]
-    if not isinstance(error, Disagreement):
-        cause = f"{type(error).__name__}: {cause}"
-    way_on = (
-        "It is tried without torch.compile, as --compile off would."
-        if compiled
-        else "The latents come from diffusers' slower one, as with --stock_encoder."
-    )
-    message = f"The fast encoder failed its self-check ({cause}). {way_on}"
-    with warnings.catch_warnings(record=True):  # silent, unless a filter makes it an error
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-    logger.warning("%s", message)
+def _errors(results: Sequence[Tensor], references: Sequence[Tensor]) -> list[float]:
+    """Return relative L2 of the means and of the log-variances, which can dwarf them."""
+    ours, theirs = (torch.cat(list(side), 2).float().chunk(2, 1) for side in (results, references))
+    return [
+        float((one - other).norm() / other.norm().clamp_min(1e-30))
+        for one, other in zip(ours, theirs, strict=True)
+    ]

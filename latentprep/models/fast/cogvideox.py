@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from latentprep.models.fast.backends.base import Backend, Border, settled
 from latentprep.models.fast.encoder import FastEncoder
 from latentprep.models.fast.layers import (
     Conv,
-    Kernels,
     Layer,
     Past,
     Pieces,
@@ -17,18 +17,16 @@ from latentprep.models.fast.layers import (
     first_and_rest,
     joined,
 )
-from latentprep.models.fast.norms import group_norm
-from latentprep.models.fast.windows import Border
 
 
 class CogVideoX(FastEncoder):
     probe_lengths = (1, 9, 17)
     probe_hw = (16, 32)
 
-    def __init__(self, vae: Any, kernels: Kernels) -> None:
-        super().__init__(vae, kernels, self._encode_chunk)
+    def __init__(self, vae: Any, backend: Backend) -> None:
+        super().__init__(vae, backend, self._encode_chunk)
         self.temporal_stride = vae.config.temporal_compression_ratio
-        self._network = chain(_layers(vae.encoder, kernels))
+        self._network = chain(_layers(vae.encoder, backend))
 
     def is_prefix(self, short: int, long: int) -> bool:
         chunk: int = self._vae.num_sample_frames_batch_size  # the remainder joins the first
@@ -37,32 +35,31 @@ class CogVideoX(FastEncoder):
     def _encode_chunk(self, chunk_BCTHW: Tensor, conv_cache: Past = None) -> tuple[Tensor, Past]:
         x = chunk_BCTHW.movedim(1, 4)
         past = {} if conv_cache is None and x.shape[1] > 1 else conv_cache
-        pieces = first_and_rest(x) if x.shape[1] % 2 else [x]
+        pieces: Pieces = first_and_rest(x) if x.shape[1] % 2 else [x]
         return joined(self._network(pieces, past)).movedim(4, 1), past
 
 
-def _layers(encoder: Any, kernels: Kernels) -> Iterator[Layer]:
-    yield Conv(encoder.conv_in.conv, kernels)
+def _layers(encoder: Any, backend: Backend) -> Iterator[Layer]:
+    yield Conv(encoder.conv_in.conv, backend)
     for block in (*encoder.down_blocks, encoder.mid_block):
         for resnet in block.resnets:
             shortcut = getattr(resnet, "conv_shortcut", None)
             yield Residual(
-                Conv(resnet.conv1.conv, kernels, group_norm(resnet.norm1)),
-                Conv(resnet.conv2.conv, kernels, group_norm(resnet.norm2)),
-                shortcut and Conv(shortcut, kernels),
+                Conv(resnet.conv1.conv, backend, resnet.norm1),
+                Conv(resnet.conv2.conv, backend, resnet.norm2),
+                shortcut and Conv(shortcut, backend),
             )
         for downsampler in getattr(block, "downsamplers", None) or ():
             if downsampler.compress_time:
                 yield _average_pairs
-            yield Conv(downsampler.conv, kernels, border=Border(0, 1))
-    yield Conv(encoder.conv_out.conv, kernels, group_norm(encoder.norm_out))
+            yield Conv(downsampler.conv, backend, border=Border(0, 1))
+    yield Conv(encoder.conv_out.conv, backend, encoder.norm_out)
 
 
 def _average_pairs(pieces: Pieces, _past: Past) -> Pieces:
     """Of an odd number of frames, the first stays as it is."""
     if sum(piece.shape[1] for piece in pieces) % 2 == 0:
-        first, rest = [], [joined(pieces)]
+        pieces, kept = [joined(pieces)], 0
     else:
-        head, *rest = pieces if pieces[0].shape[1] == 1 else first_and_rest(joined(pieces))
-        first = [head]
-    return first + [piece[:, ::2].lerp(piece[:, 1::2], 0.5) for piece in rest]
+        pieces, kept = pieces if pieces[0].shape[1] == 1 else first_and_rest(joined(pieces)), 1
+    return pieces[:kept] + [x[:, ::2].lerp(x[:, 1::2], 0.5) for x in map(settled, pieces[kept:])]

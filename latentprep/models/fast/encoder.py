@@ -4,11 +4,12 @@ from collections.abc import Callable
 from copy import copy
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from latentprep.models.family import PLANAR_VAES
-from latentprep.models.fast.layers import Kernels
+from latentprep.models.fast.backends.base import Backend
 
 
 class Encoder:
@@ -48,16 +49,24 @@ class FastEncoder(Encoder):
     probe_lengths: tuple[int, ...] = (1,)
     probe_hw = (32, 48)
 
-    def __init__(self, vae: Any, kernels: Kernels, network: Callable[..., Any]) -> None:
+    def __init__(self, vae: Any, backend: Backend, network: Callable[..., Any]) -> None:
         """`network` is the encoder's `forward`, in a shallow copy that diffusers still tiles."""
         super().__init__(copy(vae))
         encoder = vars(self._vae)["encoder"] = copy(vae.encoder)
         encoder.forward = network
-        self._kernels = kernels
+        self.backend = backend
 
     def encode_lengths(self, pixels_BCTHW: Tensor, lengths: tuple[int, ...]) -> list[Tensor]:
         try:
             return super().encode_lengths(pixels_BCTHW, lengths)
         except BaseException:
-            self._kernels.release()  # memory may be short
+            self.backend.release()  # memory may be short
             raise
+
+
+def use_channels_last(vae: nn.Module) -> None:
+    """Lay the weights out as the fast encoders lay out their frames."""
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    for module in vae.modules():
+        if isinstance(module, nn.Conv2d | nn.Conv3d):
+            module.to(memory_format=layouts[module.weight.ndim])

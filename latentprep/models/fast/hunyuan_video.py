@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from latentprep.models.fast.backends.base import Backend, Border
 from latentprep.models.fast.encoder import FastEncoder
 from latentprep.models.fast.layers import (
     Conv,
-    Kernels,
     Layer,
     Residual,
     attention,
@@ -18,22 +18,20 @@ from latentprep.models.fast.layers import (
     joined,
     recut,
 )
-from latentprep.models.fast.norms import group_norm
-from latentprep.models.fast.windows import Border
 
 
 class HunyuanVideo(FastEncoder):
     probe_lengths = (1, 17, 21)
     probe_hw = (16, 32)
 
-    def __init__(self, vae: Any, kernels: Kernels) -> None:
-        super().__init__(vae, kernels, self._encode_window)
+    def __init__(self, vae: Any, backend: Backend) -> None:
+        super().__init__(vae, backend, self._encode_window)
         self._has_windows: bool = vae.use_framewise_encoding
         self._vae.use_framewise_encoding = False
         self.temporal_stride = vae.temporal_compression_ratio
         self._window: int = vae.tile_sample_min_num_frames + 1
         self._step: int = vae.tile_sample_stride_num_frames
-        self._network = chain(_layers(vae.encoder, kernels))
+        self._network = chain(_layers(vae.encoder, backend))
 
     def is_prefix(self, short: int, long: int) -> bool:
         ends_a_window = short >= self._window and (short - self._window) % self._step == 0
@@ -56,11 +54,11 @@ class HunyuanVideo(FastEncoder):
         return joined(self._network(first_and_rest(window_BCTHW.movedim(1, 4)), None)).movedim(4, 1)
 
 
-def _layers(encoder: Any, kernels: Kernels) -> Iterator[Layer]:
+def _layers(encoder: Any, backend: Backend) -> Iterator[Layer]:
     def conv(module: Any, norm: nn.GroupNorm | None = None) -> Conv:
         margin = module.conv.kernel_size[1] // 2
         border = Border(margin, margin, "replicate")
-        return Conv(module.conv, kernels, group_norm(norm) if norm else None, border=border)
+        return Conv(module.conv, backend, norm, border=border)
 
     def residual(resnet: Any) -> Residual:
         shortcut = resnet.conv_shortcut and conv(resnet.conv_shortcut)
@@ -76,6 +74,6 @@ def _layers(encoder: Any, kernels: Kernels) -> Iterator[Layer]:
             yield recut
     first, second = encoder.mid_block.resnets
     yield residual(first)
-    yield from map(attention, filter(None, encoder.mid_block.attentions))
+    yield from (attention(module, backend) for module in encoder.mid_block.attentions if module)
     yield residual(second)
     yield conv(encoder.conv_out, encoder.conv_norm_out)

@@ -1,10 +1,11 @@
 """The layers that the encoders share. They take their weights from diffusers' modules.
 
 A chunk of video is a list of pieces in time, each [B, T, H, W, C]. A clip's first frame is a piece
-of its own, as causal padding turns its convolutions into 2D ones.
+of its own, as causal padding turns its convolutions into 2D ones. A back end may leave work undone
+in a piece, so a layer that needs its numbers takes `settled(piece)` or `joined(pieces)`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,38 +14,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from latentprep.models.fast.direct import Direct, Triple
-from latentprep.models.fast.norms import Norm, Normalise, group_norm
-from latentprep.models.fast.scratch import Scratch
-from latentprep.models.fast.windows import Border, Windows
-from latentprep.models.fast.winograd import Winograd
+from latentprep.models.fast.backends.base import (
+    Backend,
+    Border,
+    Convolution,
+    Deferred,
+    Lead,
+    Normalise,
+    Piece,
+    Rms,
+    settled,
+)
 
-Pieces = list[Tensor]
+Norm = nn.GroupNorm | Rms
+Pieces = list[Piece]
 Past = dict[object, Tensor] | None  # what each layer carries to the next chunk; None if none comes
 Layer = Callable[[Pieces, Past], Pieces]  # may overwrite its input
 
 _MAX_PIECE_FRAMES = 8  # bounds the windows, which are copies
-
-
-class Kernels:
-    """How one encoder's layers compute."""
-
-    def __init__(self, *, winograd: bool, compiled: bool) -> None:
-        self._winograd, self._scratch = winograd, Scratch()
-        self._winograds: list[Winograd] = []
-        self.windows = Windows(self._scratch, compiled)
-
-    def convolution(self, weight_OITHW: Tensor, bias: Tensor | None, stride: Triple) -> Direct:
-        if self._winograd and stride == (1, 1, 1) and weight_OITHW.shape[3:] == (3, 3):
-            self._winograds.append(Winograd(weight_OITHW, bias, self._scratch))
-            return self._winograds[-1]
-        return Direct(weight_OITHW, bias, stride)
-
-    def release(self) -> None:
-        """Free the memory that only saves time."""
-        self._scratch.release()
-        for convolution in self._winograds:
-            convolution.transformed.clear()
 
 
 class Conv:
@@ -56,58 +43,52 @@ class Conv:
     def __init__(
         self,
         module: nn.Conv2d | nn.Conv3d,
-        kernels: Kernels,
+        backend: Backend,
         norm: Norm | None = None,
         *,
         border: Border | None = None,
         zeros_before: bool = False,
     ) -> None:
-        weight = module.weight if module.weight.ndim == 5 else module.weight[:, :, None]
+        self._backend, self._norm, self._zeros_before = backend, norm, zeros_before
+        self._weight = module.weight if module.weight.ndim == 5 else module.weight[:, :, None]
+        self._bias = module.bias
         time, height, width = (1, *module.stride)[-3:]
-        self._kernels, self._norm, self._zeros_before = kernels, norm, zeros_before
-        self._border = border or Border(weight.shape[3] // 2, weight.shape[3] // 2)
-        self._overlap = weight.shape[2] - time  # frames that one window shares with the next
-        self._convolve = kernels.convolution(weight, module.bias, (time, height, width))
+        self._stride = time, height, width
+        margin = self._weight.shape[3] // 2
+        self._border = border or Border(margin, margin)
+        self._overlap = self._weight.shape[2] - time  # frames that one window shares with the next
+        self._convolve = backend.convolution(self._weight, self._bias, self._stride)
 
     def __call__(self, pieces: Pieces, past: Past, add_to: Pieces | None = None) -> Pieces:
-        normalise = self._norm(pieces) if self._norm else None
+        normalise = _fit(self._norm, pieces, self._backend) if self._norm else None
         history, results = past.pop(self, None) if past else None, []
         for number, piece in enumerate(pieces):
-            convolve = self._convolve
-            if self._overlap and history is None:
-                if piece.shape[1] == 1:
-                    convolve = self._convolve_first
-                else:
-                    history = self._history_before(piece, normalise)
-            window = self._kernels.windows.open(piece, history, normalise, self._border)
+            is_first_frame = self._overlap > 0 and history is None and piece.shape[1] == 1
+            lead = Lead(
+                frames=self._overlap,
+                history=history,
+                zeros=self._zeros_before,
+                in_window=not is_first_frame,
+                continues=past is not None or number + 1 < len(pieces),
+            )
+            window, history = self._backend.window(piece, normalise, self._border, lead)
+            convolve = self._convolve_first if is_first_frame else self._convolve
+            del lead  # or two histories would be held, and below two windows
             results.append(convolve(window, add_to[number] if add_to else None))
-            if self._overlap and (past is not None or number + 1 < len(pieces)):
-                history = self._end_of(window, history)
-            del window  # or two would be held at once
+            del window
         if past is not None and history is not None:
             past[self] = history
         return results
 
     @cached_property
-    def _convolve_first(self) -> Direct:
-        whole = self._convolve
-        taps = whole.weight[:, :, -1:] if self._zeros_before else whole.weight.sum(2, keepdim=True)
+    def _convolve_first(self) -> Convolution:
+        taps = self._weight[:, :, -1:] if self._zeros_before else self._weight.sum(2, keepdim=True)
         taps = taps.contiguous(memory_format=torch.channels_last_3d)
-        return self._kernels.convolution(taps, whole.bias, (1, *whole.stride[1:]))
+        return self._backend.convolution(taps, self._bias, (1, *self._stride[1:]))
 
-    def _history_before(self, piece: Tensor, normalise: Normalise | None) -> Tensor:
-        first = self._kernels.windows.open(piece[:, :1], None, normalise, self._border)
-        history = first.repeat(1, self._overlap, 1, 1, 1)
-        return history.zero_() if self._zeros_before else history
 
-    def _end_of(self, window: Tensor, spent: Tensor | None) -> Tensor:
-        """Copy out the frames that the next window starts with."""
-        if spent is not None:
-            return spent.copy_(window[:, -self._overlap :])
-        history = window.repeat(1, self._overlap, 1, 1, 1)  # of the first frame
-        if self._zeros_before:
-            history[:, :-1] = 0
-        return history
+def _fit(norm: Norm, pieces: Pieces, backend: Backend) -> Normalise:
+    return norm if isinstance(norm, Rms) else backend.statistics(norm, pieces)
 
 
 @dataclass(frozen=True)
@@ -121,13 +102,12 @@ class Residual:
         return self.second(hidden, past, self.shortcut(pieces, past) if self.shortcut else pieces)
 
 
-def attention(module: Any) -> Layer:
+def attention(module: Any, backend: Backend) -> Layer:
     """diffusers' `Attention`, in which a frame sees itself and those before. It needs no mask."""
-    norm = group_norm(module.group_norm)
 
     def attend(pieces: Pieces, _past: Past) -> Pieces:
         x = joined(pieces)
-        tokens_BNC = norm([x])(x, out=x.new_empty(x.shape)).flatten(1, 3)
+        tokens_BNC = backend.normalised(x, _fit(module.group_norm, [x], backend)).flatten(1, 3)
         queries, keys, values = (
             project(tokens_BNC).unflatten(2, (module.heads, -1)).transpose(1, 2)
             for project in (module.to_q, module.to_k, module.to_v)
@@ -147,7 +127,7 @@ def attention(module: Any) -> Layer:
 def channels_first(module: Callable[[Tensor], Tensor]) -> Layer:
     """Run one of diffusers' modules on each piece."""
     return lambda pieces, _past: [
-        module(piece.movedim(4, 1)).movedim(1, 4).contiguous() for piece in pieces
+        module(settled(piece).movedim(4, 1)).movedim(1, 4).contiguous() for piece in pieces
     ]
 
 
@@ -171,5 +151,16 @@ def recut(pieces: Pieces, _past: Past) -> Pieces:
     return first_and_rest(joined(pieces))
 
 
-def joined(pieces: Pieces) -> Tensor:
-    return torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
+def joined(pieces: Sequence[Piece]) -> Tensor:
+    first = pieces[0]
+    if len(pieces) == 1:
+        return settled(first)
+    lengths = [piece.shape[1] for piece in pieces]
+    like = first.values if isinstance(first, Deferred) else first
+    whole = like.new_empty(len(like), sum(lengths), *like.shape[2:])
+    for piece, part in zip(pieces, whole.split(lengths, 1), strict=True):
+        if isinstance(piece, Deferred):
+            piece.settle(part)
+        else:
+            part.copy_(piece)
+    return whole

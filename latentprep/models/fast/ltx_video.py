@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latentprep.models.fast.backends.base import Backend, Piece, Rms, settled
 from latentprep.models.fast.encoder import FastEncoder
 from latentprep.models.fast.layers import (
     Conv,
-    Kernels,
     Layer,
     Past,
     Pieces,
@@ -20,18 +20,17 @@ from latentprep.models.fast.layers import (
     joined,
     recut,
 )
-from latentprep.models.fast.norms import rms_norm
 
 
 class LtxVideo(FastEncoder):
     probe_lengths = (1, 9)
     probe_hw = (32, 64)
 
-    def __init__(self, vae: Any, kernels: Kernels) -> None:
-        super().__init__(vae, kernels, self._encode_clip)
+    def __init__(self, vae: Any, backend: Backend) -> None:
+        super().__init__(vae, backend, self._encode_clip)
         self.temporal_stride = vae.temporal_compression_ratio
         self._patch: int = vae.encoder.patch_size
-        self._network = chain(_layers(vae.encoder, kernels))
+        self._network = chain(_layers(vae.encoder, backend))
 
     def is_prefix(self, short: int, long: int) -> bool:
         return True
@@ -45,36 +44,37 @@ class LtxVideo(FastEncoder):
         return torch.cat([out, others], 4).movedim(4, 1)
 
 
-def _layers(encoder: Any, kernels: Kernels) -> Iterator[Layer]:
-    yield Conv(encoder.conv_in.conv, kernels)
+def _layers(encoder: Any, backend: Backend) -> Iterator[Layer]:
+    yield Conv(encoder.conv_in.conv, backend)
     for block in (*encoder.down_blocks, encoder.mid_block):
-        yield from (_residual(resnet, kernels) for resnet in block.resnets)
+        yield from (_residual(resnet, backend) for resnet in block.resnets)
         for module in getattr(block, "downsamplers", None) or ():
             if hasattr(module, "group_size"):
-                yield partial(_fold_into_channels, module, Conv(module.conv.conv, kernels))
+                yield partial(_fold_into_channels, module, Conv(module.conv.conv, backend))
             else:
-                yield Conv(module.conv, kernels)
+                yield Conv(module.conv, backend)
             yield recut
         if getattr(block, "conv_out", None):
-            yield _residual(block.conv_out, kernels)
-    yield Conv(encoder.conv_out.conv, kernels, rms_norm(None, encoder.norm_out.eps))
+            yield _residual(block.conv_out, backend)
+    yield Conv(encoder.conv_out.conv, backend, Rms(None, encoder.norm_out.eps))
 
 
-def _residual(resnet: Any, kernels: Kernels) -> Residual:
+def _residual(resnet: Any, backend: Backend) -> Residual:
     def layer_norm(pieces: Pieces, _past: Past) -> Pieces:
-        return list(map(resnet.norm3, pieces))
+        return [resnet.norm3(settled(piece)) for piece in pieces]
 
     return Residual(
-        Conv(resnet.conv1.conv, kernels, rms_norm(resnet.norm1.weight, resnet.norm1.eps)),
-        Conv(resnet.conv2.conv, kernels, rms_norm(resnet.norm2.weight, resnet.norm2.eps)),
-        resnet.conv_shortcut and chain([layer_norm, Conv(resnet.conv_shortcut.conv, kernels)]),
+        Conv(resnet.conv1.conv, backend, Rms(resnet.norm1.weight, resnet.norm1.eps)),
+        Conv(resnet.conv2.conv, backend, Rms(resnet.norm2.weight, resnet.norm2.eps)),
+        resnet.conv_shortcut and chain([layer_norm, Conv(resnet.conv_shortcut.conv, backend)]),
     )
 
 
 def _fold_into_channels(module: Any, conv: Conv, pieces: Pieces, past: Past) -> Pieces:
     """The downsampler of 0.9.5. It repeats the first frame, whose convolution is done once here."""
 
-    def fold(x: Tensor) -> Tensor:
+    def fold(piece: Piece) -> Tensor:
+        x = settled(piece)
         x = x.expand(-1, module.stride[0], -1, -1, -1) if x.shape[1] == 1 else x
         for axis, step in enumerate(module.stride, 1):
             x = x.unfold(axis, step, step)

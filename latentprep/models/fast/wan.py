@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from latentprep.models.fast.backends.base import Backend, Border, Rms, settled
 from latentprep.models.fast.encoder import FastEncoder
 from latentprep.models.fast.layers import (
     Conv,
-    Kernels,
     Layer,
     Past,
     Pieces,
@@ -23,8 +22,6 @@ from latentprep.models.fast.layers import (
     channels_first,
     joined,
 )
-from latentprep.models.fast.norms import Norm, rms_norm
-from latentprep.models.fast.windows import Border
 
 _PIECE_FRAMES = 4
 
@@ -33,9 +30,9 @@ class Wan(FastEncoder):
     temporal_stride = 4
     probe_lengths: tuple[int, ...] = (1, 9)
 
-    def __init__(self, vae: Any, kernels: Kernels) -> None:
-        super().__init__(vae, kernels, self._encode_tile)
-        self._stages = list(_stages(vae.encoder, kernels))
+    def __init__(self, vae: Any, backend: Backend) -> None:
+        super().__init__(vae, backend, self._encode_tile)
+        self._stages = list(_stages(vae.encoder, backend))
 
     def is_prefix(self, short: int, long: int) -> bool:
         return True
@@ -53,9 +50,12 @@ class Wan(FastEncoder):
         return moments
 
     def _encode_chunk(self, x_BTHWC: Tensor, past: Past) -> Tensor:
+        pieces: Pieces = list(x_BTHWC.split(_PIECE_FRAMES, 1))
         for stage in self._stages:
-            x_BTHWC = joined([stage([x], past)[0] for x in x_BTHWC.split(_PIECE_FRAMES, 1)])
-        return x_BTHWC
+            count = max(1, _PIECE_FRAMES // pieces[0].shape[1])
+            groups = [pieces[n : n + count] for n in range(0, len(pieces), count)]
+            pieces = [stage(group if count == 1 else [joined(group)], past)[0] for group in groups]
+        return joined(pieces)
 
     def _encode_tile(self, chunk_BCTHW: Tensor, feat_cache: list[Any], feat_idx: object) -> Tensor:
         feat_cache[0] = feat_cache[0] or {}  # diffusers empties this list for each tile
@@ -66,22 +66,22 @@ class QwenImage(Wan):
     probe_lengths = (1,)
 
 
-def _stages(encoder: Any, kernels: Kernels) -> Iterator[Layer]:
+def _stages(encoder: Any, backend: Backend) -> Iterator[Layer]:
     """Yield the layers of each resolution as one."""
-    layers: list[Layer] = [Conv(encoder.conv_in, kernels, zeros_before=True)]
+    layers: list[Layer] = [Conv(encoder.conv_in, backend, zeros_before=True)]
     first, second = encoder.mid_block.resnets
     for module in (*encoder.down_blocks, first, *encoder.mid_block.attentions, second):
-        layers.append(_layer(module, kernels))
+        layers.append(_layer(module, backend))
         if hasattr(module, "resample") or getattr(module, "downsampler", None):
             yield chain(layers)
             layers = []
     yield chain(
-        [*layers, Conv(encoder.conv_out, kernels, _norm(encoder.norm_out), zeros_before=True)]
+        [*layers, Conv(encoder.conv_out, backend, _norm(encoder.norm_out), zeros_before=True)]
     )
 
 
-def _layer(module: Any, kernels: Kernels) -> Layer:
-    conv = partial(Conv, kernels=kernels, zeros_before=True)
+def _layer(module: Any, backend: Backend) -> Layer:
+    conv = partial(Conv, backend=backend, zeros_before=True)
     match type(module).__name__.removeprefix("Wan").removeprefix("QwenImage"):
         case "ResidualBlock":
             return Residual(
@@ -100,13 +100,13 @@ def _layer(module: Any, kernels: Kernels) -> Layer:
             return chain([in_space, partial(_halve_time, conv(module.time_conv))])
         case "ResidualDownBlock":
             inner = filter(None, (*module.resnets, module.downsampler))
-            body = chain(_layer(part, kernels) for part in inner)
+            body = chain(_layer(part, backend) for part in inner)
             return partial(_with_shortcut, body, channels_first(module.avg_shortcut))
     raise NotImplementedError(f"{type(module).__name__} is not a known layer")
 
 
-def _norm(module: Any) -> Norm:
-    return rms_norm(module.gamma.flatten(), epsilon=1e-24 / len(module.gamma))
+def _norm(module: Any) -> Rms:
+    return Rms(module.gamma.flatten(), epsilon=1e-24 / len(module.gamma))
 
 
 def _halve_time(conv: Conv, pieces: Pieces, past: Past) -> Pieces:
@@ -114,13 +114,14 @@ def _halve_time(conv: Conv, pieces: Pieces, past: Past) -> Pieces:
     if past is not None and conv in past:
         return conv(pieces, past)
     if past is not None:
-        past[conv] = pieces[0].clone()
+        past[conv] = settled(pieces[0]).clone()
     return pieces
 
 
 def _with_shortcut(body: Layer, shortcut: Layer, pieces: Pieces, past: Past) -> Pieces:
     averages = shortcut(pieces, past)
-    return list(map(torch.Tensor.add_, body(pieces, past), averages))
+    pairs = zip(body(pieces, past), averages, strict=True)
+    return [settled(piece).add_(settled(average)) for piece, average in pairs]
 
 
 def _patchify(x_BTHWC: Tensor, size: int) -> Tensor:

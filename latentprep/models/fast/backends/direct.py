@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Triple = tuple[int, int, int]  # time, height, width
+from latentprep.models.fast.backends.base import Piece, Triple, settled
 
 MAX_VALUES = 2**31 - 1  # in a convolution's input or output. Kernels index them in 32 bits
 
@@ -15,8 +15,9 @@ class Direct:
     def __init__(self, weight_OITHW: Tensor, bias: Tensor | None, stride: Triple) -> None:
         self.weight, self.bias, self.stride = weight_OITHW, bias, stride
 
-    def __call__(self, window_BTHWC: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def __call__(self, window_BTHWC: Tensor, add_to: Piece | None = None) -> Tensor:
         """Return the result, [B, t, h, w, O], or add it to `add_to` and return that."""
+        add_to = None if add_to is None else settled(add_to)
         batch, *size, _ = window_BTHWC.shape
         steps = zip(size, self.weight.shape[2:], self.stride, strict=True)
         shape = batch, *((n - taps) // step + 1 for n, taps, step in steps), len(self.weight)

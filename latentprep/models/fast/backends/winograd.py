@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentprep.models.fast.direct import Direct, Triple
-from latentprep.models.fast.scratch import Scratch, trim_heap
+from latentprep.models.fast.backends.base import Convolution, Piece, Triple, settled
+from latentprep.models.fast.backends.direct import Direct
+from latentprep.models.fast.backends.scratch import Scratch, trim_heap
+from latentprep.models.fast.backends.torch import TorchBackend
 
 # Besides infinity. These round less than the usual 0, ±1 and ±2.
 _POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
@@ -25,6 +27,25 @@ _KEPT_TRANSFORMS = 2  # a clip's last chunk may want another tile than the rest
 _PER_PRODUCT, _PER_WEIGHT, _PER_INPUT, _PER_OUTPUT, _PER_CALL = 1.2, 24, 70, 40, 1e7
 
 
+class WinogradBackend(TorchBackend):
+    """torch's back end with these convolutions, for float32 on the CPU."""
+
+    def __init__(self, *, compiled: bool = False) -> None:
+        super().__init__(compiled=compiled)
+        self.convolutions: list[Winograd] = []
+
+    def convolution(self, weight_OITHW: Tensor, bias: Tensor | None, stride: Triple) -> Convolution:
+        if stride != (1, 1, 1) or weight_OITHW.shape[3:] != (3, 3):
+            return super().convolution(weight_OITHW, bias, stride)
+        self.convolutions.append(Winograd(weight_OITHW, bias, self._scratch))
+        return self.convolutions[-1]
+
+    def release(self) -> None:
+        super().release()
+        for convolution in self.convolutions:
+            convolution.transformed.clear()
+
+
 class Winograd(Direct):
     """For a stride of 1 and a kernel of 3x3x3 or 1x3x3. It stays direct where that is cheaper."""
 
@@ -33,7 +54,8 @@ class Winograd(Direct):
         self._scratch = scratch
         self.transformed: dict[Triple, Tensor] = {}  # [points, I, O] by tile, the latest last
 
-    def __call__(self, window_BTHWC: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def __call__(self, window_BTHWC: Tensor, add_to: Piece | None = None) -> Tensor:
+        add_to = None if add_to is None else settled(add_to)
         kernel = self.weight.shape[2:]
         size = [n - k + 1 for n, k in zip(window_BTHWC.shape[1:4], kernel, strict=True)]
         tile = self.cheapest_tile(len(window_BTHWC), size)

@@ -1,0 +1,148 @@
+"""Each back end against diffusers on a GPU: time, peak memory, and distance from its latents.
+
+A row is printed as soon as it is measured, so a time limit loses only the later ones. With
+`--device cpu` and TRITON_INTERPRET=1 it rehearses on tiny frames, and its times mean nothing.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from benchmarks.measure import print_row
+from benchmarks.seeded_vaes import FAMILIES, class_name, seeded
+from latentprep.models.devices import is_out_of_memory, release_memory, seconds_of
+from latentprep.models.fast.encoder import FastEncoder
+from latentprep.models.pixels import LoadedVae, Vae
+
+# Batch, frames, height and width.
+WORK = (
+    ("Wan", (1, 81, 480, 832)),
+    ("CogVideoX", (1, 49, 480, 720)),
+    ("Flux", (1, 1, 1024, 1024)),
+    ("HunyuanVideo", (1, 49, 480, 832)),
+    ("LTX-Video", (1, 121, 512, 768)),
+    ("Qwen-Image", (1, 1, 1024, 1024)),
+    ("Wan TI2V", (1, 121, 704, 1280)),
+    ("Flux", (8, 1, 1024, 1024)),
+    ("Flux", (32, 1, 256, 256)),
+    ("Wan", (8, 1, 480, 832)),
+)
+SIDES = ("stock", "torch", "triton", "compiled-stock", "compiled-torch")
+DTYPES: dict[str, Literal["bfloat16", "float32", "float16"]] = {
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "fp16": "float16",
+}
+
+
+@dataclass(frozen=True)
+class Seeded:
+    family: str
+    device: str
+    compiled: bool
+    identity: str = "seeded"
+
+    def load(self, network_class: Any, dtype: torch.dtype, device: object = None) -> Any:
+        vae = seeded(self.family, self.device, dtype)
+        if self.compiled:
+            vae.encoder.compile()
+        return vae
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    first_seconds: float  # loading, checking, compiling and autotuning
+    gigabytes: float  # at the peak, weights included
+    moments: torch.Tensor
+
+
+def _load(family: str, side: str, dtype: str, device: torch.device) -> LoadedVae:
+    vae = Vae(
+        class_name=class_name(family),
+        weights=Seeded(family, device.type, side == "compiled-stock"),
+        dtype=DTYPES[dtype],
+        tiling=False,
+        slicing=False,
+        stock=side.endswith("stock"),
+        kernels="triton" if side == "triton" else "torch",
+        compile=side == "compiled-torch",
+        tf32=dtype == "fp32",
+    )
+    return vae.load(device, getattr(torch, DTYPES[dtype]))
+
+
+def _cost(load: Callable[[], LoadedVae], side: str, clips: Any, device: torch.device) -> Cost:
+    """Time uint8 frames on the host to latents on the host, the least of three calls."""
+    start, encode = time.perf_counter(), load()
+    results = encode(clips, len(clips[0]))
+    first_seconds, encoder = time.perf_counter() - start, encode.encoder
+    ran = encoder.backend.name if isinstance(encoder, FastEncoder) else "stock"
+    if ran != side.replace("compiled-stock", "stock").replace("-", " "):
+        raise SystemExit(f"{side} was asked for, but {ran} ran.")
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()  # autotuning tries workspaces of any size
+    seconds = min(seconds_of(lambda: encode(clips, len(clips[0])), device) for _ in range(3))
+    peak = torch.cuda.max_memory_allocated() / 1e9 if device.type == "cuda" else float("nan")
+    return Cost(seconds, first_seconds, peak, torch.stack([r["moments"] for r in results]).float())
+
+
+def main(words: list[str]) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.vae cuda", description=__doc__)
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bf16", "fp32"])
+    parser.add_argument("--sides", nargs="+", choices=SIDES[1:], default=list(SIDES[1:4]))
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    flags = parser.parse_args(words)
+    device = torch.device(flags.device)
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise SystemExit("This needs a GPU, and torch finds none.")
+        cudnn = torch.backends.cudnn.version()
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {cudnn}\n")
+    torch._dynamo.config.cache_size_limit = 64  # diffusers' caches take a graph for each state
+
+    titles = "Work", "Encoder", "Time", "Ratio", "Peak GB", "First call", "Error"
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
+    for dtype, (family, shape) in product(flags.dtypes, WORK):
+        if family in flags.families:
+            shape = shape if device.type == "cuda" else (min(shape[0], 2), 1, 32, 32)
+            _compare(family, shape, dtype, ["stock", *flags.sides], device)
+
+
+def _compare(
+    family: str, shape: tuple[int, ...], dtype: str, sides: list[str], device: torch.device
+) -> None:
+    work = f"{family} {'x'.join(map(str, shape))}, {dtype}"
+    clips = list(np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8))
+    costs: dict[str, Cost] = {}
+    for side in sides:
+        torch.compiler.reset()
+        release_memory()
+        try:
+            cost = costs[side] = _cost(
+                partial(_load, family, side, dtype, device), side, clips, device
+            )
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            print_row(work, side, "out of memory", *[""] * 4)
+            continue
+        stock = costs.get("stock")
+        print_row(
+            work,
+            side,
+            f"{1000 * cost.seconds:.1f} ms",
+            f"{stock.seconds / cost.seconds:.2f}x" if stock else "",
+            f"{cost.gigabytes:.1f}",
+            f"{cost.first_seconds:.0f} s",
+            f"{(cost.moments - stock.moments).norm() / stock.moments.norm():.0e}" if stock else "",
+        )

@@ -1,0 +1,107 @@
+"""The back end of torch's own operations, which runs on every device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from latentprep.models.fast.backends.base import (
+    Backend,
+    Border,
+    Convolution,
+    Lead,
+    Normalise,
+    Piece,
+    Triple,
+    settled,
+)
+from latentprep.models.fast.backends.direct import Direct
+from latentprep.models.fast.backends.scratch import Scratch
+from latentprep.models.fast.backends.torch_statistics import fit_group_norm
+
+# Sizes are symbolic, so graphs differ only by channel count and by which sizes are 1.
+MAX_GRAPHS = 48
+
+
+class TorchBackend(Backend):
+    def __init__(self, *, compiled: bool = False) -> None:
+        self.name = "compiled torch" if compiled else "torch"
+        self._scratch = Scratch()
+        self._fused = torch.compile(_compose, dynamic=True) if compiled else None
+
+    def convolution(self, weight_OITHW: Tensor, bias: Tensor | None, stride: Triple) -> Convolution:
+        return Direct(weight_OITHW, bias, stride)
+
+    def statistics(self, norm: nn.GroupNorm, pieces: Sequence[Piece]) -> Normalise:
+        return fit_group_norm(norm, list(map(settled, pieces)))
+
+    def normalised(self, piece: Piece, normalise: Normalise) -> Tensor:
+        x = settled(piece)
+        return normalise(x, out=x.new_empty(x.shape))
+
+    def window(
+        self, piece: Piece, normalise: Normalise | None, border: Border, lead: Lead
+    ) -> tuple[Tensor, Tensor | None]:
+        x, history = settled(piece), lead.history
+        if lead.frames and history is None:
+            first = self._open(x[:, :1], None, normalise, border)
+            if not (lead.in_window or lead.continues):
+                return first, None
+            history = first.repeat(1, lead.frames, 1, 1, 1)
+            if lead.zeros:
+                history[:, : None if lead.in_window else -1] = 0
+            if not lead.in_window:
+                return first, history
+        window = self._open(x, history, normalise, border)
+        if history is None or not lead.continues:
+            return window, None
+        return window, history.copy_(window[:, -lead.frames :])
+
+    def release(self) -> None:
+        self._scratch.release()
+
+    def _open(
+        self, x: Tensor, history: Tensor | None, normalise: Normalise | None, border: Border
+    ) -> Tensor:
+        if history is None and normalise is None and border.before == border.after == 0:
+            return x
+        if self._fused is None or normalise is None:
+            return self._fill(x, history, normalise, border)
+        torch._dynamo.mark_static(x, 4)
+        with (
+            torch._dynamo.config.patch(cache_size_limit=MAX_GRAPHS),
+            # Or sizes that happen to be equal would be compiled as one.
+            torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        ):
+            return self._fused(x, history, normalise, border)
+
+    def _fill(
+        self, x: Tensor, history: Tensor | None, normalise: Normalise | None, border: Border
+    ) -> Tensor:
+        """Do what `_compose` does, with no tensor between the input and the window."""
+        batch, length, height, width, channels = x.shape
+        earlier = 0 if history is None else history.shape[1]
+        start, margin = border.before, border.before + border.after
+        shape = batch, earlier + length, height + margin, width + margin, channels
+        window = self._scratch.take("window", shape, x)
+        if history is not None:
+            window[:, :earlier] = history
+        frames = window[:, earlier:]
+        inside = frames[:, :, start : start + height, start : start + width]
+        if normalise is None:
+            inside.copy_(x)
+        else:
+            normalise(x, out=inside)
+            functional.silu(frames, inplace=True)  # borders too, as whole frames are contiguous
+        for lines, end in ((frames, start + height), (frames.transpose(2, 3), start + width)):
+            replicate = border.mode == "replicate"
+            lines[:, :, :start] = lines[:, :, start : start + 1] if replicate else 0
+            lines[:, :, end:] = lines[:, :, end - 1 : end] if replicate else 0
+        return window
+
+
+def _compose(x: Tensor, history: Tensor | None, normalise: Normalise, border: Border) -> Tensor:
+    padding = (0, 0, *(border.before, border.after) * 2)
+    frames = functional.pad(functional.silu(normalise(x)).to(x.dtype), padding, border.mode)
+    return (frames if history is None else torch.cat([history, frames], 1)).contiguous()
