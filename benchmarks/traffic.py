@@ -25,7 +25,7 @@ from latentprep.models.fast.backends import triton_kernels
 from latentprep.models.fast.backends.base import Backend
 from latentprep.models.fast.backends.torch import TorchBackend
 from latentprep.models.fast.backends.triton import TritonBackend
-from latentprep.models.fast.encoder import Encoder, use_channels_last
+from latentprep.models.fast.encoder import VaeEncoder, use_channels_last
 from latentprep.models.fast.registry import FAST_ENCODERS
 
 Arguments = dict[str, Any]
@@ -133,11 +133,11 @@ def count(case: Case, backend: Backend | None) -> Traffic:
     pixels = torch.empty(1, *case.shape, 3, dtype=torch.bfloat16, device="meta").movedim(4, 1)
     if backend:
         use_channels_last(vae)
-        encoder: Encoder = FAST_ENCODERS[class_name(case.family)](vae, backend)
+        encoder: VaeEncoder = FAST_ENCODERS[class_name(case.family)](vae, backend)
         with launches_sent_to(lambda *_: None):
             encoder.encode(pixels[:, :, :1])  # makes the first frame's weights, as the check does
     else:
-        encoder, pixels = Encoder(vae), pixels.contiguous()
+        encoder, pixels = VaeEncoder(vae), pixels.contiguous()
 
     def attend(query: Tensor, *_: object, **__: object) -> Tensor:
         traffic.add()

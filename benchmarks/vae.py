@@ -23,7 +23,7 @@ from benchmarks.measure import print_row, status_megabytes
 from benchmarks.seeded_vaes import class_name, on_meta, seeded
 from latentprep.models.devices import CPU, Copier
 from latentprep.models.fast.backends.winograd import Winograd
-from latentprep.models.fast.encoder import Encoder, FastEncoder
+from latentprep.models.fast.encoder import FastEncoder, VaeEncoder
 from latentprep.models.fast.layers import Conv
 from latentprep.models.pixels import Vae
 
@@ -94,7 +94,7 @@ def _timed(work: Callable[[], T]) -> tuple[float, T]:
 @torch.inference_mode()
 def stock_cost(case: Case) -> Cost:
     weights, pixels = SeededEncoder(case.family), _pixels(case)
-    encoder = Encoder(weights.load(None, torch.float32))
+    encoder = VaeEncoder(weights.load(None, torch.float32))
     copier = Copier(CPU)
 
     def work() -> torch.Tensor:
@@ -135,7 +135,7 @@ def _transformed_bytes() -> int:
 
 
 def stock_flops(case: Case) -> int:
-    encoder = Encoder(on_meta(case.family))
+    encoder = VaeEncoder(on_meta(case.family))
     with FlopCounterMode(display=False) as counter:
         for length in case.lengths:
             encoder.encode(torch.empty(1, 3, length, *case.size_hw, device="meta"))

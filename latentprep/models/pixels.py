@@ -9,7 +9,7 @@ import torch
 from latentprep.core.hashing import digest
 from latentprep.models.devices import Copier, Pixels
 from latentprep.models.fast.choice import Choice
-from latentprep.models.fast.encoder import Encoder
+from latentprep.models.fast.encoder import VaeEncoder
 from latentprep.models.fast.registry import find_fast_encoder
 from latentprep.models.request import DtypeName
 from latentprep.models.weights import Weights
@@ -60,7 +60,7 @@ class Vae:
             build,
             device,
             dtype,
-            kernels=self.kernels,
+            kernels="auto" if self.stock else self.kernels,
             compiles=self.compile,
             is_long_job=self.is_long_job,
             tf32=self.tf32,
@@ -74,7 +74,7 @@ class LoadedVae:
         self._copier = Copier(device)
 
     @property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> VaeEncoder:
         return self._choice.encoder
 
     def __call__(self, clips: Sequence[Pixels], *lengths: int) -> Results:

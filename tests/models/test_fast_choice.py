@@ -4,12 +4,12 @@ import logging
 
 import pytest
 import torch
-from diffusers import AutoencoderKLQwenImage
+from diffusers import AutoencoderKL, AutoencoderKLQwenImage
 
 from latentprep.models.fast import choice
 from latentprep.models.fast.backends.torch import TorchBackend
 from latentprep.models.fast.check import TOLERANCES
-from latentprep.models.fast.encoder import Encoder
+from latentprep.models.fast.encoder import VaeEncoder
 from latentprep.models.fast.wan import Wan
 from tests.support.commands import relative_error
 from tests.support.known_media import noise
@@ -77,7 +77,7 @@ def test_bf16_catches_a_lost_history_that_a_fixed_limit_would_pass(monkeypatch, 
     error = relative_error(unchecked([clip], 9)[0]["moments"], expected_moments(vae, clip))
     assert error < TOLERANCES[torch.bfloat16]
 
-    assert type(load(vae, dtype=torch.bfloat16).encoder) is Encoder
+    assert type(load(vae, dtype=torch.bfloat16).encoder) is VaeEncoder
     assert "failed its self-check" in log.text
 
 
@@ -117,6 +117,12 @@ def test_without_triton_torch_runs_and_says_why(monkeypatch, log):
     (warning,) = (record for record in log.records if record.levelno == logging.WARNING)
     assert "Triton is not installed" in warning.message
     assert "The VAE runs on torch kernels." in log.text
+
+
+def test_a_vae_with_no_fast_encoder_says_that_kernels_has_no_effect(log):
+    load(AutoencoderKL(block_out_channels=(32,)), kernels="triton")
+
+    assert "--kernels triton has no effect" in log.text
 
 
 def test_triton_needs_a_gpu_or_its_interpreter(monkeypatch, log):

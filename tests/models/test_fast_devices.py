@@ -13,7 +13,7 @@ from latentprep.models import pixels
 from latentprep.models.devices import Copier
 from latentprep.models.fast.backends import direct
 from latentprep.models.fast.backends.torch import TorchBackend
-from latentprep.models.fast.encoder import Encoder
+from latentprep.models.fast.encoder import VaeEncoder
 from latentprep.models.fast.registry import FAST_ENCODERS
 from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
@@ -118,7 +118,7 @@ def test_720p_needs_no_more_memory_than_diffusers_and_no_64_bit_indices(name, dt
     with torch.no_grad(), Allocations() as ours:
         fast.encode(clip)
     with torch.no_grad(), Allocations() as theirs:
-        Encoder(vae).encode(clip)
+        VaeEncoder(vae).encode(clip)
 
     assert ours.peak_bytes <= theirs.peak_bytes
     assert ours.most_values < 2**31

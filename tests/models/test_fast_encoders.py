@@ -17,7 +17,7 @@ from latentprep.models.fast.backends import winograd
 from latentprep.models.fast.backends.scratch import Scratch
 from latentprep.models.fast.backends.torch import TorchBackend
 from latentprep.models.fast.backends.winograd import Winograd, WinogradBackend
-from latentprep.models.fast.encoder import Encoder, FastEncoder
+from latentprep.models.fast.encoder import FastEncoder, VaeEncoder
 from latentprep.models.fast.registry import FAST_ENCODERS
 from tests.support.commands import relative_error
 from tests.support.known_media import noise
@@ -188,7 +188,7 @@ def test_diffusers_own_objects_stay_as_they_were():
     FAST_ENCODERS[type(vae).__name__](vae, WinogradBackend())
 
     assert torch.equal(expected_moments(vae, clip), before)
-    assert type(load(vae, stock=True).encoder) is Encoder
+    assert type(load(vae, stock=True).encoder) is VaeEncoder
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="2.6 recompiles, and cuts graphs")

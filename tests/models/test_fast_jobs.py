@@ -1,7 +1,6 @@
 """The fast encoders inside a job: the self-check, shared prefixes, batches and the flags."""
 
 import subprocess
-from collections import Counter
 from dataclasses import replace
 from random import Random
 from types import SimpleNamespace
@@ -27,7 +26,7 @@ from tests.support import forked_ranks, stock_diffusers
 from tests.support.commands import REPOSITORY, SMALL_BUCKETS, command, relative_error, write_dataset
 from tests.support.known_media import LOSSLESS, noise, write_video
 from tests.support.tiny_checkpoints import SMALL, save, stock_moments
-from tests.support.tiny_vaes import CPU
+from tests.support.tiny_vaes import CPU, interpreted_triton
 
 may_fall_back = pytest.mark.filterwarnings("default:The fast encoder failed")
 
@@ -165,14 +164,37 @@ def test_tf32_enters_the_keys_where_it_changes_latents(checkpoint):
     assert len(identities(half, "cuda")) == 1
 
 
-def test_auto_compiles_only_long_jobs_on_cuda(monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "device", "clips_a_rank", "is_long", "compiles"),
+    [
+        ({}, "cuda", 50, False, False),
+        ({}, "cuda", 2000, True, False),
+        ({}, "cuda", 20_000, True, True),
+        ({}, "cpu", 20_000, False, False),
+        ({"kernels": "torch"}, "cuda", 700, True, False),
+        ({"kernels": "torch"}, "cuda", 2000, True, True),
+        ({"kernels": "triton"}, "cuda", 20_000, True, False),
+        ({"compile": "off"}, "cuda", 20_000, True, False),
+        ({"compile": "on"}, "cuda", 1, False, True),
+    ],
+)
+def test_auto_spends_time_only_on_long_jobs_on_cuda(
+    monkeypatch, flags, device, clips_a_rank, is_long, compiles
+):
     monkeypatch.setattr("latentprep.models.tuning.find_spec", lambda _: "triton")
-    job = Counter({(49, 480, 720): 700})
+    vae = Vae(class_name="", weights=None, dtype="float32", tiling=False, slicing=False)
 
-    assert Tuning().compiles("cuda", job, num_ranks=1)
-    assert not Tuning().compiles("cuda", job, num_ranks=8)
-    assert not Tuning().compiles("cpu", job, num_ranks=1)
-    assert not Tuning(compile="off").compiles("cuda", job, num_ranks=1)
+    tuned = Tuning(**flags).for_workload(vae, device, {(49, 480, 720): 8 * clips_a_rank}, 8)
+
+    assert (tuned.is_long_job, tuned.compile) == (is_long, compiles)
+
+
+@pytest.mark.parametrize("other", ["--compile on", "--stock_encoder"])
+def test_flags_that_contradict_kernels_triton_are_refused(root, prepare, other):
+    run = prepare(root, "--kernels triton", other)
+
+    assert run.status == 2
+    assert "has no meaning with" in run.log
 
 
 @pytest.fixture
@@ -231,6 +253,18 @@ def test_a_rerun_pairs_the_missing_lengths_each_with_its_own_flip(heads, family,
         assert relative_error(run.load(row), stock_moments(family, clip)) < 1e-4
         first = stock_moments(family, clip[:1], length - 1 if family == "wan" else 0)
         assert relative_error(run.load(row, "image_latent"), first) < 1e-4
+
+
+def test_a_whole_job_on_tritons_kernels_shares_the_cache(heads, monkeypatch):
+    windows = spy(monkeypatch, interpreted_triton().TritonBackend, "window", lambda x, *_: x.shape)
+    monkeypatch.setattr(Wan, "probe_lengths", (1,))  # the interpreter is slow
+
+    run = heads("wan", "--kernels triton", lengths=([5],))
+
+    assert "The VAE runs on triton kernels." in run.log
+    assert (1, 4, 32, 64, 3) in windows
+    assert relative_error(run.load(run.rows[0]), stock_moments("wan", heads.pixels[:5])) < 1e-4
+    assert "0 encoded, 1 reused" in heads("wan", "--kernels torch", lengths=([5],)).log
 
 
 def test_overlapping_clips_get_their_own_latents(heads):

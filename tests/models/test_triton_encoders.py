@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.seeded_vaes import class_name, on_meta
 from benchmarks.traffic import launches_sent_to
-from latentprep.models.fast.encoder import Encoder
+from latentprep.models.fast.encoder import VaeEncoder
 from latentprep.models.fast.registry import FAST_ENCODERS
 from tests.support import machine_code
 from tests.support.commands import relative_error
@@ -45,7 +45,10 @@ def test_latents_equal_diffusers(name, clips, length, dtype):
 
     ours = FAST_ENCODERS[type(vae).__name__](vae, triton.TritonBackend()).encode(pixels.to(dtype))
 
-    exact, theirs = Encoder(stock_vae(name)).encode(pixels), Encoder(vae).encode(pixels.to(dtype))
+    exact, theirs = (
+        VaeEncoder(stock_vae(name)).encode(pixels),
+        VaeEncoder(vae).encode(pixels.to(dtype)),
+    )
     assert ours.dtype == dtype
     assert relative_error(ours, exact) < max(1e-5, 1.5 * relative_error(theirs, exact))
 

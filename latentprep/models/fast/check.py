@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from latentprep.models.devices import kernel_flags
-from latentprep.models.fast.encoder import Encoder
+from latentprep.models.fast.encoder import VaeEncoder
 
 # Relative L2. In half precision every layer rounds, so these only catch what is far off.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
@@ -31,11 +31,13 @@ class Reference:
     ) -> None:
         self._lengths, self._dtype = lengths, pixels_BCTHW.dtype
         with kernel_flags(device, tf32=False, autotune=False):
-            self._stock = self._exact = Encoder(vae).encode_lengths(pixels_BCTHW, lengths)
+            self._stock = self._exact = VaeEncoder(vae).encode_lengths(pixels_BCTHW, lengths)
             if not all(moments.isfinite().all() for moments in self._stock):
                 raise NoReference
             if self._dtype != torch.float32:
-                self._exact = Encoder(in_float32(vae)).encode_lengths(pixels_BCTHW.float(), lengths)
+                self._exact = VaeEncoder(in_float32(vae)).encode_lengths(
+                    pixels_BCTHW.float(), lengths
+                )
         self.stock_error, self._stock_log_variance_error = _errors(self._stock, self._exact)
 
     def require(self, results: Sequence[Tensor], *, tf32: bool = False) -> None:

@@ -23,7 +23,7 @@ from latentprep.models.fast.check import (
     in_float32,
     probe,
 )
-from latentprep.models.fast.encoder import Encoder, FastEncoder, use_channels_last
+from latentprep.models.fast.encoder import FastEncoder, VaeEncoder, use_channels_last
 from latentprep.models.fast.registry import Build
 
 logger = logging.getLogger(__name__)
@@ -61,17 +61,19 @@ class Choice:
         self._torch = (
             WinogradBackend if (device.type, dtype) == ("cpu", torch.float32) else TorchBackend
         )
-        self._stock = Encoder(vae)
+        self._stock = VaeEncoder(vae)
         self._proven: dict[str, FastEncoder] = {}  # by back end, the likely fastest first
         self._winners: dict[tuple[bool, int], str] = {}  # by size class
         self._probe: tuple[Tensor, Reference] | None = None
-        self._announced: Encoder | None = None
+        self._announced: VaeEncoder | None = None
         if build:
             use_channels_last(vae)
             self._admit_backends()
+        elif kernels != "auto":
+            logger.warning("--kernels %s has no effect, as this VAE has no fast encoder.", kernels)
 
     @property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> VaeEncoder:
         """Return what encodes where no timing says otherwise."""
         return next(iter(self._proven.values()), self._stock)
 
@@ -112,7 +114,9 @@ class Choice:
         return None
 
     @torch.inference_mode()
-    def _admit(self, backend: Backend, warm_up: Callable[[Encoder], object] | None = None) -> None:
+    def _admit(
+        self, backend: Backend, warm_up: Callable[[VaeEncoder], object] | None = None
+    ) -> None:
         assert self._build
         encoder = self._build(self._vae, backend)
         if warm_up:
@@ -188,16 +192,16 @@ class Choice:
         logger.info("The batch of %s goes unchecked, as diffusers' result %s.", shape, why)
         return None
 
-    def _time(self, encoder: Encoder, pixels: Tensor, lengths: tuple[int, ...]) -> float:
+    def _time(self, encoder: VaeEncoder, pixels: Tensor, lengths: tuple[int, ...]) -> float:
         work = partial(self._run, encoder, pixels, lengths)
         return min(seconds_of(work, self._device) for _ in range(_TIMED_RUNS))
 
-    def _run(self, encoder: Encoder, pixels: Tensor, lengths: tuple[int, ...]) -> list[Tensor]:
+    def _run(self, encoder: VaeEncoder, pixels: Tensor, lengths: tuple[int, ...]) -> list[Tensor]:
         is_fast = encoder is not self._stock
         with kernel_flags(self._device, tf32=self._tf32, autotune=is_fast):
             return encoder.encode_lengths(pixels if is_fast else pixels.contiguous(), lengths)
 
-    def _announce(self, encoder: Encoder) -> None:
+    def _announce(self, encoder: VaeEncoder) -> None:
         if self._build and encoder is not self._announced:
             self._announced = encoder
             if isinstance(encoder, FastEncoder):

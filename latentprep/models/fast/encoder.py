@@ -12,7 +12,7 @@ from latentprep.models.family import PLANAR_VAES
 from latentprep.models.fast.backends.base import Backend
 
 
-class Encoder:
+class VaeEncoder:
     """diffusers' own `encode`. A fast encoder must give the same."""
 
     temporal_stride = 1
@@ -44,7 +44,7 @@ class Encoder:
         return [made[length] for length in lengths]
 
 
-class FastEncoder(Encoder):
+class FastEncoder(VaeEncoder):
     # For the self-check: lengths that reach every path, and a small frame.
     probe_lengths: tuple[int, ...] = (1,)
     probe_hw = (32, 48)
