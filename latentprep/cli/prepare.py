@@ -56,8 +56,8 @@ def _refuse_conflicts(options: Options, parser: Parser) -> None:
                 parser.error(f"--{name} has no meaning beside a trainer's config. Remove it")
     if options.decode_timeout and options.dataloader_num_workers == 0:
         parser.error("--decode_timeout needs a worker to stop. Remove --dataloader_num_workers 0")
-    if options.tuning.stock_encoder and options.tuning.compile == "on":
-        parser.error("--compile on has no meaning with --stock_encoder. Remove one of them")
+    if conflict := options.tuning.conflict():
+        parser.error(f"{conflict}. Remove one of them")
 
 
 def _build_parser(prog: str, purpose: str) -> Parser:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
@@ -135,8 +135,9 @@ def _run_on_captions(rank: Rank, options: Options, stage: Stage, writer: Artifac
 def _run_on_pixels(rank: Rank, options: Options, stage: Stage, writer: ArtifactWriter) -> None:
     encoder, tuning = stage.encoder, options.tuning
     if isinstance(encoder, Vae):
-        compiles = tuning.compiles(rank.device.type, stage.shapes, rank.ranks.world_size)
-        encoder = replace(encoder, compile=compiles)
+        encoder = tuning.for_workload(
+            encoder, rank.device.type, stage.shapes, rank.ranks.world_size
+        )
     sizes = BatchSizes(tuning.batch_size, rank.device)
     capacity = min(map(sizes.of, stage.shapes))
     with decoded_members(rank, stage.queue, writer, capacity=capacity) as members:
