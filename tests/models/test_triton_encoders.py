@@ -16,10 +16,6 @@ from tests.support.tiny_vaes import interpreted_triton, stock_vae
 
 triton = interpreted_triton()
 
-needs_recent_triton = pytest.mark.skipif(
-    triton.kernels.triton.__version__ < "3.4", reason="older ones dispatch only beside a GPU"
-)
-
 
 @pytest.mark.parametrize(
     ("name", "clips", "length", "dtype"),
@@ -67,10 +63,10 @@ def launches_of(family, dtype, *shapes):
 
 @pytest.fixture(scope="module")
 def triton_cache(tmp_path_factory):
+    pytest.importorskip("triton", "3.6")  # older ones are driven in other ways
     return tmp_path_factory.mktemp("triton")
 
 
-@needs_recent_triton
 def test_machine_code_has_no_spills_and_moves_frames_16_bytes_at_a_time(triton_cache):
     chosen = {}
     for architecture, dtype in ((80, torch.float32), (89, torch.float16), (90, torch.bfloat16)):
@@ -85,7 +81,6 @@ def test_machine_code_has_no_spills_and_moves_frames_16_bytes_at_a_time(triton_c
         assert machine_code.faults(key[1], code) == [], key
 
 
-@needs_recent_triton
 def test_a_new_bucket_compiles_nothing(triton_cache):
     def of_the_first_blocks(launches):
         return [(90, name, given) for name, given in launches if given["C"] in (96, 128)]

@@ -148,8 +148,8 @@ def test_frames_in_any_layout():
     assert torch.equal(window, functional.pad(x, (0, 0, 0, 1, 0, 1)))
 
 
-@pytest.mark.skipif(triton.kernels.triton.__version__ < "3.3", reason="it copies every storage")
 def test_clips_that_lie_more_than_2_to_the_31_values_apart():
+    pytest.importorskip("triton", "3.6")  # an older interpreter may copy the whole storage
     torch.manual_seed(0)
     # The pages between the two clips are never touched, so they take no memory.
     x = torch.empty(2**31 + 2**9, dtype=torch.float16).as_strided(

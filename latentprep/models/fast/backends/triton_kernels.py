@@ -85,13 +85,15 @@ def fill_window(
     if (time < 0) & (has_history != 0):
         result = tl.load(history + (clip * lead + lead + time) * padded_area * C + target, in_frame)
     else:
-        # Padding reads the nearest pixel of the nearest frame, or nothing.
+        # Padding reads the nearest pixel of the nearest frame, if that is within reach.
         row, column = pixel // padded_width - border_before, pixel % padded_width - border_before
         near_row = tl.minimum(tl.maximum(row, 0), height - 1)
         near_column = tl.minimum(tl.maximum(column, 0), width - 1)
         near_time = tl.maximum(time, 0)
-        is_inside = (row == near_row) & (column == near_column)
-        reads = in_frame & (is_inside | (replicates != 0)) & ((time >= 0) | (leads_with_zeros == 0))
+        distance = tl.maximum(tl.abs(row - near_row), tl.abs(column - near_column))
+        reach = replicates * (border_before + border_after)
+        reach = tl.where((time < 0) & (leads_with_zeros != 0), -1, reach)
+        reads = in_frame & (distance <= reach)
         source = (near_row * width + near_column).to(tl.int64) * C + channel
         area = height * width
 
@@ -104,7 +106,7 @@ def fill_window(
             x += tl.load(residual_bias + channel, is_channel, 0.0).to(tl.float32)
         if (writes_total != 0) & (time >= 0):
             start = (clip * length + time) * area * C
-            tl.store(total + start + source, _rounded(x, total), reads & is_inside)
+            tl.store(total + start + source, _rounded(x, total), reads & (distance == 0))
 
         if NORM == "rms":
             x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / C + epsilon)
