@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from latentprep.core.errors import Reason, Rejected
 from latentprep.core.location import Location
@@ -28,6 +28,19 @@ class Tag:
     weight: float = 1.0
 
 
+Role = Literal["mask", "control", "reference"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Partner:
+    """A further file that belongs to an item."""
+
+    role: Role
+    source: str = ""  # the path as listed
+    location: Location | None  # None is the mask of an item that is trained whole
+    is_alpha: bool = False  # the mask is the file's alpha channel
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Item:
     """A media file with one caption. The two never travel apart."""
@@ -38,6 +51,7 @@ class Item:
     name: str = ""
     caption: str = ""
     problem: Rejected | None = None  # why it is rejected, if the list alone shows that
+    partners: tuple[Partner, ...] = ()
     # The rest comes from a dataset config.
     dataset: str | None = None
     config: SettingPairs | None = None
