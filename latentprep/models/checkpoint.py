@@ -16,7 +16,7 @@ from latentprep.core.hashing import digest, hash_file, stamp_of
 
 logger = logging.getLogger(__name__)
 
-Memo = MutableMapping[str, Any]
+Memo = MutableMapping[str, Any]  # facts that are slow to learn; a job keeps them in a file
 FileFilter = Callable[[Iterable[str]], list[str]]
 
 _TOKENIZER_FILE = re.compile(

@@ -18,7 +18,7 @@ from latentprep.media.probe import PROBE_VERSION
 from latentprep.plan.keys import pixel_key
 from latentprep.plan.sample import Sample
 from latentprep.prepare.source_states import SourceStates
-from latentprep.store.memo import Memo
+from latentprep.store.memo import MemoFile
 from latentprep.store.scratch import DiskDict
 
 # These follow from a file's content. Others, such as a lost mount, may pass.
@@ -33,7 +33,7 @@ _LASTING_REASONS = {
 
 
 class ProbeCache:
-    def __init__(self, memo: Memo, *, trust: bool) -> None:
+    def __init__(self, memo: MemoFile, *, trust: bool) -> None:
         self._memo, self._trust = memo, trust
         self._passing: DiskDict[str, Rejected] = DiskDict()  # failures that the next run retries
         self._out_of_reach: DiskDict[str, None] = DiskDict()

@@ -8,7 +8,7 @@ from latentprep.store.files import append_json_lines, json_lines, read_json_line
 from latentprep.store.scratch import DiskDict
 
 
-class Memo(DiskDict[str, Any]):
+class MemoFile(DiskDict[str, Any]):
     """A key or its value must cover all that the fact depends on. Losing it costs only time."""
 
     def __init__(self, file: Path) -> None:

@@ -14,7 +14,7 @@ from latentprep.plan.kinds import KINDS, FirstFrame, Kind
 from latentprep.store.checked import BadFile, read_checked
 from latentprep.store.files import read_json_lines, stays_inside
 from latentprep.store.index import INDEX_FOLDER, Index
-from latentprep.store.memo import Memo
+from latentprep.store.memo import MemoFile
 from latentprep.store.schema import DatasetInfo, RejectedRow, Row
 
 if TYPE_CHECKING:
@@ -57,8 +57,8 @@ class FolderReader:
         return Index(self.root)
 
     @cached_property
-    def memo(self) -> Memo:
-        return Memo(self.root / MEMO_FILE)
+    def memo(self) -> MemoFile:
+        return MemoFile(self.root / MEMO_FILE)
 
     def rows(self) -> Iterator[Row]:
         for number, line in enumerate(read_json_lines(self.root / MANIFEST_FILE), 1):

@@ -23,7 +23,7 @@ from latentprep.prepare.messages.summary import close_text_job
 from latentprep.prepare.text_only.options import LlamaGenOptions
 from latentprep.sources.llamagen import read_lines
 from latentprep.store.foreign import RECEIPTS_FOLDER, Receipts
-from latentprep.store.memo import Memo
+from latentprep.store.memo import MemoFile
 
 _RECIPE = TextRecipe(
     network="T5EncoderModel", max_tokens=120, masked=True, padding="skipped", cleaning="llamagen"
@@ -87,7 +87,7 @@ def _open_encoder(options: LlamaGenOptions) -> TextEncoder:
     )
     memo_file = options.t5_path / RECEIPTS_FOLDER / "memo"
     memo_file.parent.mkdir(parents=True, exist_ok=True)
-    memo = Memo(memo_file)
+    memo = MemoFile(memo_file)
     encoder = Resolver(request).text_encoder(_RECIPE, memo)
     memo.save()
     return encoder

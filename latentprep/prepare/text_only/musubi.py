@@ -28,7 +28,7 @@ from latentprep.prepare.text_only.options import MusubiOptions
 from latentprep.sources.configs.recognise import list_configs
 from latentprep.sources.item import Item
 from latentprep.store.files import write_atomically
-from latentprep.store.memo import Memo
+from latentprep.store.memo import MemoFile
 from latentprep.store.musubi import HUNYUAN_VIDEO, hunyuan_text, padding_mask
 
 logger = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ def _open_encoders(
     for folder in folders:
         folder.mkdir(parents=True, exist_ok=True)
     # The memo keeps the weights' hashes, which take a while for an LLM.
-    memo = Memo(folders[0] / ".latentprep_memo") if folders else None
+    memo = MemoFile(folders[0] / ".latentprep_memo") if folders else None
     resolver = Resolver(build(ModelRequest, vars(options)))
     clip, llm = (
         resolver.text_encoder(recipe, {} if memo is None else memo)
