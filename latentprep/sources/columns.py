@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -35,11 +35,14 @@ class Column:
         wanted = {_plain(name) for name in ([self.asked] if self.asked else self.usual_names)}
         return [name for name in header if _plain(name) in wanted]
 
-    def choose(self, table: Path, header: Sequence[str], rows: Sequence[TableRow]) -> list[str]:
+    def choose(
+        self, table: Path, header: Sequence[str], read: Callable[[list[str]], Iterable[TableRow]]
+    ) -> list[str]:
         """Return the column's name, or several names if no row fills more than one of them."""
         found = self.candidates(header)
         if not found:
             raise self.not_found(table, header)
+        rows = read(found) if len(found) > 1 else ()
         if all(sum(row.get(name) not in (None, "") for name in found) <= 1 for row in rows):
             return found  # as with `image` for stills and `video` for clips
         if self.asked is None and self.default in found:

@@ -11,7 +11,8 @@ from latentprep.sources.folders import Folder, read_folders
 from latentprep.sources.item import Listing
 from latentprep.sources.lists import read_lists
 from latentprep.sources.names import stem_of
-from latentprep.sources.tables import read_table
+from latentprep.sources.rows import items_of
+from latentprep.sources.tables import open_table
 from latentprep.sources.text import TextReader
 from latentprep.sources.tree import scan
 
@@ -34,7 +35,7 @@ def list_items(
     else:
         if not dataset_file.exists() and (root / dataset_file).exists():
             dataset_file = root / dataset_file
-        items = read_table(root, dataset_file, columns, reader)
+        items = items_of([replace(open_table(dataset_file, columns, reader), root=root)], columns)
         listing = Listing(layout=str(dataset_file), items=items)
     if not listing.items:
         raise UsageError(
@@ -92,11 +93,13 @@ def _as_tree(top: Folder, columns: Columns, reader: TextReader) -> Listing:
     root, tree = top.path, scan(top)
     folders = (("", root),)
     if tables := _metadata_files(tree):
-        items = []
+        opened = []
         for table in tables:
             prefix = "".join(f"{part}/" for part in table.parent.relative_to(root).parts)
-            listed = read_table(table.parent, table, columns, reader)
-            items += [replace(item, source=prefix + item.source) for item in listed]
+            opened.append(
+                replace(open_table(table, columns, reader), root=table.parent, prefix=prefix)
+            )
+        items = items_of(opened, columns)
         _warn_of_uncovered_media(tree, tables)
         others = f" and {len(tables) - 1} more metadata files" if tables[1:] else ""
         return Listing(layout=f"{tables[0]}{others}", items=items, folders=folders)
