@@ -14,7 +14,7 @@ from latentprep.models.encoder import Encoder
 from latentprep.models.family import Family, Scaling
 from latentprep.models.joined_text import JoinedText
 from latentprep.models.pixels import Vae
-from latentprep.models.weights import StoredWeights
+from latentprep.models.weights import StoredWeights, without_decoder
 from latentprep.plan.kinds import TEXT, VAE, Description
 
 _STATISTICS = ("latents_mean", "latents_std")
@@ -66,7 +66,5 @@ def _read_statistics(vae: Vae, statistics: tuple[str, ...]) -> list[list[float]]
             stored = file.keys()
             if all(statistic in stored for statistic in statistics):
                 return [file.get_tensor(statistic).tolist() for statistic in statistics]
-    import diffusers
-
-    network = vae.weights.load(getattr(diffusers, vae.class_name), torch.float32)
+    network = vae.weights.load(without_decoder(vae.class_name), torch.float32)
     return [attrgetter(statistic)(network).tolist() for statistic in statistics]

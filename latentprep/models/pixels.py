@@ -12,7 +12,7 @@ from latentprep.models.fast.choice import Choice
 from latentprep.models.fast.encoder import VaeEncoder
 from latentprep.models.fast.registry import find_fast_encoder
 from latentprep.models.request import DtypeName
-from latentprep.models.weights import Weights
+from latentprep.models.weights import Weights, without_decoder
 from latentprep.plan.kinds import Description
 
 Results = list[dict[str, torch.Tensor]]  # on the CPU, in the order of the batch
@@ -45,10 +45,7 @@ class Vae:
         return {**self.latent_format, **({"whole_clips": True} if self.whole_clips else {})}
 
     def load(self, device: torch.device, dtype: torch.dtype) -> "LoadedVae":
-        import diffusers
-
-        vae = self.weights.load(getattr(diffusers, self.class_name), dtype)
-        vae.decoder = torch.nn.Identity()  # about half of the weights, and never used
+        vae = self.weights.load(without_decoder(self.class_name), dtype)
         vae.to(device)
         if self.tiling:
             vae.enable_tiling()

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, wraps
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Protocol
@@ -50,6 +51,26 @@ class StoredWeights:
         _complete(folder, network, report["missing_keys"], dtype)
         _check_unscaled(folder, report["unexpected_keys"])
         return network
+
+
+@cache
+def without_decoder(class_name: str) -> Any:
+    """Return a VAE class of diffusers that has no place for its decoder's weights.
+
+    Networks are built empty and files are mapped, so those weights are neither read nor held.
+    """
+    import diffusers
+
+    whole = getattr(diffusers, class_name)
+
+    @wraps(whole.__init__)  # diffusers matches a config to the signature
+    def build(self: Any, *args: Any, **kwargs: Any) -> None:
+        whole.__init__(self, *args, **kwargs)
+        self.decoder = torch.nn.Identity()
+
+    unused = [r"^decoder\.", *(whole._keys_to_ignore_on_load_unexpected or ())]
+    members = {"__init__": build, "_keys_to_ignore_on_load_unexpected": unused}
+    return type(class_name, (whole,), {"__module__": whole.__module__, **members})
 
 
 def _placement(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

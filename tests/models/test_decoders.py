@@ -1,0 +1,30 @@
+"""A job never reads a VAE's decoder."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from latentprep.models.request import ModelRequest
+from latentprep.models.resolve import Resolver
+from tests.support.commands import relative_error
+from tests.support.known_media import noise
+
+
+@pytest.mark.parametrize("is_single_file", [False, True])
+def test_a_decoder_that_could_not_be_loaded_is_not_noticed(
+    checkpoint, own_checkpoint, is_single_file
+):
+    def moments(**request):
+        vae = Resolver(ModelRequest(**request)).model({}, pixels=True).vae
+        return vae.load(torch.device("cpu"), torch.float32)([noise(0, 1)], 1)[0]["moments"]
+
+    file = own_checkpoint / "vae/diffusion_pytorch_model.safetensors"
+    misshapen = {
+        name: torch.zeros(7, 7) if name.startswith("decoder.") else weight.clone()
+        for name, weight in load_file(file).items()
+    }
+    save_file(misshapen, file)
+
+    result = moments(model_id=str(own_checkpoint), vae=str(file) if is_single_file else None)
+
+    assert relative_error(result, moments(model_id=str(checkpoint))) < 1e-5
