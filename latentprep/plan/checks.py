@@ -48,8 +48,7 @@ def _length_problems(settings: Settings) -> Iterator[str]:
         if length > 1 and not geometry.takes_video:
             yield f"The model takes stills, and not clips of {length} frames. Use 1."
         elif not geometry.takes(length):
-            below = geometry.round_down(length)
-            above = below - 1 + geometry.temporal_stride + min(geometry.legal_remainders)
+            below, above = geometry.round_down(length), geometry.round_up(length)
             yield f"The model cannot take {length} frames. Use {below} or {above}."
     cap, shortest = settings.max_num_frames, shortest_length(settings)
     if cap and shortest and cap < shortest and settings.clip_mode != "stride":

@@ -1,7 +1,9 @@
 """What a model family can take. The families state it, and the planner obeys it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import count
 from typing import Any
 
 
@@ -11,22 +13,43 @@ class Geometry:
     temporal_stride: int = 1
     fps: Fraction = Fraction(1)
     frame_buckets: tuple[int, ...] = (1,)  # the defaults; (1,) for a model of stills
-    legal_remainders: tuple[int, ...] = (1,)  # of a frame count over the stride
+    legal_remainders: tuple[int, ...] = (1,)  # of a frame count over a chunk, or else the stride
     trained_stride: int | None = None  # if it was trained on fewer lengths than it takes
     without_config: tuple[tuple[str, Any], ...] = ()  # defaults that a dataset config switches off
     conditions_on_size: bool = False  # the denoiser is told the source's size and the crop
+    chunk_frames: int | None = None  # if the VAE begins afresh after so many
 
     @property
     def takes_video(self) -> bool:
         return self.frame_buckets != (1,)
 
     def takes(self, num_frames: int) -> bool:
-        if not self.takes_video:
-            return num_frames == 1
-        return num_frames % self.temporal_stride in self.legal_remainders
+        is_legal = num_frames % self._period in self.legal_remainders
+        return num_frames == 1 or (self.takes_video and is_legal)
 
     def round_down(self, num_frames: int) -> int:
-        return (num_frames - 1) // self.temporal_stride * self.temporal_stride + 1
+        return max(1, num_frames - (num_frames - max(self.legal_remainders)) % self._period)
+
+    def round_up(self, num_frames: int) -> int:
+        """For a model of videos."""
+        return next(filter(self.takes, count(num_frames)))
+
+    @property
+    def _period(self) -> int:
+        return self.chunk_frames or self.temporal_stride
+
+
+def frame_groups(vae: Mapping[str, Any], num_frames: int) -> list[range]:
+    """Return the frames that each latent frame stands for, by a VAE's description.
+
+    A chunk's first group takes what the others leave, so 9 frames at a stride of 4 are 1, 4 and 4.
+    """
+    stride, chunk = vae["temporal_stride"], vae.get("chunk_frames", num_frames)
+    groups = []
+    for start in range(0, num_frames, chunk):
+        ends = range(min(start + chunk, num_frames), start, -stride)
+        groups += [range(max(start, end - stride), end) for end in reversed(ends)]
+    return groups
 
 
 def lengths_up_to(longest: int) -> tuple[int, ...]:
