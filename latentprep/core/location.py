@@ -31,12 +31,26 @@ class Location:
 
     path: Path
 
+    @classmethod
+    def at(cls, folder: Path, address: str) -> "Location":
+        """Return the source with an `address` that was written as seen from `folder`."""
+        return cls(folder / address)
+
+    def address(self, spell: Callable[[Path], str]) -> str:
+        """Return what a row's `origin` or the memo calls it. `spell` writes a local path."""
+        return spell(self.path)
+
     def __str__(self) -> str:
-        return str(self.path)
+        return self.address(str)
 
     @property
     def name(self) -> str:
         return self.path.name
+
+    @property
+    def stem(self) -> str:
+        """It is safe in the name of a file that we write."""
+        return self.path.stem
 
     def open(self) -> BinaryIO:
         """Return a seekable file. A pipe is rejected, since opening it could block for ever."""

@@ -4,7 +4,7 @@ import os
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ class ProbeCache:
         self._memo, self._trust = memo, trust
         self._passing: DiskDict[str, Rejected] = DiskDict()  # failures that the next run retries
         self._out_of_reach: DiskDict[str, None] = DiskDict()
-        self._working_folder = str(Path.cwd())
+        self._absolute = partial(os.path.join, Path.cwd())
         self._seen = SourceStates()  # a digest of the sources that this run plans from
         self._has_retries = False
 
@@ -125,7 +125,7 @@ class ProbeCache:
             self._has_retries = True
 
     def _key(self, location: Location) -> str:
-        return f"probe {os.path.join(self._working_folder, location.path)}"  # noqa: PTH118 - for speed
+        return f"probe {location.address(self._absolute)}"
 
 
 def identify_sources(locations: Iterable[Location]) -> str:

@@ -17,6 +17,7 @@ from latentprep.media.info import FrameRequest
 from latentprep.media.probe import probe
 from latentprep.media.read import choose_decoder, read_frames
 from latentprep.prepare.source_states import SourceStates
+from latentprep.store.naming import RelativePaths
 from tests.media.test_video import DECODERS
 from tests.support.commands import link
 from tests.support.known_media import card, cards, numbers_on, write_video
@@ -154,3 +155,10 @@ def test_a_link_has_the_state_of_its_target(media, tmp_path, name):
 
     assert of_link == of_target
     assert of_link.stamp == probe(locations[0]).stamp
+
+
+def test_an_address_leads_back_from_the_output_folder(media, tmp_path):
+    address = Location(media / "a.mp4").address(RelativePaths(tmp_path))
+
+    assert address == f"../{media.name}/a.mp4"
+    assert Location.at(tmp_path, address).path.samefile(media / "a.mp4")
