@@ -14,6 +14,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         {"base_dim": 160, "z_dim": 48, "is_residual": True, "in_channels": 12, "patch_size": 2},
     ),
     "HunyuanVideo": ("HunyuanVideo", {}),
+    "HunyuanVideo 1.5": ("HunyuanVideo15", {}),
     "LTX-Video": ("LTXVideo", {}),
     "Qwen-Image": ("QwenImage", {}),
     "Flux": (

@@ -45,7 +45,11 @@ PARTS = {
     "clips": [Case(name, (17,), (64, 96)) for name in ("CogVideoX", "Wan", "HunyuanVideo")],
     "stills": [Case(name, (1,), (256, 256)) for name in ("CogVideoX", "Wan", "Qwen-Image")],
     "heads": [Case("Wan", (17, 33, 49), (64, 96))],
-    "others": [Case("LTX-Video", (17,), (192, 256)), Case("Flux", (1,), (256, 256))],
+    "others": [
+        Case("LTX-Video", (17,), (192, 256)),
+        Case("Flux", (1,), (256, 256)),
+        Case("HunyuanVideo 1.5", (17,), (64, 96)),
+    ],
     "large": [Case("Wan", (9,), (192, 320))],
 }
 

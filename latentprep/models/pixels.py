@@ -51,6 +51,8 @@ class Vae:
             vae.enable_tiling()
         if self.whole_clips:
             vae.use_framewise_encoding = False
+        if self.class_name == "AutoencoderKLHunyuanVideo15":
+            vae.enable_slicing()  # diffusers' attention mask does not fit a batch of two
         build = None if self.stock else find_fast_encoder(self.class_name, vae.config)
         choice = Choice(
             vae,

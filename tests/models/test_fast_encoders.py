@@ -129,6 +129,7 @@ def test_a_still_needs_no_3d_kernel(name):
     [
         ("wan", (1, 5, 21), [21]),
         ("wan ti2v", (1, 9), [9]),
+        ("hunyuanvideo 1.5", (1, 5, 21), [21]),
         ("ltx 0.9.0", (9, 1, 17), [17]),
         ("ltx 0.9.5", (9, 1, 17), [17]),
         ("cogvideox", (1, 9, 13, 16, 21, 24, 25), [25, 24, 21, 1]),
@@ -153,7 +154,7 @@ def test_tiles_and_slices_equal_diffusers(name):
     vae, length = deepcopy(stock_vae(name)), 17 if "ltx" in name else min(21, max(LENGTHS[name]))
     for axis in ("height", "width"):
         vars(vae).update({f"tile_sample_min_{axis}": 64, f"tile_sample_stride_{axis}": 32})
-        vars(vae)[f"tile_latent_min_{axis}"] = 8
+        vars(vae)[f"tile_latent_min_{axis}"] = 4 if name == "hunyuanvideo 1.5" else 8
     vars(vae).update(tile_sample_min_size=64, tile_latent_min_size=8)
     clips = [noise(seed, length, 64 if "ti2v" in name else 32, 96) for seed in (0, 1)]
 

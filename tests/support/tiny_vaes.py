@@ -31,6 +31,9 @@ MAKERS = {
     "wan": wan_vae,
     "wan ti2v": ti2v_vae,
     "hunyuanvideo": lambda: diffusers.AutoencoderKLHunyuanVideo(**BLOCKS),
+    "hunyuanvideo 1.5": lambda: diffusers.AutoencoderKLHunyuanVideo15(
+        latent_channels=4, block_out_channels=(4, 8, 8, 16, 16), layers_per_block=1
+    ),
     "ltx 0.9.0": lambda: ltx((8, 16, 24, 24)),
     "ltx 0.9.5": lambda: ltx(
         (8, 16, 32, 64, 128),
@@ -54,6 +57,7 @@ LENGTHS = {  # that end each kind of chunk
     "wan": (1, 5, 29),
     "wan ti2v": (1, 21),
     "hunyuanvideo": (1, 13, 17, 25, 33),
+    "hunyuanvideo 1.5": (1, 5, 29),
     "ltx 0.9.0": (1, 9, 25),
     "ltx 0.9.5": (1, 9, 25),
     "qwen-image": (1,),

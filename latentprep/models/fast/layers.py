@@ -32,6 +32,7 @@ Past = dict[object, Tensor] | None  # what each layer carries to the next chunk;
 Layer = Callable[[Pieces, Past], Pieces]  # may overwrite its input
 
 _MAX_PIECE_FRAMES = 8  # bounds the windows, which are copies
+_STAGE_FRAMES = 4
 
 
 class Conv:
@@ -87,6 +88,11 @@ class Conv:
         return self._backend.convolution(taps, self._bias, (1, *self._stride[1:]))
 
 
+def rms_of(module: Any) -> Rms:
+    """For diffusers' norms that have a `gamma`, and divide by a length of at least 1e-12."""
+    return Rms(module.gamma.flatten(), epsilon=1e-24 / len(module.gamma))
+
+
 def _fit(norm: Norm, pieces: Pieces, backend: Backend) -> Normalise:
     return norm if isinstance(norm, Rms) else backend.statistics(norm, pieces)
 
@@ -140,6 +146,24 @@ def chain(layers: Iterable[Layer]) -> Layer:
         return pieces
 
     return run
+
+
+def streamed(encode: Callable[[Tensor, Past], Tensor], x_BTHWC: Tensor, stride: int) -> Tensor:
+    """Encode a first frame, and then chunks that each give 4 latent frames."""
+    end = (x_BTHWC.shape[1] - 1) // stride * stride + 1
+    later = x_BTHWC[:, 1:end].split(_STAGE_FRAMES * stride, 1) if end > 1 else ()
+    past: Past = {} if later else None
+    return joined([encode(chunk, past) for chunk in (x_BTHWC[:, :1], *later)])
+
+
+def in_stages(stages: Sequence[Layer], x_BTHWC: Tensor, past: Past) -> Tensor:
+    """Give each stage 4 frames of a chunk at a time, however far earlier ones have shrunk it."""
+    pieces: Pieces = list(x_BTHWC.split(_STAGE_FRAMES, 1))
+    for stage in stages:
+        count = max(1, _STAGE_FRAMES // pieces[0].shape[1])
+        groups = [pieces[n : n + count] for n in range(0, len(pieces), count)]
+        pieces = [stage(group if count == 1 else [joined(group)], past)[0] for group in groups]
+    return joined(pieces)
 
 
 def first_and_rest(x_BTHWC: Tensor) -> Pieces:

@@ -8,6 +8,7 @@ from latentprep.models.fast.backends.base import Backend
 from latentprep.models.fast.cogvideox import CogVideoX
 from latentprep.models.fast.encoder import FastEncoder
 from latentprep.models.fast.hunyuan_video import HunyuanVideo
+from latentprep.models.fast.hunyuan_video15 import HunyuanVideo15
 from latentprep.models.fast.kl import Kl
 from latentprep.models.fast.ltx_video import LtxVideo
 from latentprep.models.fast.wan import QwenImage, Wan
@@ -19,6 +20,7 @@ FAST_ENCODERS: dict[str, Build] = {
     "AutoencoderKLCogVideoX": CogVideoX,
     "AutoencoderKLFlux2": Kl,
     "AutoencoderKLHunyuanVideo": HunyuanVideo,
+    "AutoencoderKLHunyuanVideo15": HunyuanVideo15,
     "AutoencoderKLLTXVideo": LtxVideo,
     "AutoencoderKLQwenImage": QwenImage,
     "AutoencoderKLWan": Wan,

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from latentprep.models.fast.backends.base import Backend, Border, Rms, settled
+from latentprep.models.fast.backends.base import Backend, Border, settled
 from latentprep.models.fast.encoder import FastEncoder
 from latentprep.models.fast.layers import (
     Conv,
@@ -20,10 +20,10 @@ from latentprep.models.fast.layers import (
     Residual,
     chain,
     channels_first,
-    joined,
+    in_stages,
+    rms_of,
+    streamed,
 )
-
-_PIECE_FRAMES = 4
 
 
 class Wan(FastEncoder):
@@ -40,26 +40,18 @@ class Wan(FastEncoder):
     def encode(self, pixels_BCTHW: Tensor) -> Tensor:
         if self._vae.use_tiling:
             return super().encode(pixels_BCTHW)
-        stride, patch = self.temporal_stride, self._vae.config.get("patch_size") or 1
         x = pixels_BCTHW.movedim(1, 4)
-        end = (x.shape[1] - 1) // stride * stride + 1
-        chunks = [x[:, :1], *(x[:, 1:end].split(_PIECE_FRAMES * stride, 1) if end > 1 else ())]
-        past: Past = {} if end > 1 else None
-        latents = [self._encode_chunk(_patchify(chunk, patch), past) for chunk in chunks]
-        moments: Tensor = self._vae.quant_conv(joined(latents).movedim(4, 1))
+        latents = streamed(self._encode_chunk, x, self.temporal_stride)
+        moments: Tensor = self._vae.quant_conv(latents.movedim(4, 1))
         return moments
 
     def _encode_chunk(self, x_BTHWC: Tensor, past: Past) -> Tensor:
-        pieces: Pieces = list(x_BTHWC.split(_PIECE_FRAMES, 1))
-        for stage in self._stages:
-            count = max(1, _PIECE_FRAMES // pieces[0].shape[1])
-            groups = [pieces[n : n + count] for n in range(0, len(pieces), count)]
-            pieces = [stage(group if count == 1 else [joined(group)], past)[0] for group in groups]
-        return joined(pieces)
+        patch = self._vae.config.get("patch_size") or 1
+        return in_stages(self._stages, _patchify(x_BTHWC, patch), past)
 
     def _encode_tile(self, chunk_BCTHW: Tensor, feat_cache: list[Any], feat_idx: object) -> Tensor:
         feat_cache[0] = feat_cache[0] or {}  # diffusers empties this list for each tile
-        return self._encode_chunk(chunk_BCTHW.movedim(1, 4), feat_cache[0]).movedim(4, 1)
+        return in_stages(self._stages, chunk_BCTHW.movedim(1, 4), feat_cache[0]).movedim(4, 1)
 
 
 class QwenImage(Wan):
@@ -76,7 +68,7 @@ def _stages(encoder: Any, backend: Backend) -> Iterator[Layer]:
             yield chain(layers)
             layers = []
     yield chain(
-        [*layers, Conv(encoder.conv_out, backend, _norm(encoder.norm_out), zeros_before=True)]
+        [*layers, Conv(encoder.conv_out, backend, rms_of(encoder.norm_out), zeros_before=True)]
     )
 
 
@@ -85,8 +77,8 @@ def _layer(module: Any, backend: Backend) -> Layer:
     match type(module).__name__.removeprefix("Wan").removeprefix("QwenImage"):
         case "ResidualBlock":
             return Residual(
-                conv(module.conv1, norm=_norm(module.norm1)),
-                conv(module.conv2, norm=_norm(module.norm2)),
+                conv(module.conv1, norm=rms_of(module.norm1)),
+                conv(module.conv2, norm=rms_of(module.norm2)),
                 None
                 if isinstance(module.conv_shortcut, nn.Identity)
                 else conv(module.conv_shortcut),
@@ -103,10 +95,6 @@ def _layer(module: Any, backend: Backend) -> Layer:
             body = chain(_layer(part, backend) for part in inner)
             return partial(_with_shortcut, body, channels_first(module.avg_shortcut))
     raise NotImplementedError(f"{type(module).__name__} is not a known layer")
-
-
-def _norm(module: Any) -> Rms:
-    return Rms(module.gamma.flatten(), epsilon=1e-24 / len(module.gamma))
 
 
 def _halve_time(conv: Conv, pieces: Pieces, past: Past) -> Pieces:
