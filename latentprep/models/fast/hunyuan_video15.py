@@ -89,7 +89,7 @@ def _fold(piece: Piece, time_step: int) -> Tensor:
 
 
 def _narrowed(x_BTHWC: Tensor, channels: int) -> Tensor:
-    return x_BTHWC.unflatten(4, (channels, -1)).mean(5)
+    return torch.unflatten(x_BTHWC, 4, (channels, -1)).mean(5)
 
 
 def _finish(conv: Conv, channels: int, pieces: Pieces, past: Past) -> Pieces:
@@ -109,7 +109,8 @@ def _attend(module: Any, norm: Rms, backend: Backend, pieces: Pieces, past: Past
     area, end = x.shape[2] * x.shape[3], memory.shape[3] - queries.shape[2]
     for frame, own_queries in zip(x.unbind(1), queries.split(area, 2), strict=True):
         end += area
-        seen = functional.scaled_dot_product_attention(own_queries, *memory[:, :, :, :end].unbind())
+        keys, values = memory[:, :, :, :end].unbind()
+        seen = functional.scaled_dot_product_attention(own_queries, keys, values)
         frame += _project(module.proj_out, seen).view_as(frame)
     return [x]
 
