@@ -14,9 +14,12 @@ from latentprep.models.devices import CPU, is_out_of_memory, release_memory, tur
 from latentprep.models.encoder import Tensors
 from latentprep.models.family import TextRecipe
 from latentprep.models.fp8 import hold_in_fp8
+from latentprep.models.single_file.weights import load_trimmed
 from latentprep.models.weights import Weights
 
 logger = logging.getLogger(__name__)
+
+_ROOM_TO_RUN = 2**30  # bytes beside the weights, for the activations of one caption
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ def load_network(
         return network, False
     # All of a node's ranks load at once, and its memory may not hold a copy for each.
     with turn_on_this_node():
-        network = load(CPU)  # it may fit without its unused parts
+        network = load(CPU)  # it may fit once it is trimmed, or in fp8
         if _if_it_fits(partial(network.to, device)) is not None:
             return network, False
         network.to(CPU)  # some layers have already gone
@@ -77,7 +80,7 @@ def outputs_of(network: Any, layers: Sequence[int]) -> Iterator[list[torch.Tenso
 
 def _if_it_fits(place: Callable[[], Any]) -> Any:
     try:
-        return place()
+        return _with_room_to_run(place())
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -85,17 +88,26 @@ def _if_it_fits(place: Callable[[], Any]) -> Any:
     return None
 
 
+def _with_room_to_run(network: Any) -> Any:
+    """Run out of memory now, while the network can still be moved off the device."""
+    next(network.parameters()).new_empty(_ROOM_TO_RUN, dtype=torch.uint8)
+    return network
+
+
 def _trimmed(
     recipe: TextRecipe, weights: Weights, fp8: bool, dtype: torch.dtype, device: torch.device
 ) -> Any:
     import transformers
 
-    network = weights.load(getattr(transformers, recipe.network), dtype, device)
-    # A vision-language model's vision tower and vocabulary head go unused.
-    network = getattr(getattr(network, "model", network), "language_model", network)
+    def trim(network: Any) -> Any:
+        network = getattr(network, "model", network)  # without the vocabulary head
+        network = getattr(network, "language_model", network)  # and the vision tower
+        if (last := recipe.last_layer) is not None:
+            _cut_after(network, last)
+        return network
+
+    network = load_trimmed(weights, getattr(transformers, recipe.network), dtype, device, trim)
     network.config.use_cache = False
-    if (last := recipe.last_layer) is not None:
-        _cut_after(network, last)
     if fp8:
         hold_in_fp8(network)
     return network

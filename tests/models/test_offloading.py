@@ -5,21 +5,24 @@ import torch
 import transformers
 
 from latentprep.models import text, text_network
+from latentprep.models.request import ModelRequest
+from latentprep.models.resolve import Resolver
 from tests.support.commands import relative_error, write_lists
 from tests.support.tiny_checkpoints import save, stock_text
 
 CPU, SMALL_GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
+def refuse(is_too_much):
+    if is_too_much:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+
 @pytest.fixture
 def small_gpu(monkeypatch):
     """Refuse a whole network, and record each batch's size and the most weights in place."""
-    load, offload, to = text.load_network, text_network.layer_by_layer, torch.nn.Module.to
+    load, offload, to = text.load_network, text_network.layer_by_layer, torch.Tensor.to
     from_pretrained, batches, shares = transformers.PreTrainedModel.from_pretrained, [], []
-
-    def refuse(is_whole_network):
-        if is_whole_network:
-            raise torch.OutOfMemoryError("CUDA out of memory")
 
     def watched(network, _device):
         def note_share(*_):
@@ -36,11 +39,34 @@ def small_gpu(monkeypatch):
         refuse(device_map)
         return from_pretrained.__func__(cls, *folder, **options)
 
+    def moving(tensor, *where, **options):
+        refuse(any(one == SMALL_GPU for one in where if isinstance(one, torch.device)))
+        return to(tensor, *where, **options)
+
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(loading))
-    monkeypatch.setattr(torch.nn.Module, "to", lambda m, d: refuse(d == SMALL_GPU) or to(m, d))
+    monkeypatch.setattr(torch.Tensor, "to", moving)
     monkeypatch.setattr(text, "load_network", lambda *given: load(*given[:-1], SMALL_GPU))
     monkeypatch.setattr(text_network, "layer_by_layer", watched)
     return batches, shares
+
+
+def test_weights_that_leave_no_room_to_run_do_not_fit(tmp_path, monkeypatch):
+    model = Resolver(ModelRequest(model_id=str(save("z-image", tmp_path)))).model({}, pixels=False)
+    encoder, to = model.text.last, torch.Tensor.to
+
+    def is_offloaded():
+        given = encoder.recipe, encoder.weights, False, torch.float32, SMALL_GPU
+        return text_network.load_network(*given)[1]
+
+    monkeypatch.setattr(
+        torch.Tensor,
+        "to",
+        lambda t, where, *rest: to(t, CPU if where == SMALL_GPU else where, *rest),
+    )
+    monkeypatch.setattr(text_network, "layer_by_layer", lambda network, _: network)
+    assert not is_offloaded()
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *_, **__: refuse(True))
+    assert is_offloaded()
 
 
 @pytest.mark.parametrize(("name", "flags"), [("z-image", ""), ("chroma", "--fp8_llm")])

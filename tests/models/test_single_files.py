@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 
 import diffusers
@@ -14,10 +15,14 @@ from safetensors.torch import save_file
 
 from latentprep.core.errors import RunError
 from latentprep.core.hashing import digest
+from latentprep.models.devices import CPU
+from latentprep.models.family import TextRecipe
 from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
+from latentprep.models.single_file import weights as single_files
+from latentprep.models.text_network import load_network
 from tests.support import published_layouts as published
-from tests.support.published_layouts import as_bytes, renamed, shaken, under
+from tests.support.published_layouts import as_bytes, as_comfy_llm, renamed, shaken, under
 from tests.support.tiny_checkpoints import BLOCKS, SMALL, clip, kl, ltx_vae, qwen
 
 IDS = torch.tensor([[1, 9, 4, 30, 17, 3]])
@@ -61,18 +66,13 @@ def qwen3_vl():
     return shaken(network(config))
 
 
-def mistral3():
+def mistral3(model_type="mistral"):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a newer transformers")
     config = transformers.Mistral3Config(
-        text_config=LLM | {"model_type": "mistral"}, vision_config=SMALL | {"num_hidden_layers": 1}
+        text_config=LLM | {"model_type": model_type}, vision_config=SMALL | {"num_hidden_layers": 1}
     )
     return shaken(transformers.Mistral3ForConditionalGeneration(config))
-
-
-def as_comfy_llm(network, left_out="lm_head|vision_tower|projector"):
-    kept = {
-        name: one for name, one in network.state_dict().items() if not re.search(left_out, name)
-    }
-    return renamed(kept, (r"^(model\.)?language_model", "model"), (r"^model\.visual", "visual"))
 
 
 @pytest.fixture
@@ -93,10 +93,18 @@ def weights_of(tmp_path):
 
 @pytest.fixture
 def load(weights_of):
-    def load_file(network, *file, dtype=torch.float32, **options):
-        return weights_of(network, *file, **options).load(type(network), dtype)
+    def load_file(network, *file, dtype=torch.float32, layers=(), **options):
+        weights = weights_of(network, *file, **options)
+        if isinstance(network, diffusers.ModelMixin):
+            return weights.load(type(network), dtype)
+        return load_text(weights, network, dtype, layers)
 
     return load_file
+
+
+def load_text(weights, network, dtype=torch.float32, layers=()):
+    recipe = TextRecipe(network=type(network).__name__, padding="skipped", layers=layers)
+    return load_network(recipe, weights, False, dtype, CPU)[0]
 
 
 def assert_same_weights(loaded, original):
@@ -227,14 +235,53 @@ def test_clip_l_is_pooled_without_a_projection_for_sd3(load):
 
 def test_a_pruned_file_serves_only_the_layers_that_it_has(load):
     network = mistral3()
-    loaded = load(network, as_comfy_llm(network, r"lm_head|vision|layers\.3|model\.norm"))
+    pruned = as_comfy_llm(network, r"lm_head|vision|layers\.3|model\.norm")
 
-    with pytest.raises(RunError, match="lacks layer 3"):
-        loaded(input_ids=IDS)
-    del loaded.layers[3:]
-    loaded.norm = torch.nn.Identity()
     expected = network(input_ids=IDS, output_hidden_states=True).hidden_states[3]
+    torch.testing.assert_close(load(network, pruned, layers=(2,))(input_ids=IDS)[0], expected)
+    with pytest.raises(RunError, match=r"lacks 9 weights of MistralModel, such as layers\.3"):
+        load(network, pruned, layers=(3,))
+
+
+@pytest.mark.parametrize("is_file", [True, False])
+def test_what_will_not_run_is_not_read(weights_of, tmp_path, monkeypatch, is_file):
+    network, names, open_file = qwen3_vl(), set(), single_files.open_file
+    given = weights_of(network, as_comfy_llm(network))
+    if not is_file:
+        network.save_pretrained(tmp_path / "model/shards", max_shard_size="20KB")
+        given = Resolver(ModelRequest(model_id=str(tmp_path / "model"))).weights(
+            None, "shards", {}
+        )[0]
+
+    def watched(path):
+        file = open_file(path)
+        return replace(file, read=lambda name: names.add(name) or file.read(name))
+
+    monkeypatch.setattr(single_files, "open_file", watched)
+    loaded = load_text(given, network, layers=(1,))
+
+    assert {re.search(r"layers\.\d|$", name)[0] or name.split(".")[-2] for name in names} == {
+        "embed_tokens",
+        "layers.0",
+        "layers.1",
+    }
+    expected = network.language_model(input_ids=IDS, output_hidden_states=True).hidden_states[2]
     torch.testing.assert_close(loaded(input_ids=IDS)[0], expected)
+
+
+def test_ideogram_4s_folder_has_a_scale_for_each_row(weights_of, tmp_path):
+    network = qwen3_vl()
+    weights_of(network, tensors := own_names(network))
+    for name, linear in network.language_model.named_modules(prefix="language_model"):
+        if isinstance(linear, torch.nn.Linear):
+            scale = tensors[f"{name}.weight_scale"] = linear.weight.data.abs().amax(1) / 448
+            stored = (linear.weight.data / scale[:, None]).to(torch.float8_e4m3fn)
+            tensors[f"{name}.weight"], linear.weight.data = stored, stored.float() * scale[:, None]
+    save_file(tensors, tmp_path / "model/part/model.safetensors")
+
+    folder, _ = Resolver(ModelRequest(model_id=str(tmp_path / "model"))).weights(None, "part", {})
+
+    assert_same_states(load_text(folder, network), network)
 
 
 def test_a_relative_of_the_encoder_is_refused(load, caplog):
@@ -344,7 +391,7 @@ GGUF_NAMES = {
 def write_gguf(path, architecture, tensors):
     writer = gguf.GGUFWriter(path, architecture)
     for name, tensor in renamed(tensors, *GGUF_NAMES.items()).items():
-        if architecture == "llama" and re.search(r"attn_[qk]\.", name):
+        if architecture in ("llama", "mistral3") and re.search(r"attn_[qk]\.", name):
             # llama.cpp alternates the rows of the two halves of each head.
             tensor = tensor.unflatten(0, (-1, 2, 4)).transpose(1, 2).flatten(0, 2)
         if "ffn_down" in name:
@@ -365,6 +412,7 @@ def write_gguf(path, architecture, tensors):
         ("qwen3", llm, as_comfy_llm),
         ("llama", lambda: llm("LlamaForCausalLM"), as_comfy_llm),
         ("llama", mistral3, as_comfy_llm),
+        ("mistral3", partial(mistral3, "ministral3"), as_comfy_llm),
         ("qwen2vl", lambda: shaken(qwen()[1]), partial(as_comfy_llm, left_out="lm_head|visual")),
         ("qwen3vl", qwen3_vl, partial(as_comfy_llm, left_out="visual")),
     ],

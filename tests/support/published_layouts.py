@@ -129,6 +129,13 @@ def as_wan_t5(network):
     )
 
 
+def as_comfy_llm(network, left_out="lm_head|vision_tower|projector"):
+    kept = {
+        name: one for name, one in network.state_dict().items() if not re.search(left_out, name)
+    }
+    return renamed(kept, (r"^(model\.)?language_model", "model"), (r"^model\.visual", "visual"))
+
+
 def as_clip(network):
     """With the prefix that transformers 5 dropped, and the ids that older ones saved."""
     tensors = renamed(network.state_dict(), (r"^(?!text_)", "text_model."))

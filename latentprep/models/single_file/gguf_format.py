@@ -22,6 +22,7 @@ _MODEL_TYPES = {
     "t5": ("t5", "umt5"),
     "t5encoder": ("t5", "umt5"),
     "llama": ("llama", "mistral"),
+    "mistral3": ("ministral3",),
     "qwen2vl": ("qwen2_5_vl", "qwen2_5_vl_text"),
     "qwen3": ("qwen3",),
     "qwen3vl": ("qwen3_vl_text",),
@@ -58,7 +59,7 @@ def from_gguf(file: TensorFile, names: Collection[str], config: Any) -> TensorFi
             f"{file.path}: is a GGUF file of the architecture {architecture}, which cannot be read "
             f"as {config.model_type}. Use this model's own encoder, or its safetensors file."
         )
-    if architecture == "llama":  # llama.cpp interleaves the rows of each head's q and k
+    if architecture in ("llama", "mistral3"):  # these interleave the rows of each head's q and k
         stored, processor = file, LlamaTensorProcessor(config.to_dict())
 
         def read(name: str) -> torch.Tensor:
@@ -66,8 +67,10 @@ def from_gguf(file: TensorFile, names: Collection[str], config: Any) -> TensorFi
 
         file = replace(file, read=read)
 
-    number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    table = gguf.get_tensor_name_map(number, config.num_hidden_layers)
+    numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    if architecture not in numbers:
+        raise RunError(f"{file.path}: needs a newer gguf. Run: pip install --upgrade gguf")
+    table = gguf.get_tensor_name_map(numbers[architecture], config.num_hidden_layers)
     scope = "" if architecture.startswith("t5") else "model."
     ours = {table.get_name(scope + name, (".weight", ".bias")): name for name in names}
     # A layer that the config does not have must still be seen as one.

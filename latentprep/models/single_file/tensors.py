@@ -1,7 +1,7 @@
 """The tensors of a file, by name, each read only when it is asked for."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -23,6 +23,17 @@ class TensorFile:
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         return cls(path=path, shapes=shapes, read=tensors.__getitem__)
 
+    @classmethod
+    def joined(cls, path: Path, files: Sequence["TensorFile"]) -> "TensorFile":
+        """Where two files have a name, it stands for the later one's tensor."""
+        owners = {name: file for file in files for name in file.shapes}
+        return cls(
+            path=path,
+            shapes={name: file.shapes[name] for name, file in owners.items()},
+            read=lambda name: owners[name].read(name),
+            metadata={key: value for file in files for key, value in file.metadata.items()},
+        )
+
     def has(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self.shapes)
 
@@ -34,6 +45,9 @@ class TensorFile:
         old_names = {new: old for old in self.shapes if (new := rename(old))}
         shapes = {new: self.shapes[old] for new, old in old_names.items()}
         return replace(self, shapes=shapes, read=lambda name: self.read(old_names[name]))
+
+    def without(self, names: Container[str]) -> "TensorFile":
+        return self.renamed(lambda name: None if name in names else name)
 
     def substituted(self, renames: Renames) -> "TensorFile":
         """Apply each pattern and its replacement to every name, in turn."""

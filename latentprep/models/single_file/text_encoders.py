@@ -2,18 +2,21 @@
 
 import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from latentprep.core.errors import RunError
-from latentprep.models.single_file.assembly import Absent, assemble
+from latentprep.models.single_file.assembly import assemble
 from latentprep.models.single_file.gguf_format import ARCHITECTURE, from_gguf
 from latentprep.models.single_file.quantised import widened
 from latentprep.models.single_file.tensors import Renames, TensorFile
 
 logger = logging.getLogger(__name__)
+
+Trim = Callable[[Any], Any]  # from a network to the part of it that will run
 
 # Where a checkpoint of the whole pipeline keeps each CLIP.
 SD_CLIP = "cond_stage_model.transformer."
@@ -39,29 +42,32 @@ _WAN_T5: Renames = (
 
 
 def load_text_encoder(
-    network_class: Any, file: TensorFile, config: Path, dtype: torch.dtype, device: torch.device
+    network_class: Any,
+    file: TensorFile,
+    config: Path,
+    dtype: torch.dtype,
+    device: torch.device,
+    trim: Trim,
 ) -> Any:
-    """Of a language model, return the body alone. Files often lack its head and vision tower."""
-    name = network_class.__name__
-    settings = network_class.config_class.from_pretrained(config)
-    if name.startswith("CLIP"):
-        network = _without_weights(network_class, settings)
-        return assemble(network, _as_clip(file, network), dtype, device, _bare)
-    if name.endswith("T5EncoderModel"):
-        network = _without_weights(network_class, settings)
-        return assemble(network, _as_t5(file, network), dtype, device, _table_once)
-    import transformers
-
-    settings = settings.get_text_config()
-    network = _without_weights(transformers.MODEL_MAPPING[type(settings)], settings)
-    file = _as_language_model(file, network)
-    _mark_pruned_layers(network, file)
-    return assemble(network, file, dtype, device)
+    """What `trim` drops is never read, so the file may lack it."""
+    network, name_in_file = _without_weights(network_class, config), _bare
+    if network_class.__name__.startswith("CLIP"):
+        file = _as_clip(file, network)
+    elif network_class.__name__.endswith("T5EncoderModel"):
+        file, name_in_file = _as_t5(file, network), _table_once
+    else:
+        file = _as_language_model(file, network)
+    whole = set(map(name_in_file, network.state_dict()))
+    network = trim(network)
+    dropped = whole.difference(map(name_in_file, network.state_dict()))
+    return assemble(network, file.without(dropped), dtype, device, name_in_file)
 
 
-def _without_weights(network_class: Any, settings: Any) -> Any:
+def _without_weights(network_class: Any, config: Path) -> Any:
     from accelerate import init_empty_weights
 
+    settings = network_class.config_class.from_pretrained(config)
+    settings.get_text_config().dtype = torch.float32  # or its computed buffers may be rounded
     with init_empty_weights(include_buffers=False):
         return network_class(settings)
 
@@ -87,7 +93,7 @@ def _as_clip(file: TensorFile, network: Any) -> TensorFile:
     if is_projected and network.config.hidden_size == _CLIP_L_WIDTH:
         # SD 3 pools CLIP-L without a projection, for which diffusers has the identity.
         identity = {"text_projection.weight": torch.eye(_CLIP_L_WIDTH)}
-        return TensorFile.holding(file.path, identity | file.read_all())
+        return TensorFile.joined(file.path, [TensorFile.holding(file.path, identity), file])
     return file
 
 
@@ -101,23 +107,13 @@ def _as_t5(file: TensorFile, network: Any) -> TensorFile:
 
 
 def _as_language_model(file: TensorFile, network: Any) -> TensorFile:
+    config = network.config.get_text_config()
     if ARCHITECTURE in file.metadata:
-        return from_gguf(file, network.state_dict(), network.config)
+        return from_gguf(file, list(map(_bare, network.state_dict())), config)
     file = widened(file).renamed(_bare)
     # Qwen3 and the body of Qwen3-VL have the same names and shapes, and other weights.
-    model_type, has_tower = network.config.model_type, file.has("visual.")
-    if model_type == "qwen3" and has_tower:
+    if config.model_type == "qwen3" and file.has("visual."):
         raise RunError(f"{file.path}: is a Qwen-VL, but this model needs Qwen3. Use that file.")
-    if model_type == "qwen3_vl_text" and not has_tower:
+    if config.model_type == "qwen3_vl_text" and not file.has("visual."):
         logger.warning("%s: has no vision tower. Check that it is Qwen3-VL, not Qwen3.", file.path)
     return file
-
-
-def _mark_pruned_layers(network: Any, file: TensorFile) -> None:
-    """ComfyUI's files may end after the last layer whose output the model takes."""
-    for number in reversed(range(1, len(network.layers))):
-        if file.has(f"layers.{number}."):
-            break
-        network.layers[number] = Absent(file.path, f"layer {number}")
-        if not file.has("norm."):
-            network.norm = Absent(file.path, "the final norm")
