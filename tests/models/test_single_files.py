@@ -21,9 +21,10 @@ from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
 from latentprep.models.single_file import weights as single_files
 from latentprep.models.text_network import load_network
+from latentprep.models.weights import without_decoder
 from tests.support import published_layouts as published
 from tests.support.published_layouts import as_bytes, as_comfy_llm, renamed, shaken, under
-from tests.support.tiny_checkpoints import BLOCKS, SMALL, clip, kl, ltx_vae, qwen
+from tests.support.tiny_checkpoints import BLOCKS, SMALL, clip, flux2_vae, kl, ltx_vae, qwen
 
 IDS = torch.tensor([[1, 9, 4, 30, 17, 3]])
 LLM = SMALL | {"vocab_size": 40, "num_key_value_heads": 1, "head_dim": 8}
@@ -169,14 +170,29 @@ def test_a_vae_as_its_trainer_pickled_it(load):
     assert_same_weights(load(network, {"state_dict": tensors, "epoch": 3}, "vae.pt"), network)
 
 
-def test_a_vae_without_its_decoder_encodes_and_never_decodes(load):
-    network = shaken(ltx_vae())
-    loaded = load(network, published.as_ltx_encoder(network))
+@pytest.mark.parametrize(
+    ("make", "publish"),
+    [
+        (ltx_vae, published.as_ltx_encoder),
+        # As FLUX.2's small decoder has: the same names, and other shapes.
+        (flux2_vae, lambda network: own_names(network) | {"decoder.conv_in.bias": torch.ones(3)}),
+    ],
+)
+def test_a_vae_needs_its_decoder_only_to_decode(weights_of, make, publish):
+    network = shaken(make())
+    weights = weights_of(network, publish(network))
 
-    assert_same_weights(loaded.encoder, network.encoder)
-    assert torch.equal(loaded.latents_std, network.latents_std)
-    with pytest.raises(RunError, match=r"file\.safetensors: lacks the VAE's decoder"):
-        loaded.decode(torch.zeros(1, 128, 1, 1, 1))
+    with pytest.raises(RunError, match=r"file\.safetensors: .* decoder\."):
+        weights.load(type(network), torch.float32)
+    network.decoder = torch.nn.Identity()
+    assert_same_weights(
+        weights.load(without_decoder(type(network).__name__), torch.float32), network
+    )
+
+
+def test_a_last_layer_that_the_config_lacks_is_not_skipped(load):
+    with pytest.raises(RunError, match=r"no place for, such as quant_conv\.bias"):
+        load(kl(use_quant_conv=False), published.as_ldm(kl()))
 
 
 @pytest.mark.parametrize(

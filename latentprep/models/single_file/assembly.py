@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,19 +13,6 @@ from latentprep.models.single_file.tensors import TensorFile
 _ADVICE = "Check that it is the right file for this model and flag."
 # Files may hold these, but they are no weights.
 _COMPUTED = ("position_ids", "inv_freq", "num_batches_tracked")
-
-
-class Absent(nn.Module):
-    """Stands for a part that a file may lack as long as nothing runs it."""
-
-    attention_type = "full_attention"  # transformers 4 asks a layer for this before it runs it
-
-    def __init__(self, path: Path, part: str) -> None:
-        super().__init__()
-        self._message = f"{path}: lacks {part}, which is needed here. Use the whole model's file."
-
-    def forward(self, *_: Any, **__: Any) -> NoReturn:
-        raise RunError(self._message)
 
 
 def assemble(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from latentprep.models.devices import CPU
-from latentprep.models.single_file.assembly import Absent, assemble, unplaced
+from latentprep.models.single_file.assembly import assemble, unplaced
 from latentprep.models.single_file.quantised import widened
 from latentprep.models.single_file.tensors import Renames, TensorFile
 
@@ -44,8 +44,9 @@ def load_vae(network_class: Any, file: TensorFile, config: Path, dtype: torch.dt
     is_converted = _within("encoder.", needed) <= file.shapes.keys()
     if not is_converted and (convert := _CONVERTERS.get(network_class.__name__)):
         file = convert(file, network.config)
-    if _within("decoder.", needed) != _within("decoder.", file.shapes):
-        network.decoder = Absent(file.path, "the VAE's decoder")
+    # A config may have no such layer, and the encoder's output means nothing without it.
+    if skipped := _within("quant_conv.", file.shapes) - needed:
+        raise unplaced(file.path, skipped, "this VAE")
     return assemble(network, file, dtype, CPU)
 
 
