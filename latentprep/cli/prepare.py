@@ -12,6 +12,7 @@ from latentprep.models.tuning import Tuning
 from latentprep.plan.kinds import FLAGS
 from latentprep.plan.settings import Settings, given_flags
 from latentprep.prepare.options import Options
+from latentprep.sources.options import PARTNER_GROUP, ListingOptions
 
 _EVERYTHING = "Turn videos, pictures and captions into VAE latents and text embeddings."
 _TEXT_ONLY = (
@@ -36,6 +37,7 @@ def parse_options(arguments: Sequence[str], prog: str, text_only: bool = False) 
         Options,
         flags,
         planning=given_flags(flags),
+        listing=build(ListingOptions, flags),
         model=build(ModelRequest, flags),
         tuning=build(Tuning, flags),
         kind_flags=frozenset(name for name in FLAGS if flags[name]),
@@ -70,9 +72,10 @@ def _build_parser(prog: str, purpose: str) -> Parser:
         "no sample, 2 for a wrong flag or list.",
     )
     parser.add_version()
-    for title in ("inputs", "sizes", "clips", "captions", "model"):
+    for title in ("inputs", PARTNER_GROUP, "sizes", "clips", "captions", "model"):
         parser.group(title)
     parser.add_fields(Options)
+    parser.add_fields(ListingOptions)
     for name, help in FLAGS.items():
         parser.add(name, SWITCH, help, group="outputs")
     parser.add_fields(Settings, with_defaults=False)  # so that a config can supply them

@@ -36,6 +36,7 @@ class Reason(StrEnum):
     NOT_ENCODED = "not_encoded"
     NO_CAPTION = "no_caption"
     BAD_CAPTION = "bad_caption"
+    AMBIGUOUS = "ambiguous"
     WRONG_DECODER = "wrong_decoder"
     DECODER_CRASHED = "decoder_crashed"
     TIMED_OUT = "timed_out"

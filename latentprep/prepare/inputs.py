@@ -2,6 +2,7 @@
 
 import logging
 from importlib.util import find_spec
+from itertools import chain
 
 from latentprep.core.errors import UsageError
 from latentprep.core.systems import real_path
@@ -21,7 +22,8 @@ def list_inputs(options: Options) -> Listing:
     if ("decoder", "decord") in options.planning and not find_spec("decord"):
         raise UsageError("--decoder decord: decord is not installed. Use --decoder auto.")
     out = real_path(options.output_dir)
-    for folder in filter(None, (options.data_root, *options.dataset_config)):
+    partner_folders = chain(*options.listing.partner_folders().values())
+    for folder in filter(None, (options.data_root, *options.dataset_config, *partner_folders)):
         if real_path(folder) in (out, out / "videos", out / "images"):
             raise UsageError(
                 f"{folder}: is both an input and a folder of --output_dir, so the results would "
@@ -43,8 +45,10 @@ def open_planner(options: Options, listing: Listing, geometry: Geometry) -> Plan
 
 def _list(options: Options) -> Listing:
     if options.data_root is None:
-        return list_configs(options.dataset_config, options.encoding)
+        return list_configs(options.dataset_config, options.encoding, options.listing)
     if options.layout == "everydream":
-        return list_config(options.data_root, options.encoding)
+        return list_config(options.data_root, options.encoding, options.listing)
     columns = Columns.of(options.caption_column, options.video_column, default_caption="caption")
-    return list_items(options.data_root, options.dataset_file, columns, options.encoding)
+    return list_items(
+        options.data_root, options.dataset_file, columns, options.encoding, options.listing
+    )

@@ -13,6 +13,7 @@ from latentprep.core.hashing import fields_for_key
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
 from latentprep.sources.item import SettingPairs
+from latentprep.sources.options import ListingOptions
 
 _RELEASED_MODEL_OPTIONS = (
     "model_id revision family vae text_encoder1 text_encoder2 vae_dtype text_encoder_dtype fp8_llm "
@@ -37,6 +38,7 @@ _speed_flag = partial(flag, group="speed and memory, for each rank", per_node=Tr
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Options:
     planning: SettingPairs  # those that were given, of the flags that plan.settings.Settings holds
+    listing: ListingOptions
     model: ModelRequest
     tuning: Tuning
     kind_flags: frozenset[str]  # those that were given, of plan.kinds.FLAGS
@@ -125,6 +127,7 @@ class Options:
         """Return the `options` of dataset_info.json."""
         found = {name: getattr(self, name) for name, one in flags_of(self).items() if one.recorded}
         found |= {"save_image_latents": False} | dict.fromkeys(sorted(self.kind_flags), True)
+        found |= self.listing.given()
         found |= dict(self.planning) | fields_for_key(self.model, _RELEASED_MODEL_OPTIONS)
         del found["use_slicing"]  # like the batch size, it changes nothing but rounding
         return dict(json.loads(json.dumps(found, default=str)))  # paths and rates become text

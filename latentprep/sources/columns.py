@@ -76,5 +76,16 @@ class Columns(NamedTuple):
         )
 
 
+def find_column(flag: str, name: str, table: Path, header: Sequence[str]) -> str:
+    """Return the header's spelling of the column that a flag names."""
+    column = Column(flag, (), name, name)
+    found = column.candidates(header)
+    if len(found) > 1:
+        raise UsageError(f"{table}: the columns {_quoted(found)} all fit {flag}. Rename one.")
+    if not found:
+        raise column.not_found(table, header)
+    return found[0]
+
+
 def _quoted(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:20])

@@ -11,6 +11,8 @@ from latentprep.sources.folders import Folder, read_folders
 from latentprep.sources.item import Listing
 from latentprep.sources.lists import read_lists
 from latentprep.sources.names import stem_of
+from latentprep.sources.options import NO_OPTIONS, ListingOptions
+from latentprep.sources.partners import Pairer
 from latentprep.sources.rows import items_of
 from latentprep.sources.tables import open_table
 from latentprep.sources.text import TextReader
@@ -24,24 +26,30 @@ _PATH_LIST_NAMES = ("videos.txt", "video.txt", "images.txt", "image.txt")
 
 
 def list_items(
-    root: Path, dataset_file: Path | None, columns: Columns, encoding: str | None = None
+    root: Path,
+    dataset_file: Path | None,
+    columns: Columns,
+    encoding: str | None = None,
+    options: ListingOptions = NO_OPTIONS,
 ) -> Listing:
     if not root.is_dir():
         raise UsageError(f"{root}: is not a folder. Point --data_root at the one with your clips.")
-    reader = TextReader(encoding)
+    reader, pairer = TextReader(encoding), Pairer(options, root)
     if dataset_file is None:
         top = Folder.open(root, listed_as="")
-        listing = _as_lists(top, columns, reader) or _as_tree(top, columns, reader)
+        if listing := _as_lists(top, columns, reader):
+            options.refuse_columns(listing.layout)
+        listing = listing or _as_tree(top, columns, reader, pairer)
     else:
         if not dataset_file.exists() and (root / dataset_file).exists():
             dataset_file = root / dataset_file
-        items = items_of([replace(open_table(dataset_file, columns, reader), root=root)], columns)
-        listing = Listing(layout=str(dataset_file), items=items)
+        table = replace(open_table(dataset_file, columns, reader), root=root)
+        listing = Listing(layout=str(dataset_file), items=items_of([table], columns, options))
     if not listing.items:
         raise UsageError(
             f"Found no clip or picture in {listing.layout}. Check --data_root and --dataset_file."
         )
-    return reader.finish(listing)
+    return reader.finish(pairer.finish(listing))
 
 
 def _as_lists(top: Folder, columns: Columns, reader: TextReader) -> Listing | None:
@@ -89,7 +97,7 @@ def _is_entry(path: Path) -> bool:
     return os.path.lexists(path) and not path.is_dir()
 
 
-def _as_tree(top: Folder, columns: Columns, reader: TextReader) -> Listing:
+def _as_tree(top: Folder, columns: Columns, reader: TextReader, pairer: Pairer) -> Listing:
     root, tree = top.path, scan(top)
     folders = (("", root),)
     if tables := _metadata_files(tree):
@@ -99,8 +107,8 @@ def _as_tree(top: Folder, columns: Columns, reader: TextReader) -> Listing:
             opened.append(
                 replace(open_table(table, columns, reader), root=table.parent, prefix=prefix)
             )
-        items = items_of(opened, columns)
-        _warn_of_uncovered_media(tree, tables)
+        items = items_of(opened, columns, pairer.options)
+        _warn_of_uncovered_media(tree, tables, pairer)
         others = f" and {len(tables) - 1} more metadata files" if tables[1:] else ""
         return Listing(layout=f"{tables[0]}{others}", items=items, folders=folders)
     for column in columns:
@@ -109,15 +117,17 @@ def _as_tree(top: Folder, columns: Columns, reader: TextReader) -> Listing:
                 f"{root / column.asked}: no such list file. {column.flag} names a file in "
                 "--data_root, or a column of the table that --dataset_file gives."
             )
-    items = read_folders(tree, reader)
     layout = f"{root}, with caption files beside the media"
+    pairer.options.refuse_columns(layout)
+    items = read_folders(tree, reader, pairer.samples_among)
     return Listing(layout=layout, items=items, folders=folders)
 
 
-def _warn_of_uncovered_media(tree: list[Folder], tables: list[Path]) -> None:
+def _warn_of_uncovered_media(tree: list[Folder], tables: list[Path], pairer: Pairer) -> None:
     covered = {table.parent for table in tables}
     outside = (folder for folder in tree if covered.isdisjoint((folder.path, *folder.path.parents)))
-    if media := [f.prefix + name for f in outside for name in f.names if f.may_be_media(name)]:
+    others = (folder for folder in outside if not pairer.holds_partners(folder.path))
+    if media := [f.prefix + name for f in others for name in f.names if f.may_be_media(name)]:
         logger.warning(
             "%d media files, such as %s, are outside the folders of the metadata files and are "
             "not used. Give them a metadata file too.",

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,6 @@ from pathlib import Path
 from latentprep.core.errors import Reason, Rejected, UsageError
 from latentprep.sources.files import why_unreadable
 from latentprep.sources.item import Item
-from latentprep.sources.masks import without_masks
 from latentprep.sources.names import Names, fold
 from latentprep.sources.text import BadCaptionFile, TextReader
 
@@ -104,7 +103,9 @@ def _visible_entries(path: Path) -> list[os.DirEntry[str]]:
         ) from error
 
 
-def read_folders(folders: Sequence[Folder], reader: TextReader) -> list[Item]:
+def read_folders(
+    folders: Sequence[Folder], reader: TextReader, samples_among: Callable[[list[Item]], list[Item]]
+) -> list[Item]:
     items, bare = [], set()
     for folder in folders:
         for name in filter(folder.may_be_media, folder.names):
@@ -113,7 +114,7 @@ def read_folders(folders: Sequence[Folder], reader: TextReader) -> list[Item]:
             else:
                 items.append(folder.item(name, ""))
                 bare.add(items[-1].source)
-    items = without_masks(items)
+    items = samples_among(items)
     if uncaptioned := [item.source for item in items if item.source in bare and not item.problem]:
         logger.warning(
             "%d of %d files have no caption file and get an empty caption, such as %s. "

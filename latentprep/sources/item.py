@@ -70,6 +70,10 @@ class Item:
             caption = ""
         return replace(self, caption=caption, problem=problem)
 
+    def rejected(self, problem: Rejected) -> "Item":
+        """An item keeps the first problem that was found."""
+        return replace(self, problem=self.problem or problem)
+
     def with_bad_caption_file(self, error: Exception) -> "Item":
         problem = Rejected(f"its caption file {error}", Reason.BAD_CAPTION)
         return replace(self, caption="", problem=self.problem or problem)

@@ -320,14 +320,11 @@ def test_everydream_end_to_end(here, prepare, checkpoint, flags):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
+        (PIPE.format("resolutions = [512]") + 'mask_path = "m"', "directory 1: 'm' does not exist"),
+        (MUSUBI.format("multiple_target = true"), "dataset 1: multiple_target is not supported"),
         (
-            PIPE.format("resolutions = [512]") + 'mask_path = "m"',
-            "directory 1: mask_path is not supported",
-        ),
-        (MUSUBI.format('control_directory = "c"'), "dataset 1: control_directory is not supported"),
-        (
-            '[[datasets]]\nvideo_jsonl_file = "control.jsonl"',
-            "row 1: control_path is not supported",
+            '[[datasets]]\nvideo_jsonl_file = "layers.jsonl"',
+            "row 1: image_path_1 is not supported",
         ),
         ('[[directory]]\npath = "C:\\Users\\me"', "backslash starts an escape"),
         ('[[directory]]\npath = "D:\\train\\new"', "backslash starts an escape"),
@@ -351,11 +348,11 @@ def test_everydream_end_to_end(here, prepare, checkpoint, flags):
     ids=lambda value: value[-25:],
 )
 def test_a_wrong_config_is_refused(here, prepare, config, message):
-    control = json.dumps({"video_path": "d/a.mp4", "caption": "x", "control_path": "c.mp4"})
+    layers = json.dumps({"video_path": "d/a.mp4", "caption": "x", "image_path_1": "c.png"})
     files = {
         "d/a.mp4": "",
         "d/a.txt": "x",
-        "control.jsonl": control,
+        "layers.jsonl": layers,
         "loop.yaml": "caption: loop.yaml",
     }
     put(here, files | {"config": config})

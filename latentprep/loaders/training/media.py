@@ -27,6 +27,7 @@ from latentprep.sources.columns import Columns
 from latentprep.sources.configs.recognise import list_configs
 from latentprep.sources.discover import list_items
 from latentprep.sources.item import Listing, SettingPairs
+from latentprep.sources.options import ListingOptions
 
 logger = logging.getLogger(__name__)
 
@@ -93,6 +94,8 @@ def list_sources(
         listing = list_configs(list(map(Path, configs)), None)
     else:
         raise UsageError("Give either data_root, with or without dataset_file, or dataset_config.")
+    if paired := next((item for item in listing.items if item.partners), None):
+        raise _no_partners(f"{listing.layout} gives {paired.source} a {paired.partners[0].role}")
     check_dataset(dataset, (item.dataset for item in listing.items), listing.layout)
     return replace(listing, items=[i for i in listing.items if dataset in (None, i.dataset)])
 
@@ -105,6 +108,8 @@ def planning_flags(keywords: Mapping[str, Any]) -> SettingPairs:
     for name, value in keywords.items():
         if value is None or value is False:
             continue
+        if name in flags_of(ListingOptions):
+            raise _no_partners(f"{name} is given")
         if name not in fields:
             (nearest,) = get_close_matches(name, fields, n=1, cutoff=0)
             raise UsageError(f"from_sources: {name} is not an argument; {nearest} is the nearest.")
@@ -115,3 +120,10 @@ def planning_flags(keywords: Mapping[str, Any]) -> SettingPairs:
         else:
             given[fields[name]] = checked(name, value, flag.rule)
     return given_flags(given)
+
+
+def _no_partners(cause: str) -> UsageError:
+    return UsageError(
+        f"from_sources serves no masks, control or references, and {cause}. Cache them with "
+        "prepare_dataset.py, and give TrainingLoader its output folder."
+    )

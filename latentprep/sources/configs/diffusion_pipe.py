@@ -20,10 +20,10 @@ from latentprep.core.values import (
 )
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
-from latentprep.sources.item import Item, Listing, SettingPairs
+from latentprep.sources.item import Item, Listing, Role, SettingPairs
 from latentprep.sources.json_rows import json_document
-from latentprep.sources.masks import without_masks
 from latentprep.sources.names import distance
+from latentprep.sources.partners import Pairer, has_mask, with_partners
 from latentprep.sources.text import TextReader
 
 _NOT_MEDIA = (".txt", ".npz", ".json", ".parquet", ".bak", ".db", ".toml")
@@ -43,15 +43,16 @@ _SHARED: dict[str, Reader] = {
     "cache_shuffle_delimiter": TEXT,
     "shuffle_tags": SWITCH,
     "skip_empty_caption": SWITCH,
+    "mask_path": TEXT,
+    "default_mask_file": TEXT,
+    "control_path": TEXT,
 }
 _IGNORED = ("shuffle_metadata", "online_captions")
-_UNSUPPORTED = ("mask_path", "default_mask_file", "control_path")
+_PARTNER_FOLDERS: dict[str, Role] = {"mask_path": "mask", "control_path": "control"}
 _TOP = keys.Keys(
-    _SHARED | {"directory": list_of(lambda table: table), "subsample_ratio": SHARE},
-    _IGNORED,
-    _UNSUPPORTED,
+    _SHARED | {"directory": list_of(lambda table: table), "subsample_ratio": SHARE}, _IGNORED
 )
-_DIRECTORY = keys.Keys(_SHARED | {"path": TEXT}, _IGNORED, _UNSUPPORTED)
+_DIRECTORY = keys.Keys(_SHARED | {"path": TEXT}, _IGNORED)
 # Our family for each `[model] type` that has one.
 _FAMILIES = {
     "anima": "anima",
@@ -81,7 +82,11 @@ TRAINING_KEYS = keys.Keys(
 
 
 def read(
-    document: dict[str, Any], config: Path, reader: TextReader, training: dict[str, Any]
+    document: dict[str, Any],
+    config: Path,
+    reader: TextReader,
+    pairer: Pairer,
+    training: dict[str, Any],
 ) -> Listing:
     """`training` holds what `TRAINING_KEYS` read, if the training TOML was given."""
     top = training | _TOP.read(document, str(config))
@@ -96,7 +101,8 @@ def read(
         folder = Folder.open(keys.find(values["path"], config, where), listed_as=values["path"])
         folders.append((folder.prefix, folder.path))
         choices, for_trainer = _choices(values), _training(values)
-        for item in without_masks(_items(folder, values.get("skip_empty_caption", True), reader)):
+        found = pairer.samples_among(_items(folder, values.get("skip_empty_caption", True), reader))
+        for item in _paired(found, values, pairer, config, where):
             items.append(replace(item, config=choices, training=for_trainer))
     return Listing(layout="diffusion-pipe", items=items, folders=tuple(folders))
 
@@ -110,6 +116,19 @@ def with_model(listing: Listing, training: dict[str, Any], config: Path) -> List
     if model_type in _FAMILIES:
         return replace(listing, family=_FAMILIES[model_type])
     return replace(listing, unknown_model_type=model_type)
+
+
+def _paired(
+    items: list[Item], values: dict[str, Any], pairer: Pairer, config: Path, where: str
+) -> list[Item]:
+    for key, role in _PARTNER_FOLDERS.items():
+        if key in values and not pairer.options.gives(role):
+            items = pairer.paired(items, role, keys.find(values[key], config, where), values[key])
+    if (entry := values.get("default_mask_file")) and not pairer.options.gives("mask"):
+        path = keys.find(entry, config, where)
+        mask = [Item(source=entry, folder=path.parent, name=path.name)]
+        items = [item if has_mask(item) else with_partners(item, "mask", mask) for item in items]
+    return items
 
 
 def _choices(values: dict[str, Any]) -> SettingPairs:

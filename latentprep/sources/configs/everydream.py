@@ -14,7 +14,7 @@ from latentprep.core.values import NON_NEGATIVE, SHARE, SIZE, SWITCH, TEXT, BadV
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import MAX_NESTING, Item, Listing, Tag, locate, make_item
-from latentprep.sources.masks import without_masks
+from latentprep.sources.partners import Pairer
 from latentprep.sources.text import BadCaptionFile, TextReader
 from latentprep.sources.tree import scan
 
@@ -75,8 +75,8 @@ _KEYS = keys.Keys(
 )
 
 
-def read_folder(root: Path, reader: TextReader) -> Listing:
-    items = without_masks(_scanned(root, reader))
+def read_folder(root: Path, reader: TextReader, pairer: Pairer) -> Listing:
+    items = pairer.samples_among(_scanned(root, reader))
     return Listing(layout=_TRAINER, items=items, folders=(("", root),))
 
 

@@ -8,13 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.core.errors import UsageError
-from latentprep.core.values import POSITIVE, SIZE, SWITCH, TEXT, BadValue, Reader, list_of, one_of
-from latentprep.sources.columns import Columns
+from latentprep.core.values import (
+    POSITIVE,
+    SIZE,
+    SWITCH,
+    TEXT,
+    BadValue,
+    Reader,
+    checked,
+    list_of,
+    one_of,
+)
+from latentprep.sources.columns import Columns, TableRow
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
-from latentprep.sources.item import Item, Listing, SettingPairs, locate, make_item
+from latentprep.sources.item import Item, Listing, Role, SettingPairs, locate, make_item
 from latentprep.sources.json_rows import parse_json
-from latentprep.sources.masks import without_masks
+from latentprep.sources.partners import Pairer, with_partners
 from latentprep.sources.text import TextReader
 
 _SUFFIXES = {
@@ -46,6 +56,7 @@ _DATASET = keys.Keys(
         **_SHARED,
         **dict.fromkeys(_INPUTS, TEXT),
         "cache_directory": TEXT,
+        "control_directory": TEXT,
         "target_frames": list_of(SIZE),
         "frame_extraction": one_of(_MODES),
         "frame_stride": SIZE,
@@ -55,7 +66,6 @@ _DATASET = keys.Keys(
     },
     ignored=("fp_latent_window_size",),
     unsupported=(
-        "control_directory",
         "control_resolution",
         "no_resize_control",
         "multiple_target",
@@ -67,10 +77,13 @@ _DATASET = keys.Keys(
         "qwen_image_edit_control_resolution",
     ),
 )
-_UNSUPPORTED_COLUMN = re.compile(r"control_path(_\d+)?|image_path_\d+")
+_UNSUPPORTED_COLUMN = re.compile(r"image_path_\d+")
+_CONTROL_COLUMN = re.compile(r"control_path(?:_(\d+))?")
+# What it calls the control of a still is what an editing model is shown.
+_CONTROL_ROLES: dict[str, Role] = {"image": "reference", "video": "control"}
 
 
-def read(document: dict[str, Any], config: Path, reader: TextReader) -> Listing:
+def read(document: dict[str, Any], config: Path, reader: TextReader, pairer: Pairer) -> Listing:
     top = _TOP.read(document, str(config))
     general = _GENERAL.read(top.get("general", {}), f"{config}, general")
     listed, folders = list[Item](), []
@@ -82,18 +95,23 @@ def read(document: dict[str, Any], config: Path, reader: TextReader) -> Listing:
             raise UsageError(f"{where}: needs exactly one of {', '.join(_INPUTS)}.")
         medium, _, form = inputs[0].partition("_")
         path = keys.find(values[inputs[0]], config, where)
+        role = None if pairer.options.gives(_CONTROL_ROLES[medium]) else _CONTROL_ROLES[medium]
         if form == "jsonl_file":
-            items = list(_from_jsonl(path, f"{medium}_path", reader))
+            items = list(_from_jsonl(path, f"{medium}_path", role, reader))
         elif "caption_extension" in values:
             folder = Folder.open(path, listed_as=values[inputs[0]])
             folders.append((folder.prefix, folder.path))
-            items = without_masks(
+            items = pairer.samples_among(
                 _from_folder(folder, _SUFFIXES[medium], values["caption_extension"], reader)
             )
         else:
             raise UsageError(
                 f'{where}: a folder needs its captions. Add caption_extension = ".txt".'
             )
+        if role and (entry := values.get("control_directory")):
+            if any(item.partners for item in items):
+                raise UsageError(f"{where}: has control_path and control_directory. Remove one.")
+            items = pairer.paired(items, role, keys.find(entry, config, where), entry)
         names = {"num_repeats": "repeats", "batch_size": "batch_size"}
         training = tuple((name, values[key]) for key, name in names.items() if key in values)
         choices = _choices(values)
@@ -138,13 +156,29 @@ def _from_folder(
             yield folder.uncaptioned_item(name, f"Put a {caption_suffix} file beside it.")
 
 
-def _from_jsonl(file: Path, path_key: str, reader: TextReader) -> Iterator[Item]:
+def _from_jsonl(
+    file: Path, path_key: str, control: Role | None, reader: TextReader
+) -> Iterator[Item]:
     columns = Columns.of("caption", path_key, default_caption="caption")
-    for place, row in parse_json(reader.read(file), file, columns).items():
+    rows = parse_json(reader.read(file), file, columns)
+    has_control = any(map(_control_paths, rows.values()))
+    for place, row in rows.items():
         for key in filter(_UNSUPPORTED_COLUMN.fullmatch, row):
             if row[key]:
                 raise keys.unsupported(key, f"{file}, {place}")
         entry, caption = row.get(path_key), row.get("caption")
         if not (entry and isinstance(entry, str) and isinstance(caption, str)):
             raise UsageError(f"{file}, {place}: needs {path_key} and caption, as text. Add them.")
-        yield make_item(keys.base_of(entry, file), entry, caption)
+        item = make_item(keys.base_of(entry, file), entry, caption)
+        if control and has_control:
+            paths = (
+                checked(f"{file}, {place}: control_path", p, TEXT) for p in _control_paths(row)
+            )
+            files = [make_item(keys.base_of(path, file), path, "") for path in paths]
+            item = with_partners(item, control, files, f"in {file}, {place}. Add control_path.")
+        yield item
+
+
+def _control_paths(row: TableRow) -> list[object]:
+    found = (match for key in row if row[key] and (match := _CONTROL_COLUMN.fullmatch(key)))
+    return [row[match[0]] for match in sorted(found, key=lambda match: int(match[1] or -1))]

@@ -12,12 +12,16 @@ from latentprep.core.systems import real_path
 from latentprep.sources.configs import diffusion_pipe, everydream, keys, musubi
 from latentprep.sources.item import Item, Listing
 from latentprep.sources.json_rows import json_document, looks_like_json
+from latentprep.sources.options import NO_OPTIONS, ListingOptions
+from latentprep.sources.partners import Pairer
 from latentprep.sources.text import TextReader
 
 logger = logging.getLogger(__name__)
 
 
-def list_configs(configs: Sequence[Path], encoding: str | None) -> Listing:
+def list_configs(
+    configs: Sequence[Path], encoding: str | None, options: ListingOptions = NO_OPTIONS
+) -> Listing:
     """List each config's inputs, under the config's stem as their dataset's name."""
     real_paths = [real_path(config) for config in configs]
     stems = [
@@ -25,16 +29,16 @@ def list_configs(configs: Sequence[Path], encoding: str | None) -> Listing:
         for config, real in zip(configs, real_paths, strict=True)
     ]
     items: list[Item] = []
-    listings = {}
+    listings, pairer = {}, Pairer(options)
     for config, real, stem in zip(configs, real_paths, stems, strict=True):
         if real_paths.count(real) > 1:
             raise UsageError(f"{config}: is given twice. Remove one --dataset_config.")
         name = stem if stems.count(stem) == 1 else config.with_suffix("").as_posix()
-        listing = list_config(config, encoding)
+        listing = _read(config, encoding, pairer)
         items += [replace(item, dataset=name) for item in listing.items]
         listings[config] = replace(listing, items=[])
     family, unknown_model_type = _agreed_model(listings)
-    return Listing(
+    joined = Listing(
         layout=" and ".join(listing.layout for listing in listings.values()),
         items=items,
         folders=tuple(dict.fromkeys(f for listing in listings.values() for f in listing.folders)),
@@ -42,11 +46,20 @@ def list_configs(configs: Sequence[Path], encoding: str | None) -> Listing:
         unknown_model_type=unknown_model_type,
         guessed_encodings=sum((one.guessed_encodings for one in listings.values()), ()),
     )
+    return pairer.finish(joined)
 
 
-def list_config(config: Path, encoding: str | None) -> Listing:
+def list_config(
+    config: Path, encoding: str | None, options: ListingOptions = NO_OPTIONS
+) -> Listing:
+    pairer = Pairer(options, config)
+    return pairer.finish(_read(config, encoding, pairer))
+
+
+def _read(config: Path, encoding: str | None, pairer: Pairer) -> Listing:
+    pairer.options.refuse_columns(f"those of the config {config}")
     reader = TextReader(encoding)
-    listing = reader.finish(_recognise(config, reader))
+    listing = reader.finish(_recognise(config, reader, pairer))
     if not listing.items:
         raise UsageError(f"{config}: names no clip or picture. Check its paths.")
     folders = tuple(dict.fromkeys(listing.folders))
@@ -69,17 +82,17 @@ def _agreed_model(listings: dict[Path, Listing]) -> tuple[str | None, str | None
     return next(iter(configs), (None, None))
 
 
-def _recognise(config: Path, reader: TextReader) -> Listing:
+def _recognise(config: Path, reader: TextReader, pairer: Pairer) -> Listing:
     """Read a config with its trainer's reader. The result's `layout` names that trainer."""
     if config.is_dir():
-        return everydream.read_folder(config, reader)
+        return everydream.read_folder(config, reader, pairer)
     document = _parse(config, reader)
     if isinstance(document, list):
         return everydream.read_list(document, config, reader)
     if "datasets" in document:
-        return musubi.read(document, config, reader)
+        return musubi.read(document, config, reader, pairer)
     if "directory" in document:
-        return diffusion_pipe.read(document, config, reader, {})
+        return diffusion_pipe.read(document, config, reader, pairer, {})
     if isinstance(document.get("dataset"), str):  # diffusion-pipe's training TOML
         relevant = {k: v for k, v in document.items() if k in diffusion_pipe.TRAINING_KEYS.readers}
         training = diffusion_pipe.TRAINING_KEYS.read(relevant, str(config))
@@ -88,7 +101,7 @@ def _recognise(config: Path, reader: TextReader) -> Listing:
                 "%s: its eval_datasets are not read. Give each its own --dataset_config.", config
             )
         named = keys.find(document["dataset"], config, str(config))
-        listing = diffusion_pipe.read(_parse(named, reader), named, reader, training)
+        listing = diffusion_pipe.read(_parse(named, reader), named, reader, pairer, training)
         return diffusion_pipe.with_model(listing, document, config)
     raise UsageError(
         f"{config}: is not a dataset config of diffusion-pipe ([[directory]] tables), "

@@ -1,0 +1,28 @@
+"""What a table's cell holds, where a CSV has only its text."""
+
+import ast
+import json
+import warnings
+from contextlib import suppress
+
+
+def is_empty(cell: object) -> bool:
+    return cell is None or cell == "" or cell != cell  # pandas writes a missing value as NaN
+
+
+def as_list(cell: object) -> list[object] | None:
+    """Return a cell's list, which may be written in JSON or in Python, or None if it has none."""
+    if isinstance(cell, str) and cell[:1] + cell[-1:] in ("[]", "()"):
+        cell = _parsed(cell)
+    return list(cell) if isinstance(cell, list | tuple) else None
+
+
+def _parsed(text: str) -> object:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with (
+        suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError),
+        warnings.catch_warnings(action="ignore"),  # of backslashes that escape nothing
+    ):
+        return ast.literal_eval(text)
+    return text

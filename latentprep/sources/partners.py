@@ -1,0 +1,174 @@
+"""Give items their masks, control media and references."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import get_args
+
+from latentprep.core.errors import Reason, Rejected, UsageError
+from latentprep.core.systems import real_path
+from latentprep.sources.folders import Folder
+from latentprep.sources.item import Item, Listing, Partner, Role
+from latentprep.sources.names import stem_of
+from latentprep.sources.options import ListingOptions
+from latentprep.sources.partner_folder import MASK_ENDING, PartnerFolder
+
+logger = logging.getLogger(__name__)
+
+_LABEL_ENDINGS = (MASK_ENDING, "-condlabel")  # OneTrainer keeps these beside their pictures
+_WHOLE = Partner(role="mask", location=None)
+
+
+def with_partners(item: Item, role: Role, files: Sequence[Item], lack: str = "") -> Item:
+    """Add files that a list or a folder gave. `lack` says where none was, and the fix."""
+    if not files and role != "mask":
+        return item.rejected(Rejected(f"has no {role} {lack}", Reason.MISSING))
+    if len(files) > 1 and role != "reference":
+        message = f"has {len(files)} files as its {role}, such as {files[1].source}. List one."
+        return item.rejected(Rejected(message, Reason.AMBIGUOUS))
+    for file in files:
+        if problem := file.problem or _absence(file):
+            return item.rejected(problem.about(f"its {role} {file.source}"))
+    return _with(item, *(Partner(role=role, source=f.source, location=f.location) for f in files))
+
+
+class Pairer:
+    """Finds the partners of one listing."""
+
+    def __init__(self, options: ListingOptions, root: Path = Path()) -> None:
+        self.options = options
+        self._flagged = [
+            (role, _find(path, root, role), path.as_posix())
+            for role, paths in options.partner_folders().items()
+            for path in paths
+        ]
+        self._labels: list[Item] = []
+        self._open = cache(Folder.open)
+        self._folders: dict[tuple[Role, Path], PartnerFolder] = {}
+
+    def samples_among(self, scanned: Iterable[Item]) -> list[Item]:
+        """Leave out the partners among the files that a folder holds."""
+        samples = list[Item]()
+        for item in scanned:
+            (self._labels if stem_of(item.name).endswith(_LABEL_ENDINGS) else samples).append(item)
+        for _, path, _ in self._flagged:
+            samples = self._outside(path, samples) or samples  # `paired` judges the latter
+        return samples
+
+    def holds_partners(self, folder: Path) -> bool:
+        return any(real_path(folder).is_relative_to(real_path(one[1])) for one in self._flagged)
+
+    def finish(self, listing: Listing) -> Listing:
+        items = listing.items
+        for role, path, listed_as in self._flagged:
+            items = self.paired(items, role, path, listed_as)
+        if self.options.gives("mask"):
+            items = list(map(self._with_label_or_alpha, items))
+        has_folder = any(role == "mask" for role, _ in self._folders)
+        if self.options.gives("mask") or has_folder or any(map(has_mask, items)):
+            items = _all_masked(items)
+        self._warn_of_unpaired(items)
+        return replace(listing, items=items)
+
+    def paired(self, items: list[Item], role: Role, path: Path, listed_as: str) -> list[Item]:
+        """Add each item's files from a folder, and drop the items that lie in it."""
+        samples = self._outside(path, items)
+        if items and not samples:
+            if role == "mask" and self.options.mask_dir:
+                return items  # only OneTrainer's names tell masks from the samples beside them
+            raise UsageError(
+                f"{path}: holds the samples themselves. Put the {role} files in another folder."
+            )
+        if len(samples) < len(items):
+            message = "%d listed files lie in %s, the folder of %s files, and are not samples."
+            logger.warning(message, len(items) - len(samples), path, role)
+        if (role, path) not in self._folders:
+            self._folders[role, path] = PartnerFolder(path, listed_as, role)
+        found = self._folders[role, path].pair(item.source for item in samples)
+        lack = f"in {listed_as}. Put a file of the same stem there."
+        return [
+            item.rejected(files)
+            if isinstance(files := found[item.source], Rejected)
+            else with_partners(item, role, files, lack)
+            for item in samples
+        ]
+
+    def _outside(self, folder: Path, items: list[Item]) -> list[Item]:
+        real = real_path(folder)
+        is_inside = cache(lambda parent: real_path(parent).is_relative_to(real))
+        return [item for item in items if _is_nowhere(item) or not is_inside(_parent(item))]
+
+    def _with_label_or_alpha(self, item: Item) -> Item:
+        if item.problem or has_mask(item):
+            return item
+        if item.name and os.path.isdir(parent := _parent(item)):  # noqa: PTH112 - never raises
+            name = Path(item.name).name
+            if label := self._open(parent, "").sidecar(name, [f"{MASK_ENDING}.png"]):
+                source = item.source.removesuffix(name) if item.source.endswith(name) else ""
+                file = Item(source=source + label.name, folder=parent, name=label.name)
+                return with_partners(item, "mask", [file])
+        if not self.options.alpha_mask:
+            return item
+        alpha = Partner(role="mask", source=item.source, location=item.location, is_alpha=True)
+        return _with(item, alpha)
+
+    def _warn_of_unpaired(self, items: list[Item]) -> None:
+        for folder in self._folders.values():
+            if unpaired := folder.unpaired():
+                logger.warning(
+                    "%d files in %s pair with no sample, such as %s. A %s needs its sample's stem.",
+                    *(len(unpaired), folder.path, unpaired[0], folder.role),
+                )
+        used = {partner.location for item in items for partner in item.partners if self._labels}
+        if skipped := [label.source for label in self._labels if label.location not in used]:
+            logger.warning(
+                "%d files, such as %s, are named as OneTrainer's masks or conditioning images, and "
+                "are skipped. To use one as a sample, rename it or list it in a table.%s",
+                len(skipped),
+                skipped[0],
+                "" if used else " To use the masks, give their folder as --mask_dir.",
+            )
+
+
+def has_mask(item: Item) -> bool:
+    return any(partner.role == "mask" for partner in item.partners)
+
+
+def _all_masked(items: list[Item]) -> list[Item]:
+    if whole := [item.source for item in items if not item.problem and not has_mask(item)]:
+        logger.warning(
+            "%d of %d inputs have no mask and are trained whole, such as %s.",
+            *(len(whole), len(items), whole[0]),
+        )
+    return [item if has_mask(item) else _with(item, _WHOLE) for item in items]
+
+
+def _with(item: Item, *partners: Partner) -> Item:
+    ordered = sorted((*item.partners, *partners), key=lambda one: get_args(Role).index(one.role))
+    return replace(item, partners=tuple(ordered))
+
+
+def _absence(file: Item) -> Rejected | None:
+    try:
+        file.location.stamp()
+    except OSError as error:
+        return Rejected.from_os_error(error)
+    return None
+
+
+def _is_nowhere(item: Item) -> bool:
+    return item.problem is not None and item.problem.reason in (Reason.MISSING, Reason.NOT_LOCAL)
+
+
+def _parent(item: Item) -> Path:
+    return (item.folder / item.name).parent
+
+
+def _find(folder: Path, root: Path, role: Role) -> Path:
+    for path in (folder, root / folder):
+        if path.is_dir():
+            return path
+    raise UsageError(f"{folder}: is not a folder, here or in --data_root. Correct --{role}_dir.")
