@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from collections import Counter
@@ -25,6 +26,12 @@ def pytest_configure(config):
     rule = f"error:{FALLBACK}"
     config.addinivalue_line("filterwarnings", rule)
     os.environ["PYTHONWARNINGS"] = ",".join(filter(None, [os.getenv("PYTHONWARNINGS"), rule]))
+
+
+def pytest_runtest_setup():
+    """A job collects garbage after each network, and would spend half its time on the libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

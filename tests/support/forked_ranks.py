@@ -1,5 +1,6 @@
 """Real ranks in real processes, forked from one that has paid for the imports."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -84,6 +85,7 @@ def start(root, out, *flags, ranks=1, rigs=None, own_flags=None, together=False)
 def _be_a_rank(arguments, place, rigs, log_file):
     import torch
 
+    gc.freeze()  # as in conftest.py
     torch.set_num_threads(1)
     os.environ.update({name: str(value) for name, value in place.items()}, OMP_NUM_THREADS="1")
     log = os.open(log_file, os.O_WRONLY | os.O_APPEND)
