@@ -49,7 +49,8 @@ def hold_in_fp8(network: nn.Module) -> None:
         for name, child in list(parent.named_children()):
             if isinstance(child, nn.Linear):
                 setattr(parent, name, _Fp8Linear(child))
-            elif isinstance(child, nn.Embedding) and child.num_embeddings >= _MIN_EMBEDDING_ROWS:
+            # Not a subclass: Gemma's scales its rows.
+            elif type(child) is nn.Embedding and child.num_embeddings >= _MIN_EMBEDDING_ROWS:
                 address = child.weight.data_ptr()
                 tables[address] = tables.get(address) or _Fp8Embedding(child.weight)
                 setattr(parent, name, tables[address])

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from latentprep.models.pixels import Vae
+from tests.support import tiny_ltx2
 from tests.support.tiny_checkpoints import ti2v_vae, wan_vae
 
 CPU = torch.device("cpu")
@@ -52,6 +53,8 @@ MAKERS = {
         up_block_types=("UpDecoderBlock2D",) * 4,
     ),
 }
+if hasattr(diffusers, "AutoencoderKLLTX2Video"):
+    MAKERS["ltx 2"] = tiny_ltx2.video_vae
 LENGTHS = {  # that end each kind of chunk
     "cogvideox": (1, 5, 10, 12, 15, 16, 21, 25),
     "wan": (1, 5, 29),
@@ -60,6 +63,7 @@ LENGTHS = {  # that end each kind of chunk
     "hunyuanvideo 1.5": (1, 5, 29),
     "ltx 0.9.0": (1, 9, 25),
     "ltx 0.9.5": (1, 9, 25),
+    "ltx 2": (1, 17),
     "qwen-image": (1,),
     "kl": (1,),
 }

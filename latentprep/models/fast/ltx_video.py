@@ -1,4 +1,4 @@
-"""LTX-Video's encoder, 0.9.0 to 0.9.7."""
+"""LTX-Video's encoder, 0.9.0 to 0.9.7. LTX-2's is that of 0.9.5, in other classes."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -35,7 +35,8 @@ class LtxVideo(FastEncoder):
     def is_prefix(self, short: int, long: int) -> bool:
         return True
 
-    def _encode_clip(self, pixels_BCTHW: Tensor) -> Tensor:
+    def _encode_clip(self, pixels_BCTHW: Tensor, causal: None = None) -> Tensor:
+        """LTX-2 passes `causal`, where None leaves it to the config."""
         size = self._patch
         x = pixels_BCTHW.movedim(1, 4).unfold(3, size, size).unfold(2, size, size).flatten(4)
         out = joined(self._network(first_and_rest(x), None))
@@ -56,18 +57,23 @@ def _layers(encoder: Any, backend: Backend) -> Iterator[Layer]:
             yield recut
         if getattr(block, "conv_out", None):
             yield _residual(block.conv_out, backend)
-    yield Conv(encoder.conv_out.conv, backend, Rms(None, encoder.norm_out.eps))
+    yield Conv(encoder.conv_out.conv, backend, _rms(encoder.norm_out))
 
 
 def _residual(resnet: Any, backend: Backend) -> Residual:
     def layer_norm(pieces: Pieces, _past: Past) -> Pieces:
         return [resnet.norm3(settled(piece)) for piece in pieces]
 
+    shortcut = getattr(resnet.conv_shortcut, "conv", resnet.conv_shortcut)  # bare in LTX-2
     return Residual(
-        Conv(resnet.conv1.conv, backend, Rms(resnet.norm1.weight, resnet.norm1.eps)),
-        Conv(resnet.conv2.conv, backend, Rms(resnet.norm2.weight, resnet.norm2.eps)),
-        resnet.conv_shortcut and chain([layer_norm, Conv(resnet.conv_shortcut.conv, backend)]),
+        Conv(resnet.conv1.conv, backend, _rms(resnet.norm1)),
+        Conv(resnet.conv2.conv, backend, _rms(resnet.norm2)),
+        shortcut and chain([layer_norm, Conv(shortcut, backend)]),
     )
+
+
+def _rms(norm: Any) -> Rms:
+    return Rms(getattr(norm, "weight", None), norm.eps)
 
 
 def _fold_into_channels(module: Any, conv: Conv, pieces: Pieces, past: Past) -> Pieces:

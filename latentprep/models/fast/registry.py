@@ -21,6 +21,7 @@ FAST_ENCODERS: dict[str, Build] = {
     "AutoencoderKLFlux2": Kl,
     "AutoencoderKLHunyuanVideo": HunyuanVideo,
     "AutoencoderKLHunyuanVideo15": HunyuanVideo15,
+    "AutoencoderKLLTX2Video": LtxVideo,
     "AutoencoderKLLTXVideo": LtxVideo,
     "AutoencoderKLQwenImage": QwenImage,
     "AutoencoderKLWan": Wan,
@@ -30,5 +31,8 @@ FAST_ENCODERS: dict[str, Build] = {
 def find_fast_encoder(class_name: str, config: Mapping[str, Any]) -> Build | None:
     # A narrow VAE of stills has no time axis to save on, and gains nothing from Winograd.
     if class_name in PLANAR_VAES and max(config.get("block_out_channels", [64])) < 64:
+        return None
+    padding = config.get("encoder_spatial_padding_mode", "zeros")
+    if padding != "zeros" or not config.get("encoder_causal", True):  # options of LTX's classes
         return None
     return FAST_ENCODERS.get(class_name)
