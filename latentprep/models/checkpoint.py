@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
 
 from latentprep.core.errors import RunError, UsageError
 from latentprep.core.hashing import digest, hash_file, stamp_of
@@ -34,6 +34,7 @@ _WEIGHT_FILES = tuple(
     )
 )
 _SINGLE_FILE_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
+_FOR_SINGLE_FILES = "For single files, give --family, and their paths as --vae and --text_encoder1."
 
 
 def tokenizer_files(names: Iterable[str]) -> list[str]:
@@ -106,7 +107,7 @@ class Checkpoint:
             if not any((Path(model_id) / landmark).is_file() for landmark in landmarks):
                 raise UsageError(
                     f"{model_id}: has no {' or '.join(landmarks)}. Give a folder that diffusers or "
-                    "transformers saved."
+                    f"transformers saved. {_FOR_SINGLE_FILES}"
                 )
             if revision:
                 raise UsageError(f"{model_id}: is a folder, so it has no --revision. Remove it.")
@@ -205,6 +206,12 @@ def _find_snapshot(model_id: str, landmarks: Sequence[str], revision: str | None
             failures.append(error)
         else:
             return path.parents[landmark.count("/")]
+    last = failures[-1]
+    if isinstance(last, EntryNotFoundError) and not isinstance(last, LocalEntryNotFoundError):
+        raise UsageError(
+            f"{model_id}: is on the Hub, but has no {' or '.join(landmarks)}. Give the model's "
+            f"diffusers repository, or download this one. {_FOR_SINGLE_FILES}"
+        ) from last
     raise UsageError(
         f"{model_id}: is no folder here, and the Hub did not give its {landmarks[0]} "
         f"({_brief(failures[0])}). Check the name, the revision and the network. For a private "

@@ -157,7 +157,8 @@ class Resolver:
                 recipe, max_tokens = replace(recipe, in_chunks=True, masked=False), length + 2
         t5_tokenizer = None
         if folder := recipe.t5_tokenizer:
-            t5_tokenizer = Tokenizer.for_t5_ids(self.base.part(folder, tokenizer_files, memo), memo)
+            home, subfolder = self._home(folder)
+            t5_tokenizer = Tokenizer.for_t5_ids(home.part(subfolder, tokenizer_files, memo), memo)
         return TextEncoder(
             recipe=recipe,
             max_tokens=max_tokens,
@@ -270,21 +271,31 @@ class Resolver:
             for checkpoint, subfolder in places:
                 if tokenizer_files(checkpoint.names_in(subfolder)):
                     return checkpoint.part(subfolder, tokenizer_files, memo)
+            replaced = self.base.read_json_if_present(f"text_encoder{recipe.suffix}/config.json")
+            if not _is_for(recipe, replaced.get("text_config") or replaced):
+                raise UsageError(
+                    f"{override}: has no tokenizer, and that of {self.model_id} is for another "
+                    "kind of encoder. Put its own beside its weights, or give its --model_id."
+                )
         checkpoint, subfolder = self._home(name)
         return checkpoint.part(subfolder, tokenizer_files, memo)
 
 
-def _check_architecture(location: str, config: Config, recipe: TextRecipe) -> None:
-    """Weights of a related architecture would load without a word."""
+def _is_for(recipe: TextRecipe, config: Config) -> bool:
     found = config.get("model_type", "")
     # A class is named after its type: umt5 has UMT5EncoderModel, and clip_text_model CLIPTextModel.
     stem = found.removesuffix("_model").removesuffix("_text").lower()
-    if found not in ("", *recipe.model_types) and not re.match(
-        rf"{re.escape(stem)}(text|encoder|model|for)", recipe.network.lower()
-    ):
+    return found in ("", *recipe.model_types) or bool(
+        re.match(rf"{re.escape(stem)}(text|encoder|model|for)", recipe.network.lower())
+    )
+
+
+def _check_architecture(location: str, config: Config, recipe: TextRecipe) -> None:
+    """Weights of a related architecture would load without a word."""
+    if not _is_for(recipe, config):
         raise UsageError(
-            f"{location}: its text encoder is of the type {found}, where {recipe.network} is "
-            "needed. Check --model_id and the --text_encoder flags."
+            f"{location}: its text encoder is of the type {config['model_type']}, where "
+            f"{recipe.network} is needed. Check --model_id and the --text_encoder flags."
         )
 
 

@@ -1,6 +1,8 @@
 """Models named by their files, with configs from a Hub cache that holds no weights."""
 
 import json
+import shutil
+from functools import partial
 
 import diffusers
 import huggingface_hub
@@ -10,6 +12,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 
+from dataset import TrainingLoader
 from latentprep.core.errors import UsageError
 from latentprep.models.origin import spelled_out
 from latentprep.models.registry import FAMILIES
@@ -20,7 +23,19 @@ from tests.support import published_layouts as published
 from tests.support.commands import relative_error, tool
 from tests.support.known_media import noise
 from tests.support.published_layouts import add_to_cache, shaken, under
-from tests.support.tiny_checkpoints import SMALL, WORDS, byte_tokenizer, clip, kl
+from tests.support.tiny_checkpoints import (
+    CASES,
+    SMALL,
+    WORDS,
+    byte_tokenizer,
+    clip,
+    kl,
+    pipeline_of,
+    quick_t5,
+    save,
+    stock_moments,
+    stock_text,
+)
 
 WAN_21, WAN_22 = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
 TI2V = {"z_dim": 48, "is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2}
@@ -121,6 +136,53 @@ def test_wans_own_folder(run, cache, tmp_path):
     assert "I2V" in spelled_out(ModelRequest(model_id=str(own))).model_id
 
 
+def pruned(layers):
+    """As a file that ends after the last layer in use, and has no vision tower."""
+    return partial(
+        published.as_comfy_llm, left_out=rf"lm_head|vis|projector|model\.norm|s\.({layers})\."
+    )
+
+
+NEWER_FILES = {
+    "z-image": (published.as_ldm, pruned("3")),
+    "flux2": (published.as_flux2, pruned("30|31")),
+    "flux2 klein": (published.as_saved, pruned("27|28")),
+    "krea2": (published.as_wan_vae, pruned("35")),
+    "anima": (published.as_wan_vae, lambda qwen: under("model.", qwen.state_dict())),
+    "chroma": (published.as_ldm, published.as_comfy_t5),
+    "sd3": (
+        lambda vae: under("first_stage_model.", published.as_ldm(vae)),
+        *(published.as_clip, published.as_clip, published.as_comfy_t5),
+    ),
+    "ideogram4": (published.as_saved, published.as_comfy_llm),
+    "ernie-image": (published.as_flux2, published.as_comfy_llm),
+    "qwen-image-2.1": (published.as_wan_vae, published.as_comfy_llm),
+}
+
+
+@pytest.mark.parametrize("name", NEWER_FILES)
+def test_a_newer_family_from_its_files_alone(run, cache, tmp_path, monkeypatch, name):
+    family, pipeline, flags = name.split()[0], pipeline_of(name), []
+    if family == "flux2":  # these encoders have none of the widths that tell its variants
+        monkeypatch.setitem(REPOSITORIES, family, "some/flux2")
+    add_to_cache(cache, REPOSITORIES[family], save(name, tmp_path / "model"))
+    shutil.rmtree(tmp_path / "model")
+    parts = {"vae": "vae", "text_encoder1": "text_encoder"}
+    parts |= {"text_encoder2": "text_encoder_2", "text_encoder3": "text_encoder_3"}
+    for (flag, part), publish in zip(parts.items(), NEWER_FILES[name], strict=False):
+        save_file(publish(getattr(pipeline, part)), tmp_path / flag)
+        flags += [f"--{flag}", tmp_path / flag]
+
+    done = run("out", "--family", family, flags)
+
+    batch = next(TrainingLoader(done.folder, 1, latents="mean"))
+    mean = stock_moments(name, noise(0, 1, 32, 32)).chunk(2)[0]
+    assert relative_error(batch["latents"][0], CASES[name].scale(pipeline.vae, mean)) < 1e-4
+    text = stock_text(name, "a red fox")
+    seen = text["embeds"][text.get("mask", ...)]
+    assert relative_error(batch["prompt_embeds"][0, : len(seen)], seen) < 1e-4
+
+
 def stable_diffusion(folder, family):
     """Save its folder, and return the tensors of its checkpoint."""
     vae, (tokenizer, small) = shaken(kl()), clip()
@@ -185,6 +247,46 @@ def test_a_modular_index_may_point_to_other_repositories(cache, tmp_path):
     )
 
     assert (modular.family.channels, modular.text.identity) == (48, whole.text.identity)
+
+
+def test_animas_second_tokenizer_may_be_elsewhere_too(tmp_path):
+    def identity():
+        return Resolver(ModelRequest(model_id=str(model))).model({}, pixels=False).text.identity
+
+    model = save("anima", tmp_path / "anima")
+    before, index = identity(), json.loads((model / "modular_model_index.json").read_text())
+    (model / "t5_tokenizer").rename(tmp_path / "t5")
+    source = {"pretrained_model_name_or_path": str(tmp_path), "subfolder": "t5"}
+    index["t5_tokenizer"] = [None, None, source]
+    (model / "modular_model_index.json").write_text(json.dumps(index))
+
+    assert identity() == before
+
+
+def test_an_encoder_does_not_borrow_another_kinds_tokenizer(cache, tmp_path):
+    def text_of(encoder):
+        request = ModelRequest(family="wan", vae=str(tmp_path / "wan"), text_encoder1=str(encoder))
+        return Resolver(request).model({}, pixels=False).text
+
+    tokenizer, t5 = quick_t5()
+    save_folder(tmp_path / "cog", "CogVideoXPipeline", tokenizer=tokenizer, text_encoder=t5)
+    add_to_cache(cache, DEFAULT_MODEL_ID, tmp_path / "cog")
+    _, umt5, _ = wan(tmp_path / "wan")
+    umt5.save_pretrained(tmp_path / "umt5")
+
+    assert text_of(tmp_path / "wan").last.tokenizer.part.checkpoint.folder == tmp_path / "wan"
+    with pytest.raises(UsageError, match="umt5: has no tokenizer, and that of THUDM/CogVideoX-2b"):
+        text_of(tmp_path / "umt5")
+
+
+def test_a_repository_of_single_files_is_not_taken_for_a_wrong_name(monkeypatch):
+    def download(*_, **__):
+        raise huggingface_hub.errors.EntryNotFoundError("404")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+
+    with pytest.raises(UsageError, match=r"is on the Hub, but has no .* For single files"):
+        Resolver(ModelRequest(model_id="Wan-AI/Wan2.1-T2V-14B")).model({}, pixels=False)
 
 
 def file_of(folder, shapes):

@@ -23,7 +23,7 @@ from latentprep.models.single_file import weights as single_files
 from latentprep.models.text_network import load_network
 from latentprep.models.weights import without_decoder
 from tests.support import published_layouts as published
-from tests.support.published_layouts import as_bytes, as_comfy_llm, renamed, shaken, under
+from tests.support.published_layouts import as_bytes, as_comfy_llm, as_saved, renamed, shaken, under
 from tests.support.tiny_checkpoints import BLOCKS, SMALL, clip, flux2_vae, kl, ltx_vae, qwen
 
 IDS = torch.tensor([[1, 9, 4, 30, 17, 3]])
@@ -123,10 +123,6 @@ def kl_blocks(**options):
     return blocks | {"up_block_types": ("UpDecoderBlock2D",) * 4} | WIDENING | options
 
 
-def own_names(network):
-    return renamed(network.state_dict())
-
-
 VAES = {
     "sd": (lambda: vae("", **kl_blocks()), published.as_ldm),
     "flux": (
@@ -141,7 +137,7 @@ VAES = {
         ),
     ),
     "flux2": (lambda: vae("Flux2", **kl_blocks()), published.as_flux2),
-    "flux2 comfy": (lambda: vae("Flux2", **kl_blocks()), own_names),
+    "flux2 comfy": (lambda: vae("Flux2", **kl_blocks()), as_saved),
     "wan 2.1": (lambda: vae("Wan", base_dim=2), published.as_wan_vae),
     "wan 2.2": (lambda: vae("Wan", base_dim=4, **NESTED), published.as_wan_vae),
     "qwen-image": (lambda: vae("QwenImage", base_dim=2), published.as_wan_vae),
@@ -149,7 +145,7 @@ VAES = {
         lambda: vae("QwenImage21", base_dim=2, decoder_base_dim=2),
         published.as_wan_vae,
     ),
-    "hunyuanvideo": (lambda: vae("HunyuanVideo", **WIDENING), own_names),
+    "hunyuanvideo": (lambda: vae("HunyuanVideo", **WIDENING), as_saved),
     "hunyuanvideo ldm": (lambda: vae("HunyuanVideo", **WIDENING), published.as_ldm),
     "cogvideox": (lambda: vae("CogVideoX", **WIDENING), published.as_ldm),
 }
@@ -175,7 +171,7 @@ def test_a_vae_as_its_trainer_pickled_it(load):
     [
         (ltx_vae, published.as_ltx_encoder),
         # As FLUX.2's small decoder has: the same names, and other shapes.
-        (flux2_vae, lambda network: own_names(network) | {"decoder.conv_in.bias": torch.ones(3)}),
+        (flux2_vae, lambda network: as_saved(network) | {"decoder.conv_in.bias": torch.ones(3)}),
     ],
 )
 def test_a_vae_needs_its_decoder_only_to_decode(weights_of, make, publish):
@@ -287,7 +283,7 @@ def test_what_will_not_run_is_not_read(weights_of, tmp_path, monkeypatch, is_fil
 
 def test_ideogram_4s_folder_has_a_scale_for_each_row(weights_of, tmp_path):
     network = qwen3_vl()
-    weights_of(network, tensors := own_names(network))
+    weights_of(network, tensors := as_saved(network))
     for name, linear in network.language_model.named_modules(prefix="language_model"):
         if isinstance(linear, torch.nn.Linear):
             scale = tensors[f"{name}.weight_scale"] = linear.weight.data.abs().amax(1) / 448
@@ -378,7 +374,7 @@ def test_comfy_mixes_quantised_layers(load, in_header):
 )
 def test_an_unreadable_scheme_is_refused_by_name(load, dtype, beside, message):
     network = llm("Qwen3Model")
-    tensors = own_names(network) | under(f"{Q}.", beside)
+    tensors = as_saved(network) | under(f"{Q}.", beside)
     tensors[f"{Q}.weight"] = tensors[f"{Q}.weight"].to(dtype)
 
     with pytest.raises(RunError, match=f"file.safetensors: is quantised {message}"):

@@ -40,6 +40,10 @@ def under(prefix, tensors):
     return renamed(tensors, ("^", prefix))
 
 
+def as_saved(network):
+    return renamed(network.state_dict())
+
+
 def as_ldm(vae):
     """CompVis' names, whose attention is made of convolutions."""
     tensors = renamed(
