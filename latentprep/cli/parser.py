@@ -78,7 +78,7 @@ class Parser(argparse.ArgumentParser):
             options |= {"type": partial(_read, flag.rule), "nargs": "+" if flag.many else None}
             options |= {"metavar": flag.rule.metavar, "choices": flag.rule.choices}
         if flag.repeatable:
-            options |= {"action": "append", "default": None if is_required else []}
+            options |= {"action": "append", "default": [] if flag.default == () else None}
         (self.group(flag.group) if flag.group else self).add_argument(
             f"--{flag.name or name}", dest=name, help=_help(flag).replace("%", "%%"), **options
         )

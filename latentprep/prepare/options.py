@@ -58,8 +58,11 @@ class Options:
         "everydream reads --data_root as EveryDream2 does",
         default="auto",
     )
-    dataset_file: Path | None = _input_flag(
-        values.FILE, "a CSV, TSV, JSON, JSONL or Parquet table, with paths relative to --data_root"
+    dataset_file: Sequence[Path] | None = _input_flag(
+        values.FILE,
+        "a CSV, TSV, JSON, JSONL or Parquet table, with paths relative to --data_root; "
+        "repeatable, and may be gzipped or a quoted pattern such as 'parts/*.csv'",
+        repeatable=True,
     )
     caption_column: str | None = _input_flag(values.NAME, _COLUMN_HELP.format("caption", "caption"))
     video_column: str | None = _input_flag(values.NAME, _COLUMN_HELP.format("path", "video"))
@@ -127,6 +130,8 @@ class Options:
         """Return the `options` of dataset_info.json."""
         found = {name: getattr(self, name) for name, one in flags_of(self).items() if one.recorded}
         found |= {"save_image_latents": False} | dict.fromkeys(sorted(self.kind_flags), True)
+        if self.dataset_file and len(self.dataset_file) == 1:
+            found["dataset_file"] = self.dataset_file[0]
         found |= self.listing.given()
         found |= dict(self.planning) | fields_for_key(self.model, _RELEASED_MODEL_OPTIONS)
         del found["use_slicing"]  # like the batch size, it changes nothing but rounding

@@ -6,6 +6,12 @@ import warnings
 from contextlib import suppress
 
 
+class Numeral(str):
+    """A number of JSON's, as it was written: a caption of 1.50 is not 1.5."""
+
+    __slots__ = ()
+
+
 def is_empty(cell: object) -> bool:
     return cell is None or cell == "" or cell != cell  # pandas writes a missing value as NaN
 

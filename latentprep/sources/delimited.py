@@ -3,13 +3,15 @@
 import csv
 import logging
 import re
-from collections.abc import Iterator
-from itertools import zip_longest
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from latentprep.core.errors import UsageError
-from latentprep.sources.columns import Columns, TableRow
-from latentprep.sources.split_cells import CsvRecord, named_width, refuse_split_cells
+from latentprep.sources.columns import Columns
+from latentprep.sources.rows import Rows, Table
+from latentprep.sources.split_cells import CsvRecord, SplitCells, named_width
+from latentprep.sources.text import Lines
 
 logger = logging.getLogger(__name__)
 
@@ -17,42 +19,63 @@ _DELIMITERS = ",\t;|"
 _MAX_TITLE_LINES = 50
 
 
-def parse_delimited(text: str, table: Path, columns: Columns) -> dict[str, TableRow]:
-    """Return the rows under their places in the file."""
+class _BrokenQuoting(UsageError):
+    pass
+
+
+def open_delimited(lines: Lines, table: Path, columns: Columns) -> Table:
+    """Check all rows, and hold none."""
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # captions have their own limit
-    lines = text.split("\n")
-    start, delimiter, header = _find_header(lines[:_MAX_TITLE_LINES], table, columns)
+    start, delimiter, header = _find_header(list(islice(lines(), _MAX_TITLE_LINES)), table, columns)
     wanted = columns.caption.candidates(header) + columns.media.candidates(header)
     if len(set(wanted)) < len(wanted):
         raise UsageError(f"{table}: two columns have the same name in line {start}. Rename one.")
+    quoting: int = csv.QUOTE_MINIMAL
+
+    def records() -> Iterator[CsvRecord]:
+        found = _records(lines(), table, start, delimiter, quoting)
+        # Joined files repeat their header.
+        return (record for record in found if any(record.cells) and record.cells != header)
+
+    def read(_: Collection[str]) -> Rows:
+        for line, cells, _written in records():
+            yield f"line {line}", dict(zip_longest(header, cells[: len(header)], fillvalue=""))
+
     try:
-        records = list(_records(lines, table, start, delimiter, csv.QUOTE_MINIMAL))
-    except UsageError:
-        if delimiter != "\t" or '""' in text:  # doubled quotes show that cells are quoted
+        _check(records(), table, delimiter, header, columns)
+    except _BrokenQuoting:
+        # Doubled quotes show that cells are quoted.
+        if delimiter != "\t" or any('""' in line for line in lines()):
             raise
         # Spreadsheets quote TSV cells, but scripts write quotation marks as they are.
         logger.warning("%s: its quotation marks are read as part of the text.", table)
-        records = list(_records(lines, table, start, delimiter, csv.QUOTE_NONE))
-    # Joined files repeat their header.
-    records = [record for record in records if any(record.cells) and record.cells != header]
-    width = named_width(header)
-    if short := [record.line for record in records if len(record.cells) < width]:
+        quoting = csv.QUOTE_NONE
+        _check(records(), table, delimiter, header, columns)
+    return Table(path=table, header=header, read=read, has_types=False)
+
+
+def _check(
+    records: Iterable[CsvRecord], table: Path, delimiter: str, header: list[str], columns: Columns
+) -> None:
+    width, splits = named_width(header), SplitCells(table, delimiter, header, columns)
+    num_short = first_short = first_long = 0
+    for record in records:
+        splits.add(record)
+        if len(record.cells) < width:
+            num_short, first_short = num_short + 1, first_short or record.line
+        elif any(record.cells[width:]):
+            first_long = first_long or record.line
+    if num_short:
         logger.warning(
             "%s: %d rows have fewer cells than the header, such as line %d. Check their captions.",
-            *(table, len(short), short[0]),
+            *(table, num_short, first_short),
         )
-
-    for line, cells, _ in records:
-        if any(cells[width:]):
-            raise UsageError(
-                f"{table}: line {line} has more cells than the header's {width}. "
-                f"Put double quotes around a caption that holds {delimiter!r}."
-            )
-    refuse_split_cells(table, delimiter, header, records, columns)
-    return {
-        f"line {line}": dict(zip_longest(header, cells[: len(header)], fillvalue=""))
-        for line, cells, _ in records
-    }
+    if first_long:
+        raise UsageError(
+            f"{table}: line {first_long} has more cells than the header's {width}. "
+            f"Put double quotes around a caption that holds {delimiter!r}."
+        )
+    splits.refuse()
 
 
 def _find_header(lines: list[str], table: Path, columns: Columns) -> tuple[int, str, list[str]]:
@@ -79,11 +102,18 @@ def _find_header(lines: list[str], table: Path, columns: Columns) -> tuple[int, 
 
 
 def _records(
-    lines: list[str], table: Path, header_line: int, delimiter: str, quoting: int
+    lines: Iterable[str], table: Path, header_line: int, delimiter: str, quoting: int
 ) -> Iterator[CsvRecord]:
     padding = re.compile(r'(?<=[^"]") +$')  # after a closing quote, it trips the strict parser
+    written: list[str] = []  # the lines of the record that is being read
+
+    def feed() -> Iterator[str]:
+        for line in islice(lines, header_line, None):
+            written.append(line)
+            yield (padding.sub("", line) if line.endswith(" ") else line) + "\n"
+
     reader = csv.reader(
-        (padding.sub("", line) + "\n" for line in lines[header_line:]),
+        feed(),
         delimiter=delimiter,
         quoting=quoting,  # type: ignore[arg-type]
         skipinitialspace=True,
@@ -92,13 +122,13 @@ def _records(
     start = header_line
     try:
         for cells in reader:
-            if any("\n" in cell and _holds_rows(cell, delimiter) for cell in cells):
+            if len(written) > 1 and any(_holds_rows(cell, delimiter) for cell in cells):
                 raise csv.Error("it runs over the rows below")
-            end = header_line + reader.line_num
-            yield CsvRecord(start + 1, list(map(str.strip, cells)), "\n".join(lines[start:end]))
-            start = end
+            yield CsvRecord(start + 1, list(map(str.strip, cells)), "\n".join(written))
+            start += len(written)
+            written.clear()
     except csv.Error as error:
-        raise UsageError(
+        raise _BrokenQuoting(
             f"{table}: the quoting in line {start + 1} is broken ({error}). Put double quotes "
             'around the whole cell, and write a quote inside it as "".'
         ) from error

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from latentprep.sources.names import stem_of
 from latentprep.sources.options import NO_OPTIONS, ListingOptions
 from latentprep.sources.partners import Pairer
 from latentprep.sources.rows import items_of
-from latentprep.sources.tables import open_table
+from latentprep.sources.tables import find_tables, open_table
 from latentprep.sources.text import TextReader
 from latentprep.sources.tree import scan
 
@@ -27,7 +28,7 @@ _PATH_LIST_NAMES = ("videos.txt", "video.txt", "images.txt", "image.txt")
 
 def list_items(
     root: Path,
-    dataset_file: Path | None,
+    dataset_file: Path | Sequence[Path] | None,
     columns: Columns,
     encoding: str | None = None,
     options: ListingOptions = NO_OPTIONS,
@@ -35,16 +36,18 @@ def list_items(
     if not root.is_dir():
         raise UsageError(f"{root}: is not a folder. Point --data_root at the one with your clips.")
     reader, pairer = TextReader(encoding), Pairer(options, root)
-    if dataset_file is None:
+    if not dataset_file:
         top = Folder.open(root, listed_as="")
         if listing := _as_lists(top, columns, reader):
             options.refuse_columns(listing.layout)
         listing = listing or _as_tree(top, columns, reader, pairer)
     else:
-        if not dataset_file.exists() and (root / dataset_file).exists():
-            dataset_file = root / dataset_file
-        table = replace(open_table(dataset_file, columns, reader), root=root)
-        listing = Listing(layout=str(dataset_file), items=items_of([table], columns, options))
+        paths = find_tables(
+            dataset_file if isinstance(dataset_file, Sequence) else [dataset_file], root
+        )
+        tables = [replace(open_table(path, columns, reader), root=root) for path in paths]
+        others = f" and {len(paths) - 1} more tables" if paths[1:] else ""
+        listing = Listing(layout=f"{paths[0]}{others}", items=items_of(tables, columns, options))
     if not listing.items:
         raise UsageError(
             f"Found no clip or picture in {listing.layout}. Check --data_root and --dataset_file."

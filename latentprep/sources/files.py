@@ -1,15 +1,18 @@
 """Open users' lists, tables, configs and captions, but nothing that could block or never end."""
 
 import errno
+import gzip
 import stat
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from latentprep.core.errors import UsageError
 
 _WINDOWS_CANNOT_RESOLVE = 1921
+_GZIP_MAGIC = b"\x1f\x8b"
 _SHELL_PIPES = Path("/dev/fd")
 
 
@@ -26,6 +29,19 @@ def open_regular(path: Path, *, once: bool = False) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise UsageError(f"{path}: {why_unreadable(error)}") from error
+
+
+@contextmanager
+def open_unzipped(path: Path) -> Iterator[BinaryIO]:
+    """Open a regular file, or the one inside it if it is gzipped."""
+    with open_regular(path) as file:
+        is_zipped = file.read(2) == _GZIP_MAGIC
+        file.seek(0)
+        try:
+            with gzip.open(file) if is_zipped else file as content:
+                yield cast(BinaryIO, content)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UsageError(f"{path}: is damaged ({error}). Download it again.") from error
 
 
 def why_unreadable(error: OSError) -> str:

@@ -3,15 +3,33 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from latentprep.core.errors import UsageError
+from latentprep.sources.cells import Numeral
 from latentprep.sources.columns import Columns, TableRow
+from latentprep.sources.rows import Rows, Table
+from latentprep.sources.text import Lines
 
 _JSON_START = re.compile(r'\s*(\{|\[\s*([]{"]|\[\s*[][{"]))')  # but not TOML's [table] or [[table]]
 _NOT_SPACE = re.compile(r"\S")
+
+
+class _RepeatedKey(ValueError):
+    pass
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = {sys.intern(name): value for name, value in pairs}  # rows share their keys
+    if len(fields) < len(pairs):
+        raise _RepeatedKey
+    return fields
+
+
+_DECODER = json.JSONDecoder(parse_int=Numeral, parse_float=Numeral, object_pairs_hook=_unique)
 
 
 def looks_like_json(text: str) -> bool:
@@ -24,6 +42,27 @@ def json_document(text: str, file: Path) -> Any:
     if len(values) != 1:
         raise UsageError(f"{file}: should hold one JSON value, but has {len(values)}. Correct it.")
     return values[0]
+
+
+def open_json(lines: Lines, path: Path, columns: Columns) -> Table:
+    """An object on each line is read as it is needed. Any other form is held in memory."""
+
+    def read(_: Collection[str] = ()) -> Rows:
+        filled = ((number, line) for number, line in enumerate(lines(), 1) if line.strip())
+        for count, (number, line) in enumerate(filled, 1):
+            if not isinstance(row := _DECODER.decode(line), dict):
+                raise ValueError(row)
+            yield f"row {count} (line {number})", row
+
+    header: dict[str, object] = {}
+    num_rows = 0
+    with suppress(ValueError, RecursionError):  # `parse_json` takes more forms, and names faults
+        for _, row in read():
+            header |= row
+            num_rows += 1
+        if num_rows > 1:
+            return Table(path=path, header=list(header), read=read)
+    return Table.of(path, parse_json("\n".join(lines()), path, columns))
 
 
 def parse_json(text: str, table: Path, columns: Columns) -> dict[str, TableRow]:
@@ -60,26 +99,20 @@ def _unwrap(document: Any, columns: Columns) -> list[Any]:
 
 def _values(text: str, table: Path) -> Iterator[tuple[int, Any]]:
     """Yield each top-level value with its line number."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        fields = {sys.intern(name): value for name, value in pairs}  # rows share their keys
-        if len(fields) < len(pairs):
-            raise UsageError(f"{table}: an object from line {line} on repeats a key. Remove one.")
-        return fields
-
-    # Numbers stay as they were written: a caption of 1.50 is not 1.5.
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=unique)
     line, start, end = 1, 0, 0
     while found := _NOT_SPACE.search(text, end):
         line += text.count("\n", start, found.start())
         start = found.start()
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise UsageError(
                 f"{table}: is not valid JSON in line {error.lineno}, column {error.colno} "
                 f"({error.msg}). Correct or remove that line."
             ) from error
+        except _RepeatedKey as error:
+            message = f"{table}: an object from line {line} on repeats a key. Remove one."
+            raise UsageError(message) from error
         except RecursionError as error:
             raise UsageError(f"{table}: line {line} nests too deeply. Flatten it.") from error
         yield line, value

@@ -1,7 +1,7 @@
 """Notice a caption that an unquoted delimiter has split, where its tail fills the next column."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -18,27 +18,39 @@ class CsvRecord(NamedTuple):
     written: str  # with the quotes and the padding that its cells have lost
 
 
-def refuse_split_cells(
-    table: Path, delimiter: str, header: list[str], records: Sequence[CsvRecord], columns: Columns
-) -> None:
-    """Stop at a row that may have a cell too many, although its surplus cells are empty."""
-    media, captions = (
-        [header.index(name) for name in column.candidates(header)]
-        for column in (columns.media, columns.caption)
-    )
-    # A split before the path's column shifts the path too, so the row is rejected as missing.
-    at_risk = [at for at in range(min(media), max(captions) + 1) if not {at, at + 1} & set(media)]
-    widths = {len(record.cells) for record in records}
-    narrowest, num_named = min({len(header), *widths}), named_width(header)
-    usual = min((width for width in widths if width >= num_named), default=num_named)
+class SplitCells:
+    """Sees each row once, and keeps the first of each pattern."""
 
-    has_warned = False
-    for record in records:
-        is_wide = len(record.cells) > narrowest
-        has_surplus = is_wide and usual < len(record.cells) != len(header)
-        for at, is_prose in _unquoted_neighbours(record, delimiter, at_risk):
+    def __init__(self, table: Path, delimiter: str, header: list[str], columns: Columns) -> None:
+        self._table, self._delimiter, self._header = table, delimiter, header
+        media, self._captions = (
+            [header.index(name) for name in column.candidates(header)]
+            for column in (columns.media, columns.caption)
+        )
+        # A split before the path's column shifts the path too, so the row is rejected as missing.
+        positions = range(min(media), max(self._captions) + 1)
+        self._at_risk = [at for at in positions if not {at, at + 1} & set(media)]
+        # By the number of cells, and a pair of them that has no quotes.
+        self._examples: dict[tuple[int, int, bool], CsvRecord] = {}
+        self._widths: set[int] = set()
+
+    def add(self, record: CsvRecord) -> None:
+        self._widths.add(len(record.cells))
+        for at, is_prose in _unquoted_neighbours(record, self._delimiter, self._at_risk):
+            self._examples.setdefault((len(record.cells), at, is_prose), record)
+
+    def refuse(self) -> None:
+        """Stop at a row that may have a cell too many, although its surplus cells are empty."""
+        table, header = self._table, self._header
+        narrowest, num_named = min({len(header), *self._widths}), named_width(header)
+        usual = min((width for width in self._widths if width >= num_named), default=num_named)
+
+        has_warned = False
+        for (width, at, is_prose), record in self._examples.items():
+            is_wide = width > narrowest
+            has_surplus = is_wide and usual < width != len(header)
             head, tail = record.cells[at][-40:], record.cells[at + 1][:40]
-            if (is_prose and is_wide) or (has_surplus and at in captions):
+            if (is_prose and is_wide) or (has_surplus and at in self._captions):
                 raise UsageError(
                     f"{table}: line {record.line} has more cells than the header or other rows, so "
                     f"{tail!r} may be the rest of {head!r} and not a cell of its own. Put double "
@@ -49,7 +61,7 @@ def refuse_split_cells(
                 logger.warning(
                     "%s: in line %d, %r is read as the next column, and not as the rest of %r. If "
                     "that is wrong, put double quotes around each cell that holds %r.",
-                    *(table, record.line, tail, head, delimiter),
+                    *(table, record.line, tail, head, self._delimiter),
                 )
                 has_warned = True
 

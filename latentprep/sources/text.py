@@ -1,13 +1,17 @@
 """Read users' text files in whatever encoding their editor chose."""
 
+import codecs
+import io
 import logging
 import os
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from latentprep.core.errors import UsageError
-from latentprep.sources.files import open_regular
+from latentprep.sources.files import open_regular, open_unzipped
 from latentprep.sources.item import MAX_CAPTION_CHARACTERS, Listing
 
 logger = logging.getLogger(__name__)
@@ -22,6 +26,10 @@ _CODE_PAGES = (
 _WEIGHTS = {"cp1252": 8}
 _WARNINGS_PER_ENCODING = 3
 _ADVICE = "Save it as UTF-8, or name its encoding with --encoding."
+
+
+# Goes through a file's lines, without their endings, anew at each call.
+Lines = Callable[[], Iterator[str]]
 
 
 class BadCaptionFile(UsageError):
@@ -39,6 +47,13 @@ class TextReader:
     def read(self, path: Path) -> str:
         with open_regular(path, once=True) as file:
             return self._as_text(file.read(), path)
+
+    def lines(self, path: Path) -> Lines:
+        """A file in UTF-8 is never held in memory. It may be gzipped."""
+        if _is_utf8(path):
+            return partial(_utf8_lines, path)
+        with open_unzipped(path) as file:
+            return self._as_text(file.read(), path).split("\n").__iter__
 
     def read_caption(self, path: Path) -> str:
         max_bytes = 4 * MAX_CAPTION_CHARACTERS + 8  # four bytes are the most that a character takes
@@ -88,6 +103,21 @@ class TextReader:
                     *(path, encoding, text[max(at - 15, 0) : at + 25]),
                 )
         return text
+
+
+def _is_utf8(path: Path) -> bool:
+    with open_unzipped(path) as file:
+        try:
+            texts = codecs.iterdecode(iter(partial(file.read, 1 << 20), b""), "utf-8")
+            return not any("\0" in text for text in texts)
+        except UnicodeDecodeError:
+            return False
+
+
+def _utf8_lines(path: Path) -> Iterator[str]:
+    with open_unzipped(path) as file, io.TextIOWrapper(file, "utf-8") as lines:
+        for line in lines:
+            yield line.removesuffix("\n").replace("\ufeff", "")
 
 
 def _detect(data: bytes) -> str:

@@ -87,7 +87,7 @@ class TrainingLoader:
         cls,
         data_root: AnyPath | None = None,
         *,
-        dataset_file: AnyPath | None = None,
+        dataset_file: AnyPath | Sequence[AnyPath] | None = None,
         caption_column: str | None = None,
         video_column: str | None = None,
         dataset_config: AnyPath | Sequence[AnyPath] | None = None,

@@ -80,24 +80,27 @@ def geometry_of(listing: Listing, model_id: AnyPath | None, family: str | None) 
 
 def list_sources(
     data_root: AnyPath | None,
-    dataset_file: AnyPath | None,
+    dataset_file: AnyPath | Sequence[AnyPath] | None,
     dataset_config: AnyPath | Sequence[AnyPath] | None,
     columns: Columns,
     dataset: str | None,
 ) -> Listing:
     if data_root is not None and not dataset_config:
-        table = Path(dataset_file) if dataset_file else None
-        listing = list_items(Path(data_root), table, columns)
+        listing = list_items(Path(data_root), _paths(dataset_file), columns)
     elif dataset_config and data_root is None and dataset_file is None:
-        is_many = isinstance(dataset_config, Sequence) and not isinstance(dataset_config, str)
-        configs: Any = dataset_config if is_many else [dataset_config]
-        listing = list_configs(list(map(Path, configs)), None)
+        listing = list_configs(_paths(dataset_config), None)
     else:
         raise UsageError("Give either data_root, with or without dataset_file, or dataset_config.")
     if paired := next((item for item in listing.items if item.partners), None):
         raise _no_partners(f"{listing.layout} gives {paired.source} a {paired.partners[0].role}")
     check_dataset(dataset, (item.dataset for item in listing.items), listing.layout)
     return replace(listing, items=[i for i in listing.items if dataset in (None, i.dataset)])
+
+
+def _paths(given: AnyPath | Sequence[AnyPath] | None) -> list[Path]:
+    if isinstance(given, Sequence) and not isinstance(given, str):
+        return list(map(Path, given))
+    return [Path(given)] if given else []
 
 
 def planning_flags(keywords: Mapping[str, Any]) -> SettingPairs:
