@@ -31,6 +31,7 @@ CPU = torch.device("cpu")
 SIZE = "--height_buckets 32 --width_buckets 64"
 TEXTS = [CAPTIONS[0] + " [IMG]", CAPTIONS[1].strip()]  # the second is longer than most limits
 FOLDED = ("flux2", "flux2 klein", "ideogram4", "ernie-image")
+ONE_FOR_EACH_VAE = ("sd3", "flux2 klein", "krea2", "qwen-image-2.1")
 LIMITS = {"sd3": 333, "ideogram4": 2048, "ernie-image": 300, "qwen-image-2.1": 2048}
 
 
@@ -99,7 +100,8 @@ def test_every_reader_gets_the_tensors_of_the_pipeline(run_on, name, capsys, tmp
     written = sum({p.stat().st_ino: p.stat().st_size for p in run.folder.rglob("*.pt")}.values())
     number, unit = re.search(r"([\d.]+)([kM])B for tensors", dry.log).groups()
     assert float(number) * {"k": 1e3, "M": 1e6}[unit] == pytest.approx(written, rel=0.1)
-    for command in ("verify", "--reencode 1"), ("report", "--decode 1"):
+    reports = [("report", "--decode 1")] * (name in ONE_FOR_EACH_VAE)
+    for command in ("verify", "--reencode 1"), *reports:
         status, log = tool(capsys, command[0], run.folder, command[1], "--device cpu")
         assert status == 0, log
     for form, can_carry in ("webdataset", True), ("parquet", name != "anima"), ("musubi", False):

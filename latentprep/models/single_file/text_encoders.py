@@ -66,9 +66,14 @@ def load_text_encoder(
 def _without_weights(network_class: Any, config: Path) -> Any:
     from accelerate import init_empty_weights
 
+    try:
+        from transformers.initialization import no_init_weights
+    except ImportError:  # before transformers 5
+        from transformers.modeling_utils import no_init_weights
+
     settings = network_class.config_class.from_pretrained(config)
     settings.get_text_config().dtype = torch.float32  # or its computed buffers may be rounded
-    with init_empty_weights(include_buffers=False):
+    with init_empty_weights(include_buffers=False), no_init_weights():
         return network_class(settings)
 
 
