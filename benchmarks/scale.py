@@ -22,6 +22,7 @@ from benchmarks.measure import make_clip, print_pair, run_parts
 from latentprep.core.location import Location
 from latentprep.engine.decode_pool import WorkerPool
 from latentprep.engine.tasks import ClipJob, DecodedClip, SourceTask, decode_source
+from latentprep.media.clips import Excerpt
 from latentprep.media.probe import probe
 from latentprep.plan.clip import plan_clips
 from latentprep.plan.geometry import COGVIDEOX
@@ -122,7 +123,7 @@ def _task(folder: Path, size: str) -> SourceTask:
     source = probe(Location(make_clip(folder / "clip.mp4", size, frames=60)))
     flags = ("height_buckets", (128,)), ("width_buckets", (192,))
     (clip,) = plan_clips(source.info, resolve(COGVIDEOX, None, flags), seed="")
-    files = (Artifact(VIDEO_LATENT, "0" * 32, clip=clip),)
+    files = (Artifact(VIDEO_LATENT, "0" * 32, pixels=(Excerpt(source, clip, "pyav"),)),)
     return SourceTask(source, "pyav", (ClipJob(clip, files, Fraction(8)),))
 
 

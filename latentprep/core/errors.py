@@ -32,6 +32,7 @@ class Reason(StrEnum):
     TOO_LARGE = "too_large"
     TOO_SMALL = "too_small"
     TOO_SHORT = "too_short"
+    MISMATCHED = "mismatched"
     NOT_A_STILL = "not_a_still"
     NOT_ENCODED = "not_encoded"
     NO_CAPTION = "no_caption"

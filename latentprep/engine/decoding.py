@@ -11,8 +11,10 @@ from latentprep.engine.batching import Member
 from latentprep.engine.prefixes import Prefixes
 from latentprep.engine.rank import Rank
 from latentprep.engine.tasks import DecodedClip, SourceTask, decode_source
+from latentprep.media.clips import Excerpt
+from latentprep.plan.inputs import Frames
 from latentprep.plan.keys import Artifact
-from latentprep.plan.kinds import VAE, Frames
+from latentprep.plan.kinds import VAE
 
 
 @contextmanager
@@ -58,7 +60,8 @@ def _members(
 def _save_media(decoded: DecodedClip, writer: ArtifactWriter) -> None:
     for artifact in decoded.job.artifacts:
         if media := artifact.kind.media:
-            serialise = partial(media.write, decoded.pixels_FHWC, decoded.job.video_fps)
+            pixels_FHWC = decoded.pixels_of(artifact.excerpts[0])
+            serialise = partial(media.write, pixels_FHWC, decoded.job.video_fps)
             writer.save(artifact.key, media.suffix, serialise, statistics=decoded.statistics)
 
 
@@ -67,22 +70,23 @@ def _members_of(name: str, decoded: DecodedClip) -> list[Member]:
     groups: defaultdict[object, list[Artifact]] = defaultdict(list)
     for artifact in decoded.job.artifacts:
         if not artifact.kind.media:
-            groups[artifact.kind.inputs, artifact.prompt].append(artifact)
+            groups[artifact.kind.inputs, artifact.prompt, artifact.variant].append(artifact)
     return [_member(name, decoded, group, int(n == 0)) for n, group in enumerate(groups.values())]
 
 
 def _member(name: str, decoded: DecodedClip, artifacts: list[Artifact], num_jobs: int) -> Member:
-    kind, _, _, prompt, clip, num_frames = artifacts[0]
-    assert clip
-    pixels_FHWC, is_whole = decoded.pixels_FHWC, kind.frames == Frames()
-    if not is_whole:
-        pixels_FHWC = pixels_FHWC[: len(clip.frames)].copy()  # a view would hold the whole clip
-    inputs = tuple(pixels_FHWC if isinstance(one, Frames) else prompt for one in kind.inputs)
+    kind, _, _, prompt, pixels, num_frames = artifacts[0]
+    arrays = (
+        decoded.pixels_of(one) if isinstance(one, Excerpt) else list(map(decoded.pixels_of, one))
+        for one in pixels
+    )
+    inputs = tuple(next(arrays) if isinstance(one, Frames) else prompt for one in kind.inputs)
     kinds = {artifact.key: artifact.kind for artifact in artifacts}
+    is_whole = type(kind.frames) is Frames
     return Member(
         name=name,
         value=inputs if len(inputs) > 1 else inputs[0],
-        shape=(num_frames, *clip.size_hw),
+        shape=(num_frames, *decoded.job.clip.size_hw),
         lengths=(num_frames,) if kind.encoder == VAE else (),
         targets=(Target({**kinds}, decoded.statistics if is_whole else None),),
         num_jobs=num_jobs,

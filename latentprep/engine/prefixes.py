@@ -57,9 +57,9 @@ def _longest_by_key(task: SourceTask) -> dict[str, str]:
     by_start: defaultdict[object, dict[str, tuple[int | None, ...]]] = defaultdict(dict)
     longest = {}
     for latent in sorted(latents, key=lambda latent: -latent.num_frames):
-        clip = latent.clip
-        assert clip
-        frames = (*clip.frames, *[None] * (latent.num_frames - len(clip.frames)))  # None is grey
+        clip = latent.excerpts[0].clip
+        grey = [None] * (latent.num_frames - len(clip.frames))
+        frames = (clip.frames[0], *grey, *clip.frames[1:])
         longer = by_start[clip.frames[0], clip.scaling, clip.crop_yx, clip.size_hw, clip.flip]
         matches = (key for key, others in longer.items() if others[: len(frames)] == frames)
         longest[latent.key] = next(matches, latent.key)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from latentprep.core.errors import Rejected
 from latentprep.core.location import Location, SourceState
-from latentprep.media.clips import Clip, read_clips
+from latentprep.media.clips import Clip, Excerpt, read_clips
 from latentprep.media.info import Decoder, Source
 from latentprep.media.installation import check_decoders, try_probe
 from latentprep.media.statistics import Statistics, measure
@@ -43,8 +43,11 @@ class ProbeTask:
 @dataclass(frozen=True, slots=True)
 class ClipJob:
     clip: Clip
-    artifacts: tuple[Artifact, ...]  # to make from its pixels, or from its first frame
+    artifacts: tuple[Artifact, ...]  # whose first excerpt is this clip, or some of its frames
     video_fps: Fraction
+
+    def further_excerpts(self) -> set[Excerpt]:
+        return {one for artifact in self.artifacts for one in artifact.excerpts[1:]}
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,16 +65,29 @@ class SourceTask:
     def default_timeout(self) -> float:
         ends = sorted(job.clip.frames[-1] for job in self.jobs)
         num_frames = max(end - before for before, end in pairwise([-1, *ends]))
+        further = (one for job in self.jobs for one in job.further_excerpts())
+        more = sum((c.frames[-1] + 1) * math.prod(source.info.size_hw) for source, c, _ in further)
         sizes = {self.source.info.size_hw, *(job.clip.resized_hw for job in self.jobs)}
-        return _BASE_SECONDS + num_frames * sum(map(math.prod, sizes)) / _DECODED_PIXELS_PER_SECOND
+        num_pixels = num_frames * sum(map(math.prod, sizes)) + more
+        return _BASE_SECONDS + num_pixels / _DECODED_PIXELS_PER_SECOND
 
 
 @dataclass(frozen=True, slots=True)
 class DecodedClip:
     position: int  # among its task's jobs
     job: ClipJob
-    pixels_FHWC: NDArray[np.uint8]  # sRGB
-    statistics: Statistics
+    pixels_FHWC: NDArray[np.uint8]  # sRGB, or a mask
+    statistics: Statistics | None  # a mask has none
+    further: dict[Excerpt, NDArray[np.uint8]]
+
+    def pixels_of(self, excerpt: Excerpt) -> NDArray[np.uint8]:
+        """Return an excerpt of one of the job's artifacts."""
+        frames = self.job.clip.frames
+        if excerpt in self.further:
+            return self.further[excerpt]
+        if excerpt.clip.frames == frames:
+            return self.pixels_FHWC
+        return self.pixels_FHWC[list(map(frames.index, excerpt.clip.frames))]
 
 
 def decode_good_samples(decoder: Decoder) -> tuple[()]:
@@ -88,6 +104,16 @@ def decode_source(task: SourceTask, threads: int) -> Iterator[DecodedClip | Reje
     clips = [job.clip for job in task.jobs]
     try:
         for position, pixels_FHWC in read_clips(task.source, clips, task.decoder, threads):
-            yield DecodedClip(position, task.jobs[position], pixels_FHWC, measure(pixels_FHWC))
+            job = task.jobs[position]
+            statistics = measure(pixels_FHWC) if job.clip.plane == "colour" else None
+            further = {one: _read_further(one, threads) for one in job.further_excerpts()}
+            yield DecodedClip(position, job, pixels_FHWC, statistics, further)
     except Rejected as error:
         yield error
+
+
+def _read_further(excerpt: Excerpt, threads: int) -> NDArray[np.uint8]:
+    try:
+        return excerpt.read(threads)
+    except Rejected as error:
+        raise error.about(f"needs {excerpt.source.location}") from error

@@ -4,12 +4,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from latentprep.core.errors import Rejected
-from latentprep.media.info import Decoder, FrameRequest, Resampling, Resize, Scaled, Size, Source
+from latentprep.media.info import (
+    Decoder,
+    FrameRequest,
+    Plane,
+    Resampling,
+    Resize,
+    Scaled,
+    Size,
+    Source,
+)
 from latentprep.media.installation import check_blame
 from latentprep.media.probe import check_unchanged
 from latentprep.media.read import read_frames
@@ -29,6 +39,7 @@ class Clip:
     crop_yx: tuple[int, int]  # the top left corner
     size_hw: Size
     flip: bool
+    plane: Plane = "colour"
 
     @property
     def shape(self) -> Shape:
@@ -47,8 +58,27 @@ class Clip:
     def first_frame(self) -> "Clip":
         return replace(self, frames=self.frames[:1])
 
+    def holds(self, other: "Clip") -> bool:
+        """Whether the other's pixels are some of this one's frames."""
+        return set(other.frames) <= set(self.frames) and replace(other, frames=self.frames) == self
+
     def mirrored(self) -> "Clip":
         return replace(self, flip=not self.flip)
+
+
+class Excerpt(NamedTuple):
+    """A clip, with all that is needed to read it."""
+
+    source: Source
+    clip: Clip
+    decoder: Decoder
+
+    def mirrored(self) -> "Excerpt":
+        return self._replace(clip=self.clip.mirrored())
+
+    def read(self, threads: int = 1) -> NDArray[np.uint8]:
+        ((_, pixels_FHWC),) = read_clips(self.source, [self.clip], self.decoder, threads)
+        return pixels_FHWC
 
 
 def read_clips(
@@ -57,8 +87,13 @@ def read_clips(
     """Yield each clip's index and its sRGB pixels, uint8 [F, H, W, 3], or raise `Rejected`.
 
     The source is decoded once. A frame is held only until the last clip that needs it is complete,
-    so memory does not grow with the source's length.
+    so memory does not grow with the source's length. The clips are of one plane, and a mask has
+    one channel.
     """
+    (plane,) = {clip.plane for clip in clips}
+    if plane == "white":
+        yield from enumerate(np.full((*clip.shape, 1), 255, np.uint8) for clip in clips)
+        return
     ending_at = defaultdict(list)
     needed_until: defaultdict[int, dict[Resize, int]] = defaultdict(dict)
     for index, clip in sorted(enumerate(clips), key=lambda pair: pair[1].frames[-1]):
@@ -66,7 +101,7 @@ def read_clips(
         for frame in clip.frames:
             needed_until[frame][clip.scaling] = clip.frames[-1]
     request = FrameRequest(
-        {frame: tuple(needed_until[frame]) for frame in sorted(needed_until)}, threads
+        {frame: tuple(needed_until[frame]) for frame in sorted(needed_until)}, threads, plane
     )
 
     held: dict[tuple[int, Resize], NDArray[np.uint8]] = {}
@@ -91,7 +126,7 @@ def _frames(source: Source, request: FrameRequest, decoder: Decoder) -> Iterator
 
 def _assemble(clip: Clip, frames_HWC: list[NDArray[np.uint8]]) -> NDArray[np.uint8]:
     (top, left), (height, width) = clip.crop_yx, clip.size_hw
-    pixels_FHWC = np.empty((*clip.shape, 3), np.uint8)
+    pixels_FHWC = np.empty((*clip.shape, frames_HWC[0].shape[2]), np.uint8)
     for slot_HWC, frame_HWC in zip(pixels_FHWC, frames_HWC, strict=True):
         cropped_HWC = frame_HWC[top : top + height, left : left + width]
         slot_HWC[...] = cropped_HWC[:, ::-1] if clip.flip else cropped_HWC

@@ -90,9 +90,13 @@ def _matrix_of(frame: av.VideoFrame) -> int:
     return _MATRIX_BT709 if frame.width >= 1280 or frame.height > 576 else _MATRIX_BT601
 
 
+def rgba_of(frame: av.VideoFrame) -> NDArray[np.uint8]:
+    flags = Interpolation.BILINEAR | _ACCURATE
+    return cast(NDArray[np.uint8], frame.to_ndarray(format="rgba", interpolation=flags, threads=1))
+
+
 def _on_white(frame: av.VideoFrame) -> av.VideoFrame:
     # At full size, or the hidden colour of transparent pixels would bleed into the edges.
-    flags = Interpolation.BILINEAR | _ACCURATE
-    rgba_HWC = frame.to_ndarray(format="rgba", interpolation=flags, threads=1).astype(np.uint16)
+    rgba_HWC = rgba_of(frame).astype(np.uint16)
     ink_HWC = ((255 - rgba_HWC[..., :3]) * rgba_HWC[..., 3:] + 127) // 255
     return av.VideoFrame.from_ndarray((255 - ink_HWC).astype(np.uint8), format="rgb24")

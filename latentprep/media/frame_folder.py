@@ -50,7 +50,8 @@ def read_frames(folder: Location, info: MediaInfo, request: FrameRequest) -> Ite
                 message = f"its frames {frames[0].name} and {frame.name} differ in size."
                 raise Rejected(f"{message} Keep one video in a folder.", Reason.UNSUPPORTED)
             with _naming(frame):
-                yield from pictures.read_frames(frame, file, picture, FrameRequest({0: scalings}))
+                alone = FrameRequest({0: scalings}, plane=request.plane)
+                yield from pictures.read_frames(frame, file, picture, alone)
 
 
 def _pictures_in_order(members: Iterable[Location]) -> list[Location]:

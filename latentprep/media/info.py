@@ -20,8 +20,10 @@ Margins = tuple[int, int, int, int]  # top, bottom, left, right
 Decoder = Literal["pyav", "decord", "pillow"]
 DecoderChoice = Literal["auto", "pyav", "decord"]
 Resampling = Literal["bilinear", "bicubic"]
+# What is read of a file. All but the first are masks, and "white" is the one that hides nothing.
+Plane = Literal["colour", "mask", "alpha", "white"]
 Resize = tuple[Size, Resampling]  # to an upright size
-Scaled = dict[Resize, NDArray[np.uint8]]  # one frame: upright sRGB, [H, W, 3]
+Scaled = dict[Resize, NDArray[np.uint8]]  # one frame: upright sRGB [H, W, 3], or a mask [H, W, 1]
 
 _fraction = lru_cache(maxsize=256)(Fraction)  # parsing is slow, and rates are few
 
@@ -102,6 +104,7 @@ class FrameRequest:
 
     scalings: Mapping[int, tuple[Resize, ...]]  # by frame, rising in display order
     threads: int = 1
+    plane: Plane = "colour"
 
     def distinct_scalings(self) -> set[Resize]:
         return {scaling for scalings in self.scalings.values() for scaling in scalings}

@@ -60,8 +60,7 @@ def _stated_code_points(image: Image.Image, file: BinaryIO) -> tuple[int, int, b
 
 def to_srgb(image: Image.Image, gamut: int | None, location: Location) -> Image.Image:
     profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them
-        image = _to_eight_bits(image)
+    image = to_eight_bits(image)
     alpha = None
     mode = image.mode if image.mode in ("CMYK", "LAB") else Image.getmodebase(image.mode)
     if image.has_transparency_data:
@@ -78,7 +77,10 @@ def to_srgb(image: Image.Image, gamut: int | None, location: Location) -> Image.
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
+def to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip deeper levels, and not scale them."""
+    if not image.mode.startswith(("I", "F")):
+        return image
     black, white = tiff.odd_black_and_white(image) or (0, 1 if image.mode == "F" else 65535)
     values_HW = np.asarray(image, np.float32)
     is_32_bit_tiff = image.mode == "I" and image.format == "TIFF"

@@ -30,6 +30,7 @@ from latentprep.media.info import (
     size_within,
     too_large,
 )
+from latentprep.media.masks import as_mask
 from latentprep.media.timing import time_animation
 
 logger = logging.getLogger(__name__)
@@ -99,7 +100,7 @@ def read_frames(
     location: Location, file: BinaryIO, info: MediaInfo, request: FrameRequest
 ) -> Iterator[Scaled]:
     with _open(file) as image:
-        if isinstance(image, JpegImagePlugin.JpegImageFile):
+        if isinstance(image, JpegImagePlugin.JpegImageFile) and request.plane == "colour":
             yield {s: _read_jpeg(location, file, info, s) for s in request.scalings[0]}
             return
         if has_fallback := _has_fallback(image):
@@ -107,11 +108,14 @@ def read_frames(
         for index, scalings in request.scalings.items():
             if info.kind == "animation":
                 image.seek(index + has_fallback)
-            srgb = picture_color.to_srgb(image, info.gamut, location)
+            if request.plane == "colour":
+                shown = picture_color.to_srgb(image, info.gamut, location)
+            else:
+                shown = as_mask(image, request.plane)
             if info.crop:
                 top, bottom, left, right = info.crop
-                srgb = srgb.crop((left, top, srgb.width - right, srgb.height - bottom))
-            yield {scaling: _resize(srgb, info, scaling) for scaling in scalings}
+                shown = shown.crop((left, top, shown.width - right, shown.height - bottom))
+            yield {scaling: _resize(shown, info, scaling) for scaling in scalings}
 
 
 def _read_jpeg(
@@ -144,7 +148,7 @@ def _resize(
 ) -> NDArray[np.uint8]:
     height, width = info.orientation.swap(scaling[0])
     resized = image.resize((width, height), Image.Resampling[scaling[1].upper()], box)
-    return info.orientation.apply(np.asarray(resized))
+    return info.orientation.apply(np.atleast_3d(np.asarray(resized)))
 
 
 @cache

@@ -1,7 +1,8 @@
 """Read video frames with PyAV, and decode as few others as the stream allows."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, BinaryIO, cast
 
@@ -11,19 +12,32 @@ from latentprep.core.errors import Reason, Rejected
 from latentprep.media.color import RgbScaler
 from latentprep.media.container import PacketEntry, Video, open_video
 from latentprep.media.filters import cropped, deinterlaced
-from latentprep.media.info import FrameRequest, MediaInfo, Scaled
+from latentprep.media.info import FrameRequest, MediaInfo, Resampling, Scaled, Size
+from latentprep.media.masks import scaled_mask
 
 
 def read_frames(file: BinaryIO, info: MediaInfo, request: FrameRequest) -> Iterator[Scaled]:
-    scalers = {
-        (size_hw, resampling): RgbScaler(info.orientation.swap(size_hw), resampling)
-        for size_hw, resampling in request.distinct_scalings()
-    }
+    def scaler(size_hw: Size, resampling: Resampling) -> Callable[[av.VideoFrame], Any]:
+        if request.plane == "colour":
+            return RgbScaler(info.orientation.swap(size_hw), resampling)
+        return partial(scaled_mask, info.orientation.swap(size_hw), resampling, request.plane)
+
+    if request.plane != "colour":
+        _refuse_hidden_alpha(file)
+    scalers = {scaling: scaler(*scaling) for scaling in request.distinct_scalings()}
     frames = decode_frames(file, info, request)
     if info.crop:
         frames = cropped(frames, info.crop)
     for frame, scalings in zip(frames, request.scalings.values(), strict=True):
         yield {scaling: info.orientation.apply(scalers[scaling](frame)) for scaling in scalings}
+
+
+def _refuse_hidden_alpha(file: BinaryIO) -> None:
+    """WebM keeps its alpha in a second stream, which FFmpeg's own decoders pass over."""
+    with open_video(file) as video:
+        if any(k.lower() == "alpha_mode" and v == "1" for k, v in video.stream.metadata.items()):
+            message = "has WebM's alpha, which is not read. Export it as ProRes 4444 or as PNGs."
+            raise Rejected(message, Reason.UNSUPPORTED)
 
 
 def decode_frames(

@@ -1,6 +1,7 @@
 """One interface over the three decoders, and the choice among them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from latentprep.core.errors import Reason, Rejected, blaming_the_file
 from latentprep.media import decord_reader, frame_folder, pictures, pyav_reader
@@ -43,7 +44,7 @@ def _with_a_second_try(source: Source, request: FrameRequest, decoder: Decoder) 
     except Rejected as error:
         if error.reason not in DOUBTFUL_REASONS or num_read == len(request.scalings):
             raise
-    rest = FrameRequest(dict(list(request.scalings.items())[num_read:]), threads=1)
+    rest = replace(request, scalings=dict(list(request.scalings.items())[num_read:]), threads=1)
     with ruling_out_a_shortage():
         yield from _read(source, rest, decoder)
 

@@ -1,8 +1,8 @@
-"""The CLIP features of a first frame, on which Wan 2.1 is conditioned."""
+"""The CLIP features of a first or a last frame, on which Wan 2.1 is conditioned."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from PIL import Image
@@ -47,9 +47,7 @@ class ImageEncoder:
     def describe(self) -> Description:
         return {"shape": list(self.shape)}
 
-    def load(
-        self, device: torch.device, dtype: torch.dtype
-    ) -> Callable[[Sequence[Pixels]], list[Tensors]]:
+    def load(self, device: torch.device, dtype: torch.dtype) -> Callable[..., list[Tensors]]:
         import transformers
 
         with quiet():
@@ -57,13 +55,18 @@ class ImageEncoder:
         network = self.weights.load(transformers.CLIPVisionModel, dtype).to(device)
 
         @torch.inference_mode()
-        def encode(clips: Sequence[Pixels]) -> list[Tensors]:
-            """Return the `features` of each first frame, [tokens, width]."""
+        def features(clips: Sequence[Pixels]) -> torch.Tensor:
             images = [Image.fromarray(pixels_FHWC[0]) for pixels_FHWC in clips]
             pixels_BCHW = processor(images=images, return_tensors="pt").pixel_values
             # Its keys do not name --tf32, and its one convolution has no time to gain.
             with kernel_flags(device, tf32=False, autotune=False):
                 outputs = network(pixels_BCHW.to(device, dtype), output_hidden_states=True)
-            return [{"features": one} for one in outputs.hidden_states[-2].cpu()]
+            return cast(torch.Tensor, outputs.hidden_states[-2].cpu())
+
+        def encode(inputs: Sequence[Pixels | tuple[Pixels, ...]]) -> list[Tensors]:
+            """Return the `features` of a frame, [tokens, width], or of n, [n, tokens, width]."""
+            groups = [one if isinstance(one, tuple) else (one,) for one in inputs]
+            found = features([clip for group in groups for clip in group])
+            return [{"features": one.squeeze(0)} for one in found.split(list(map(len, groups)))]
 
         return encode

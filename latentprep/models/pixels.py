@@ -79,7 +79,7 @@ class LoadedVae:
     def __call__(self, clips: Sequence[Pixels], *lengths: int) -> Results:
         """Return raw `moments`, [2C, f, h, w], for each clip at each length in turn.
 
-        A length takes a clip's first frames, and mid grey where the clip has no more.
+        A length takes a clip's first frames. One that lacks some gets mid grey after its first.
         """
         return self.start(clips, *lengths)()
 
@@ -88,7 +88,8 @@ class LoadedVae:
         """Queue a call on the device, and return what waits for its results."""
         pixels = self._copier.upload(clips).to(self._dtype)
         if lacking := max(0, max(lengths) - pixels.shape[2]):
-            pixels = torch.nn.functional.pad(pixels, (0, 0, 0, 0, 0, lacking))
+            first = torch.nn.functional.pad(pixels[:, :, :1], (0, 0, 0, 0, 0, lacking))
+            pixels = torch.cat([first, pixels[:, :, 1:]], dim=2)
         slices = pixels.split(1) if self._vae.slicing else [pixels]
         moments = [self._choice.encode_lengths(part, lengths) for part in slices]
         wait = self._copier.download([torch.cat(parts) for parts in zip(*moments, strict=True)])

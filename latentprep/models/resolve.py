@@ -15,6 +15,7 @@ from latentprep.models.family import CHUNKED_LENGTHS, Config, Configs, Family, T
 from latentprep.models.fast.registry import find_fast_encoder
 from latentprep.models.image_encoder import ImageEncoder
 from latentprep.models.joined_text import JoinedText
+from latentprep.models.loss_mask import MaskPooler
 from latentprep.models.model import Model
 from latentprep.models.origin import spelled_out
 from latentprep.models.pipeline_index import LANDMARKS, home_of, read_index
@@ -25,7 +26,7 @@ from latentprep.models.single_file.weights import SingleFileWeights
 from latentprep.models.text import TextEncoder
 from latentprep.models.tokenizer import Tokenizer
 from latentprep.models.weights import StoredWeights, Weights
-from latentprep.plan.kinds import IMAGE_ENCODER, KINDS
+from latentprep.plan.kinds import IMAGE_ENCODER, KINDS, MASK_POOLER
 from latentprep.sources.item import Listing
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ _CLIP_TOKENS = 77
 # The encoders that only some kinds need. Each function gives None for a model that has none.
 OPTIONAL_ENCODERS: dict[str, Callable[["Resolver", Memo], Encoder | None]] = {
     IMAGE_ENCODER: ImageEncoder.open,
+    MASK_POOLER: MaskPooler.open,
 }
 
 

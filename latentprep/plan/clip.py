@@ -35,7 +35,7 @@ def _plan_clip(
     info: MediaInfo, timeline: Timeline, span: range, size_hw: Size, settings: Settings, seed: str
 ) -> Clip:
     crops = settings.fit != "stretch"
-    resized_hw = _cover(info.size_hw, size_hw) if crops else size_hw
+    resized_hw = cover(info.size_hw, size_hw) if crops else size_hw
     check_frame_size(*resized_hw)
     flip_draw, crop_draws = 1.0, [0.0, 0.0]
     if settings.random_flip or settings.fit == "random":
@@ -88,7 +88,7 @@ def _too_short(info: MediaInfo, timeline: Timeline, settings: Settings) -> Rejec
     return Rejected(f"{has}, but {problem}", Reason.TOO_SHORT)
 
 
-def _cover(source_hw: Size, bucket_hw: Size) -> Size:
+def cover(source_hw: Size, bucket_hw: Size) -> Size:
     """Return the smallest size of the source's shape that covers the bucket."""
     (source_height, source_width), (height, width) = source_hw, bucket_hw
     if source_width * height > width * source_height:

@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
-from latentprep.media.clips import Clip
+from latentprep.media.clips import Clip, Excerpt
 from latentprep.media.info import Decoder, Source
-from latentprep.plan.kinds import KINDS, MIRRORED, TEXT, Caption, Kind, Outputs, tag_order
+from latentprep.plan.inputs import Caption, Frames
+from latentprep.plan.kinds import MIRRORED, TEXT, Kind, Outputs, tag_order
 from latentprep.plan.sample import Sample
 
 # Raise this when the same clip of the same file gives other pixels, so that caches are redone.
 PIXEL_VERSION = 1
 
 Prompt = tuple[str, bool]  # a caption, and whether it goes into the image template
+Excerpts = Excerpt | tuple[Excerpt, ...]  # what one input of frames comes to
 
 
 class Artifact(NamedTuple):
@@ -24,14 +26,21 @@ class Artifact(NamedTuple):
     variant: str = ""  # MIRRORED, or the name of a tag order
     # What it is made from. One that is carried over from an earlier run needs neither.
     prompt: Prompt | None = None
-    clip: Clip | None = None
-    num_frames: int = 0  # that the encoder sees; those beyond the clip's are grey
+    pixels: tuple[Excerpts, ...] = ()  # for each of the kind's inputs of frames
+    num_frames: int = 0  # that the encoder sees of the first, grey ones included
+
+    @property
+    def excerpts(self) -> list[Excerpt]:
+        return [e for one in self.pixels for e in ([one] if isinstance(one, Excerpt) else one)]
 
 
 def pixel_key(source: Source, clip: Clip, decoder: Decoder) -> str:
+    if clip.plane == "white":
+        return digest(clip.plane, clip.shape)
+    plane = [] if clip.plane == "colour" else [clip.plane]
     layout = clip.frames, clip.resized_hw, clip.resampling, clip.crop_yx, clip.size_hw, clip.flip
     corrections = [name for name, first in source.info.corrections if first <= clip.frames[-1]]
-    return digest("pixels", PIXEL_VERSION, source.sha256, decoder, *layout, *corrections)
+    return digest("pixels", PIXEL_VERSION, source.sha256, decoder, *layout, *corrections, *plane)
 
 
 def artifact_key(kind: Kind, encoder_identity: str, *inputs: object) -> str:
@@ -43,7 +52,7 @@ def caption_artifacts(
     captions: Sequence[str], is_still: bool, outputs: Outputs
 ) -> Iterator[Artifact]:
     """Yield those that need no pixels. `captions` are a row's own, then its tag orders."""
-    kinds = [k for k in KINDS if k.inputs == (Caption(),) and k.is_wanted(outputs, is_still)]
+    kinds = [kind for kind in outputs.kinds[is_still] if kind.inputs == (Caption(),)]
     for number, caption in enumerate(captions):
         prompt = caption, is_still and outputs.image_template
         for kind in kinds:
@@ -54,25 +63,33 @@ def caption_artifacts(
 
 def pixel_artifacts(sample: Sample, outputs: Outputs) -> Iterator[Artifact]:
     is_still = sample.source.info.kind == "still"
-    own_pixels = pixel_key(sample.source, sample.clip, sample.decoder)
-    mirrored = {MIRRORED: sample.clip.mirrored()} if sample.settings.flip_chance else {}
-    for kind in KINDS:
-        if not (frames := kind.frames) or not kind.is_wanted(outputs, is_still):
+    variants = {
+        "": sample,
+        **({MIRRORED: sample.mirrored()} if sample.settings.flip_chance else {}),
+    }
+    prompt = sample.caption, is_still and outputs.image_template
+    for kind in outputs.kinds[is_still]:
+        if not kind.frames:
             continue
         if kind.reads_caption and sample.shuffled_captions:
             raise UsageError(f"A {kind.name} has no tag orders. Remove --shuffle_tags.")
         encoder = outputs.encoders.get(kind.encoder, {})
         fps = sample.settings.target_fps
         identity = kind.media.identity(fps) if kind.media else encoder["identity"]
-        length = frames.length(len(sample.clip.frames), encoder)
-        prompt = (sample.caption, is_still and outputs.image_template)
         text = _prompt_fields(kind, prompt, outputs) if kind.reads_caption else ()
-        for variant, whole in {"": sample.clip, **({} if kind.media else mirrored)}.items():
-            clip = frames.of(whole)
-            is_own = clip is sample.clip
-            pixels = own_pixels if is_own else pixel_key(sample.source, clip, sample.decoder)
-            key = artifact_key(kind, identity, *text, pixels, length)
-            yield Artifact(kind, key, variant, prompt if text else None, clip, length)
+        for variant, one in variants.items():
+            found = [i.resolve(one, encoder) for i in kind.inputs if isinstance(i, Frames)]
+            pixels = tuple(excerpts for excerpts in found if excerpts is not None)
+            if len(pixels) < len(found) or (variant and kind.media):
+                continue
+            first = pixels[0] if kind.frames.role and isinstance(pixels[0], Excerpt) else one
+            length = kind.frames.length(len(first.clip.frames), encoder)
+            key = artifact_key(kind, identity, *text, *map(_key_of, pixels), length)
+            yield Artifact(kind, key, variant, prompt if text else None, pixels, length)
+
+
+def _key_of(pixels: Excerpts) -> object:
+    return pixel_key(*pixels) if isinstance(pixels, Excerpt) else list(map(_key_of, pixels))
 
 
 def _prompt_fields(kind: Kind, prompt: Prompt, outputs: Outputs) -> tuple[object, ...]:

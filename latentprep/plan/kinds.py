@@ -6,18 +6,22 @@ Keys, paths, row fields, the disk estimate, verify and batches are all loops ove
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from latentprep.media.clips import Clip, Shape
+from latentprep.media.clips import Shape
 from latentprep.media.write import mp4_bytes, png_bytes
+from latentprep.plan.inputs import Caption, FirstFrame, Frames, Input, LastFrame
+from latentprep.plan.inputs import Description as Description
+from latentprep.plan.partners import MAX_REFERENCES
 
-TEXT, VAE, IMAGE_ENCODER = "text", "vae", "image_encoder"  # names in a model's encoders
+# Names in a model's encoders.
+TEXT, VAE, IMAGE_ENCODER, MASK_POOLER = "text", "vae", "image_encoder", "mask"
 MIRRORED = "mirrored"  # the variant of a kind that is made from pixels
 
-Description = Mapping[str, Any]  # what an encoder says of itself, as in dataset_info.json
 Extents = tuple[int | range, ...]  # the length of each axis, or the lengths that it may have
 ANY_LENGTH = range(1, 2**31)
 
@@ -25,34 +29,6 @@ ANY_LENGTH = range(1, 2**31)
 def tag_order(number: int) -> str:
     """Name a variant of a kind that is made from a caption. Number 0 is the caption itself."""
     return f"tags_{number}" if number else ""
-
-
-@dataclass(frozen=True)
-class Caption:
-    """The encoder gets a `Prompt`."""
-
-
-@dataclass(frozen=True)
-class Frames:
-    """The encoder gets the clip as sRGB, uint8 [F, H, W, 3]."""
-
-    def of(self, clip: Clip) -> Clip:
-        return clip
-
-    def length(self, num_frames: int, encoder: Description) -> int:
-        """Count the frames that the encoder sees, for a clip of `num_frames`."""
-        return num_frames
-
-
-@dataclass(frozen=True)
-class FirstFrame(Frames):
-    """The encoder gets the clip's first frame, [1, H, W, 3]. Some VAEs add grey frames to it."""
-
-    def of(self, clip: Clip) -> Clip:
-        return clip.first_frame()
-
-    def length(self, num_frames: int, encoder: Description) -> int:
-        return num_frames if encoder.get("first_frame") == "grey clip" else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,27 +46,35 @@ class Outputs:
     """What a run was asked to save, with everything outside the sample that shapes it."""
 
     encoders: Mapping[str, Description] = field(default_factory=dict)
-    flags: frozenset[str] = field(default=frozenset(), repr=False)  # those given, of `FLAGS`
+    flags: frozenset[str] = field(
+        default=frozenset(), repr=False
+    )  # those of `Kind.flag` that are on
     saves_media: bool = False
     image_template: bool = False
     # Names the faults of earlier releases that spoilt a caption's text. They enter its key.
     text_corrections: Callable[[str], list[str]] = field(default=lambda _: [], repr=False)
+
+    @cached_property
+    def kinds(self) -> dict[bool, list["Kind"]]:
+        """Those that are wanted, by whether the sample is a still."""
+        return {still: [k for k in KINDS if k.is_wanted(self, still)] for still in (False, True)}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Kind:
     name: str  # its field in a row
     folder: str
-    inputs: tuple[Caption | Frames, ...]  # of several, the encoder gets a tuple in this order
+    inputs: tuple[Input, ...]  # of several, the encoder gets a tuple in this order
     encoder: str = ""  # its name in the model; a kind of media has none
     media: MediaFormat | None = None
     output: str | None = None  # which of the encoder's results it is, if there are several
-    flag: str | None = None  # makes it optional, and is a key of `FLAGS`
+    flag: str | None = None  # makes it optional: a key of `FLAGS`, or a role that some item has
     only_if: Callable[[Outputs, bool], bool] = lambda _outputs, _is_still: True
     # From the encoder's description and the frames that it sees. None is for a dict of tensors.
     shape: Callable[[Description, Shape], Extents] | None = None
     batch_key: str | Mapping[str, str] | None = None  # a dict of tensors has one for each
     is_moments: bool = False  # a mean and a log-variance, to sample and scale
+    is_listed: bool = False  # it is one of several kinds that a batch lists under one key
 
     def __post_init__(self) -> None:
         if not self.folder.isidentifier():  # the index takes no other path for ours
@@ -108,11 +92,11 @@ class Kind:
     def suffix(self) -> str:
         return self.media.suffix if self.media else ".pt"
 
-    @property
+    @cached_property
     def frames(self) -> Frames | None:
         return next((one for one in self.inputs if isinstance(one, Frames)), None)
 
-    @property
+    @cached_property
     def reads_caption(self) -> bool:
         return Caption() in self.inputs
 
@@ -122,16 +106,25 @@ class Kind:
         return can_be_made and is_asked_for and self.only_if(outputs, is_still)
 
     def extents(self, encoder: Description, clip: Shape) -> Extents | None:
-        """Return the shape of the stored tensor, for a row whose clip has the shape `clip`."""
+        """Return the shape of the stored tensor, if its first clip has the shape `clip`."""
         num_frames, height, width = clip
         length = self.frames.length(num_frames, encoder) if self.frames else num_frames
         return self.shape(encoder, (length, height, width)) if self.shape else None
 
 
-def _latent_shape(vae: Description, clip: Shape) -> Extents:
+def frames_in_each_latent(num_frames: int, vae: Description) -> list[int]:
+    """Return the sizes of the VAE's groups of frames. The first takes what is left over."""
+    num_whole, rest = divmod(num_frames - 1, vae["temporal_stride"])
+    return [rest + 1, *[vae["temporal_stride"]] * num_whole]
+
+
+def _latent_size(vae: Description, clip: Shape) -> Shape:
     (num_frames, height, width), stride = clip, vae["spatial_stride"]
-    length = (num_frames - 1) // vae["temporal_stride"] + 1
-    return 2 * vae["channels"], length, height // stride, width // stride
+    return len(frames_in_each_latent(num_frames, vae)), height // stride, width // stride
+
+
+def _latent_shape(vae: Description, clip: Shape) -> Extents:
+    return 2 * vae["channels"], *_latent_size(vae, clip)
 
 
 def _embedding_shape(text: Description, _clip: Shape) -> Extents:
@@ -139,9 +132,12 @@ def _embedding_shape(text: Description, _clip: Shape) -> Extents:
     return most if text["padding_stored"] else range(most + 1), text["width"]
 
 
-_FIRST_FRAMES = "save_image_latents"
+_FIRST_FRAMES, _LAST_FRAMES = "save_image_latents", "save_last_frame_latents"
 # The command line's switches for optional kinds, with their help.
-FLAGS = {_FIRST_FRAMES: "also save each first frame as a PNG, and its latent"}
+FLAGS = {
+    _FIRST_FRAMES: "also save each first frame as a PNG, and its latent",
+    _LAST_FRAMES: "also save the latent that conditions a clip on its last frame",
+}
 
 PROMPT_EMBED = Kind(
     name="prompt_embed",
@@ -220,9 +216,69 @@ IMAGE = Kind(
         _FIRST_FRAMES in outputs.flags or (outputs.saves_media and is_still)
     ),
 )
+LAST_FRAME_LATENT = Kind(
+    name="last_frame_latent",
+    folder="last_frame_latents",
+    inputs=(LastFrame(),),
+    encoder=VAE,
+    flag=_LAST_FRAMES,
+    shape=_latent_shape,
+    batch_key="last_frame_latents",
+    is_moments=True,
+)
+END_FRAME_EMBED = Kind(
+    name="end_frame_embed",
+    folder="end_frame_embeds",
+    inputs=(FirstFrame(), LastFrame()),
+    encoder=IMAGE_ENCODER,
+    flag=_LAST_FRAMES,
+    shape=lambda encoder, _: (2, *encoder["shape"]),
+    batch_key="end_frame_embeds",
+)
+LOSS_MASK = Kind(
+    name="loss_mask",
+    folder="loss_masks",
+    inputs=(Frames("mask"),),
+    encoder=MASK_POOLER,
+    flag="mask",
+    shape=lambda pooler, clip: (1, *_latent_size(pooler, clip)),
+    batch_key="loss_mask",
+)
+CONTROL_LATENT = Kind(
+    name="control_latent",
+    folder="control_latents",
+    inputs=(Frames("control"),),
+    encoder=VAE,
+    flag="control",
+    shape=_latent_shape,
+    batch_key="control_latents",
+    is_moments=True,
+)
+REFERENCE_LATENTS = [
+    Kind(
+        name=f"reference_latent_{number}",
+        folder=f"reference_latents_{number}",
+        inputs=(Frames("reference", number),),
+        encoder=VAE,
+        flag="reference",
+        shape=_latent_shape,
+        batch_key="reference_latents",
+        is_moments=True,
+        is_listed=True,
+    )
+    for number in range(MAX_REFERENCES)
+]
 
+FIRST_KINDS = PROMPT_EMBED, PROMPT_EXTRAS, VIDEO_LATENT, IMAGE_LATENT, IMAGE_EMBED, VIDEO, IMAGE
 # A loader draws its noise in this order, so add to the end.
-KINDS = [PROMPT_EMBED, PROMPT_EXTRAS, VIDEO_LATENT, IMAGE_LATENT, IMAGE_EMBED, VIDEO, IMAGE]
+KINDS = [
+    *FIRST_KINDS,
+    LAST_FRAME_LATENT,
+    END_FRAME_EMBED,
+    LOSS_MASK,
+    CONTROL_LATENT,
+    *REFERENCE_LATENTS,
+]
 
 
 def kind_named(name: str) -> Kind:

@@ -1,11 +1,12 @@
 """Turn the items of a list into samples."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from latentprep.core.errors import Rejected
+from latentprep.core.errors import Reason, Rejected
 from latentprep.core.location import Location
+from latentprep.media.clips import Excerpt
 from latentprep.media.info import Source
 from latentprep.media.installation import try_probe
 from latentprep.media.read import choose_decoder
@@ -13,9 +14,12 @@ from latentprep.plan.captions import final_caption, shuffled_captions
 from latentprep.plan.checks import check
 from latentprep.plan.clip import plan_clips
 from latentprep.plan.geometry import Geometry
+from latentprep.plan.partners import MAX_REFERENCES, plan_partner
 from latentprep.plan.sample import Sample
 from latentprep.plan.settings import Settings, resolve
 from latentprep.sources.item import Item, Listing, SettingPairs
+
+Probe = Callable[[Location], Source | Rejected]
 
 
 @dataclass(kw_only=True)
@@ -26,8 +30,12 @@ class Planner:
     seed: int | None
     probes: dict[Location, Source | Rejected] = field(default_factory=dict)  # filled on demand
 
+    def locations(self) -> Iterator[Location]:
+        """Yield each file that planning needs a probe of."""
+        return (one for item in self.listing.items if not item.problem for one in item.locations())
+
     def probe_all(self) -> None:
-        locations = dict.fromkeys(item.location for item in self.listing.items if not item.problem)
+        locations = dict.fromkeys(self.locations())
         unprobed = [location for location in locations if location not in self.probes]
         with ThreadPoolExecutor(max_workers=8) as pool:
             self.probes.update(zip(unprobed, pool.map(try_probe, unprobed), strict=True))
@@ -44,11 +52,11 @@ class Planner:
 
     def plan(self, index: int, draw: int = 0) -> list[Sample]:
         """Plan an item, and probe it unless that has been done."""
-        item = self.listing.items[index]
-        return self.samples_of(item, item.problem or self._probe(item.location), draw)
+        return self.samples_of(self.listing.items[index], self._probe, draw)
 
-    def samples_of(self, item: Item, source: Source | Rejected, draw: int = 0) -> list[Sample]:
+    def samples_of(self, item: Item, probe: Probe, draw: int = 0) -> list[Sample]:
         """Raise `Rejected` if it has none. Without a seed, `draw` decides the crop and flip."""
+        source = item.problem or probe(item.location)
         if isinstance(source, Rejected):
             raise source.about(item.source)
         settings = self.settings_of(item)
@@ -57,6 +65,8 @@ class Planner:
         try:
             clips = plan_clips(source.info, settings, seed)
             decoder = choose_decoder(source.info, settings.decoder)
+            targets = [Excerpt(source, clip, decoder) for clip in clips]
+            partners = _plan_partners(item, targets, probe, settings)
         except Rejected as error:
             raise error.about(item.source) from error
         caption = final_caption(item.caption, settings)
@@ -70,11 +80,32 @@ class Planner:
                 decoder=decoder,
                 caption=caption,
                 shuffled_captions=orders,
+                partners=its_partners,
             )
-            for clip in clips
+            for clip, its_partners in zip(clips, partners, strict=True)
         ]
 
     def _probe(self, location: Location) -> Source | Rejected:
         if location not in self.probes:
             self.probes[location] = try_probe(location)
         return self.probes[location]
+
+
+def _plan_partners(
+    item: Item, targets: list[Excerpt], probe: Probe, settings: Settings
+) -> list[tuple[Excerpt, ...]]:
+    """Return the excerpts of the item's partners, for each of its clips."""
+    if (count := sum(partner.role == "reference" for partner in item.partners)) > MAX_REFERENCES:
+        message = f"has {count} references, and {MAX_REFERENCES} is the most. Remove some."
+        raise Rejected(message, Reason.TOO_LARGE)
+    found: list[tuple[Excerpt, ...]] = [()] * len(targets)
+    for partner in item.partners:
+        source = probe(partner.location or item.location)
+        if isinstance(source, Rejected):
+            raise source.about(partner)
+        try:
+            excerpts = [plan_partner(partner, source, target, settings) for target in targets]
+        except Rejected as error:
+            raise error.about(partner) from error
+        found = [(*earlier, one) for earlier, one in zip(found, excerpts, strict=True)]
+    return found

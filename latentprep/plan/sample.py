@@ -1,11 +1,11 @@
 """A planned sample."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from latentprep.media.clips import Clip
+from latentprep.media.clips import Clip, Excerpt
 from latentprep.media.info import Decoder, Source
 from latentprep.plan.settings import Settings
-from latentprep.sources.item import Item
+from latentprep.sources.item import Item, Role
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -19,3 +19,16 @@ class Sample:
     decoder: Decoder
     caption: str
     shuffled_captions: tuple[str, ...]
+    partners: tuple[Excerpt, ...] = ()  # one for each of the item's
+
+    @property
+    def excerpt(self) -> Excerpt:
+        return Excerpt(self.source, self.clip, self.decoder)
+
+    def partners_as(self, role: Role) -> tuple[Excerpt, ...]:
+        pairs = zip(self.item.partners, self.partners, strict=True)
+        return tuple(excerpt for partner, excerpt in pairs if partner.role == role)
+
+    def mirrored(self) -> "Sample":
+        partners = tuple(excerpt.mirrored() for excerpt in self.partners)
+        return replace(self, clip=self.clip.mirrored(), partners=partners)

@@ -73,6 +73,10 @@ class Settings:
         name="video_reshape_mode",
     )
     random_flip: float = _size_flag(values.CHANCE, "the chance that a clip is mirrored", 0.0)
+    reference_resolution: float | None = _size_flag(
+        values.SIZE, "cache each reference at about N x N pixels (default: the model's rule)"
+    )
+    keep_small_references: bool = False  # musubi-tuner's: only trim one that is within that size
     flip_chance: float = 0.0  # at training time; above 0, the mirrored latent is cached too
 
     clip_mode: str = _clip_flag(

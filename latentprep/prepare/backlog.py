@@ -2,11 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from fractions import Fraction
 
 from latentprep.core.hashing import digest
 from latentprep.engine.tasks import ClipJob, SourceTask
 from latentprep.loaders.sampler import BucketSampler
-from latentprep.media.clips import Shape
+from latentprep.media.clips import Clip, Excerpt, Shape
 from latentprep.plan.keys import Artifact, Prompt
 from latentprep.plan.kinds import VAE, Kind
 from latentprep.plan.sample import Sample
@@ -29,15 +31,16 @@ class SourceQueue:
         self._first_shapes: list[Shape] = []  # of each task
         self._interned: dict[Shape, Shape] = {}
 
-    def add(self, sample: Sample, jobs: list[ClipJob]) -> None:
+    def add(self, name: str, task: SourceTask) -> None:
+        jobs = task.jobs
         self.shapes.update(job.clip.shape for job in jobs)
         count = len(self._first_shapes)
-        number = self._numbers.setdefault(f"{sample.decoder} {sample.source.location}", count)
+        number = self._numbers.setdefault(name, count)
         if number == count:
             shape = jobs[0].clip.shape
             self._first_shapes.append(self._interned.setdefault(shape, shape))
         earlier = () if number == count else self._tasks[number].jobs
-        self._tasks[number] = SourceTask(sample.source, sample.decoder, (*earlier, *jobs))
+        self._tasks[number] = replace(task, jobs=(*earlier, *jobs))
 
     def in_sampler_order(self) -> Iterator[SourceTask]:
         batches = BucketSampler(self._first_shapes, shuffle=False)
@@ -57,30 +60,35 @@ class Backlog:
     def lacking(self, artifacts: Iterable[Artifact]) -> list[Artifact]:
         """Return those that this run has to make."""
         return [
-            one for one in artifacts if (one.prompt or one.clip) and not self._is_cached(one.key)
+            one for one in artifacts if (one.prompt or one.pixels) and not self._is_cached(one.key)
         ]
 
     def add_captions(self, lacking: Iterable[Artifact]) -> None:
         for one in lacking:
-            if one.prompt and not one.clip and self._is_first_with(one):
+            if one.prompt and not one.pixels and self._is_first_with(one):
                 queue = self.captions[one.kind.encoder]
                 name = f"{_LONGEST - len(one.prompt[0]):08}{digest(one.prompt)}"
                 _, kinds = queue.get(name) or (None, {})
                 queue[name] = one.prompt, kinds | {one.key: one.kind}
 
     def add_pixels(self, lacking: list[tuple[Sample, list[Artifact]]]) -> None:
-        """Add a job for each of an input's clips, and one for each mirror image."""
-        jobs: defaultdict[str, list[ClipJob]] = defaultdict(list)
+        """Add the jobs of an input's clips, each to the task of the file that it reads first."""
+        jobs: defaultdict[tuple[str, str], list[ClipJob]] = defaultdict(list)
+        files: dict[str, Excerpt] = {}
         for sample, artifacts in lacking:
-            groups: defaultdict[tuple[str, str], list[Artifact]] = defaultdict(list)
+            groups: defaultdict[tuple[str, str], list[tuple[Clip, Artifact]]] = defaultdict(list)
             for one in artifacts:
-                if one.clip and self._is_first_with(one):
-                    groups[one.kind.encoder or VAE, one.variant].append(one)
-            for (encoder, _), group in groups.items():
-                longest = max((one.clip for one in group if one.clip), key=lambda c: len(c.frames))
-                jobs[encoder].append(ClipJob(longest, tuple(group), sample.settings.target_fps))
-        for encoder, its_jobs in jobs.items():
-            self.sources[encoder].add(lacking[0][0], its_jobs)
+                if one.pixels and self._is_first_with(one):
+                    # One whose lists are all empty still needs a task.
+                    excerpt = (one.excerpts or [sample.excerpt])[0]
+                    name = f"{excerpt.decoder} {excerpt.clip.plane} {excerpt.source.location}"
+                    files[name] = excerpt
+                    groups[one.kind.encoder or VAE, name].append((excerpt.clip, one))
+            for place, group in groups.items():
+                jobs[place] += _jobs_of(group, sample.settings.target_fps)
+        for (encoder, name), its_jobs in jobs.items():
+            source, _, decoder = files[name]
+            self.sources[encoder].add(name, SourceTask(source, decoder, tuple(its_jobs)))
 
     def _is_first_with(self, artifact: Artifact) -> bool:
         if artifact.key in self.keys:
@@ -88,3 +96,11 @@ class Backlog:
         self.keys[artifact.key] = None
         self.disk.add(artifact)
         return True
+
+
+def _jobs_of(group: list[tuple[Clip, Artifact]], fps: Fraction) -> list[ClipJob]:
+    """An artifact shares the job of any clip that holds its own, as a first frame does."""
+    jobs: dict[Clip, list[Artifact]] = {}
+    for clip, artifact in sorted(group, key=lambda pair: -len(pair[0].frames)):
+        jobs.setdefault(next((one for one in jobs if one.holds(clip)), clip), []).append(artifact)
+    return [ClipJob(clip, tuple(artifacts), fps) for clip, artifacts in jobs.items()]

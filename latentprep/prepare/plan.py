@@ -101,7 +101,7 @@ def plan_samples(setup: Setup, probes: ProbeCache) -> Plan:
     plan, relative = Plan(setup), RelativePaths(setup.folder.root)
     for position, item in enumerate(setup.planner.listing.items):
         try:
-            samples = setup.planner.samples_of(item, item.problem or probes.probe_of(item.location))
+            samples = setup.planner.samples_of(item, probes.probe_of)
         except Rejected as error:
             plan.rejected[position] = error
             continue

@@ -153,11 +153,13 @@ def _rejection(known: dict[str, Any]) -> Rejected:
 
 
 def _failure_key(samples: Sequence[Sample]) -> str:
-    return f"failure {samples[0].source.sha256} {samples[0].item.dataset}"
+    partners = "".join(f" {one.source.sha256}" for one in samples[0].partners)
+    return f"failure {samples[0].source.sha256} {samples[0].item.dataset}{partners}"
 
 
 def _identify(samples: Sequence[Sample]) -> str:
-    return digest(_readers(), [pixel_key(s.source, s.clip, s.decoder) for s in samples])
+    excerpts = (one for sample in samples for one in (sample.excerpt, *sample.partners))
+    return digest(_readers(), [pixel_key(*one) for one in excerpts])
 
 
 @cache

@@ -8,7 +8,8 @@ from latentprep.core.errors import Reason, Rejected, RunError
 from latentprep.engine.artifact_writer import Failures
 from latentprep.media.info import Source
 from latentprep.media.probe import try_stamp
-from latentprep.plan.kinds import IMAGE, PROMPT_EMBED, VIDEO, VIDEO_LATENT
+from latentprep.plan.keys import pixel_artifacts
+from latentprep.plan.kinds import IMAGE, PROMPT_EMBED, VIDEO, VIDEO_LATENT, Outputs
 from latentprep.plan.sample import Sample
 from latentprep.prepare.messages.plan_warnings import PlanWarnings
 from latentprep.prepare.messages.summary import Outcome
@@ -41,10 +42,11 @@ def reject_failed(plan: Plan, failures: Failures, probes: ProbeCache) -> None:
         rows = plan.accepted[position]
         keys = (key for planned in rows for key in planned.keys_by_path.values())
         absent = [key for key in keys if key not in folder.index]
-        if failure := next((failures[key] for key in absent if key in failures), None):
+        if failed := next((key for key in absent if key in failures), None):
+            failure = failures[failed]
             if has_pixels:
                 samples = _samples_at(plan, position, probes)
-                failure = _own_failure(samples[0].source, failure)
+                failure = _blamed(samples, plan.setup.outputs, failed, failure)
                 probes.remember_failure(samples, failure)
             plan.reject(position, failure)
         elif absent:
@@ -114,7 +116,20 @@ def _finished_rows(plan: Plan, outcome: Outcome) -> Iterator[Row]:
 
 def _samples_at(plan: Plan, position: int, probes: ProbeCache) -> list[Sample]:
     item = plan.setup.planner.listing.items[position]
-    return plan.setup.planner.samples_of(item, probes.probe_of(item.location))
+    return plan.setup.planner.samples_of(item, probes.probe_of)
+
+
+def _blamed(samples: list[Sample], outputs: Outputs, key: str, failure: Rejected) -> Rejected:
+    """Name the partner, if it was one that failed."""
+    for sample in samples:
+        for artifact in pixel_artifacts(sample, outputs):
+            if artifact.key != key or not artifact.excerpts:
+                continue
+            source = artifact.excerpts[0].source
+            for partner in sample.item.partners:
+                if source != sample.source and partner.location == source.location:
+                    return _own_failure(source, failure).about(partner)
+    return _own_failure(samples[0].source, failure)
 
 
 def _own_failure(source: Source, failure: Rejected) -> Rejected:

@@ -9,7 +9,7 @@ from latentprep.core.hashing import digest
 from latentprep.core.location import Location
 from latentprep.models.model import Model
 from latentprep.models.resolve import Resolver
-from latentprep.plan.kinds import FLAGS, VAE, Outputs
+from latentprep.plan.kinds import FIRST_KINDS, FLAGS, KINDS, VAE, Outputs
 from latentprep.plan.planner import Planner
 from latentprep.prepare.options import Options
 from latentprep.prepare.shard import Shard
@@ -61,6 +61,7 @@ class Setup:
         device_type: str,
     ) -> "Setup":
         old, listing, flags = folder.info, planner.listing, options.kind_flags
+        flags |= {partner.role for item in listing.items for partner in item.partners}
         if options.text_only:
             if folder.has_pixels():
                 folder.require_info()
@@ -99,7 +100,7 @@ class Setup:
         )
 
     def locations(self) -> Iterator[Location]:
-        return (item.location for item in self.planner.listing.items if not item.problem)
+        return self.planner.locations()
 
     def settings(self) -> object:
         """Return all that a plan depends on, beside the inputs and the folder."""
@@ -109,11 +110,13 @@ class Setup:
     def info(self) -> DatasetInfo:
         """Return the next dataset_info.json, without what only the finished files can tell."""
         model, old = self.model, self.folder.info
+        wanted = {kind for kinds in self.outputs.kinds.values() for kind in kinds}
         info = DatasetInfo(
             fps=self.fps,
             fan_out=self.options.fan_out,
             shard=self.shard.describe() if self.shard else None,
             encoders=dict(self.outputs.encoders),
+            later_kinds=[k.name for k in KINDS if k in wanted and k not in FIRST_KINDS],
             options=self.options.recorded(),
         )
         if model:
@@ -128,4 +131,5 @@ class Setup:
         if self.options.text_only and old.latents:  # they are still those of the last full run
             info = replace(info, fps=old.fps, model=old.model, options=old.options)
             info.text_options, info.encoders = self.options.recorded(), old.encoders | info.encoders
+            info.later_kinds = list(dict.fromkeys([*old.later_kinds, *info.later_kinds]))
         return info

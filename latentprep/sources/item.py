@@ -40,6 +40,9 @@ class Partner:
     location: Location | None  # None is the mask of an item that is trained whole
     is_alpha: bool = False  # the mask is the file's alpha channel
 
+    def __str__(self) -> str:
+        return f"its {self.role} {self.source}".rstrip()
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Item:
@@ -62,6 +65,10 @@ class Item:
     @property
     def location(self) -> Location:
         return Location(self.folder / self.name)
+
+    def locations(self) -> list[Location]:
+        """Return its own and its partners'."""
+        return [self.location, *(one.location for one in self.partners if one.location)]
 
     def with_caption(self, caption: str) -> "Item":
         caption = caption.replace("\r\n", "\n").strip()

@@ -5,17 +5,19 @@ import os
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from latentprep.core.hashing import digest
 from latentprep.core.systems import real_path
+from latentprep.media.clips import Excerpt
 from latentprep.plan.keys import Artifact, caption_artifacts, pixel_artifacts
 from latentprep.plan.kinds import IMAGE, VIDEO, Kind, Outputs
 from latentprep.plan.sample import Sample
 from latentprep.sources.item import Item
-from latentprep.store.schema import Metadata, Origin, Row
+from latentprep.store.schema import Metadata, Origin, PartnerOrigin, Row
 
 # Apart from the plain folders, in which a trainer may take every file for a sample.
 _VARIANTS_FOLDER = "variants"
@@ -50,6 +52,7 @@ class Draft:
     artifacts: tuple[Artifact, ...]
     metadata: Metadata | None = None
     origin: Origin | None = None
+    partners: Sequence[PartnerOrigin] = ()
     flip_chance: float = 0.0
 
     @classmethod
@@ -68,21 +71,36 @@ class Draft:
                 *pixel_artifacts(sample, outputs),
             ),
             metadata=metadata,
-            origin=Origin(
-                path=relative(sample.source.location.path),
-                sha256=sample.source.sha256,
-                kind=info.kind,
-                decoder=sample.decoder,
-                size_hw=list(info.size_hw),
-                start=clip.start,
-                frames=list(clip.frames),
-                resized_hw=list(clip.resized_hw),
-                resampling=clip.resampling,
-                crop_yx=list(clip.crop_yx),
-                flip=clip.flip,
-            ),
+            origin=_origin_of(sample.excerpt, relative),
+            partners=[
+                PartnerOrigin(
+                    role=partner.role,
+                    source=partner.source,
+                    plane=excerpt.clip.plane,
+                    shape=list(excerpt.clip.shape),
+                    origin=_origin_of(excerpt, relative),
+                )
+                for partner, excerpt in zip(sample.item.partners, sample.partners, strict=True)
+            ],
             flip_chance=sample.settings.flip_chance,
         )
+
+
+def _origin_of(excerpt: Excerpt, relative: RelativePaths) -> Origin:
+    source, clip, decoder = excerpt
+    return Origin(
+        path=relative(source.location.path),
+        sha256=source.sha256,
+        kind=source.info.kind,
+        decoder=decoder,
+        size_hw=list(source.info.size_hw),
+        start=clip.start,
+        frames=list(clip.frames),
+        resized_hw=list(clip.resized_hw),
+        resampling=clip.resampling,
+        crop_yx=list(clip.crop_yx),
+        flip=clip.flip,
+    )
 
 
 class Namer:
@@ -109,6 +127,7 @@ class Namer:
             tag_orders=list(draft.captions[1:]),
             training=dict(item.training) | flips,
             origin=draft.origin,
+            partners=list(draft.partners),
         )
 
     def _stem(self, draft: Draft) -> str:

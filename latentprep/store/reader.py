@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from latentprep.core.errors import RunError, UsageError
 from latentprep.core.hashing import hash_file
 from latentprep.core.marker import INFO_FILE, is_output_folder
-from latentprep.plan.kinds import KINDS, FirstFrame, Kind
+from latentprep.plan.kinds import KINDS, Kind
 from latentprep.store.checked import BadFile, read_checked
 from latentprep.store.files import read_json_lines, stays_inside
 from latentprep.store.index import INDEX_FOLDER, Index
@@ -97,6 +97,8 @@ class FolderReader:
         path, encoder = self._path(row, kind, variant), self.info.encoder_of(kind)
         value = tensors.load_checked(path, sha256)
         clip = row.metadata.shape if row and row.metadata else (1, 0, 0)
+        if row and (partner := row.partner_of(kind)):
+            clip = partner.clip.shape
         try:
             extents = kind.extents(encoder, clip)
         except KeyError as error:
@@ -131,7 +133,8 @@ class FolderReader:
         from latentprep.store import tensors
 
         moments_CFHW = self.load(row, kind, variant)
-        if _is_first_frame(kind) and not self.info.encoder_of(kind)["samples_first_frame"]:
+        takes_mean = _is_keyframe(kind) and not self.info.encoder_of(kind)["samples_first_frame"]
+        if takes_mean or row.partner_of(kind):
             generator = None
         raw_CFHW = tensors.sample(moments_CFHW, generator)
         return self.scaled(raw_CFHW, kind) if scaled else raw_CFHW
@@ -144,7 +147,7 @@ class FolderReader:
         if "fold" in vae:
             raw_CFHW = tensors.folded(raw_CFHW, vae["fold"])
         shift, scale = (raw_CFHW.new_tensor(vae[k]).view(-1, 1, 1, 1) for k in ("shift", "scale"))
-        if _is_first_frame(kind) and vae.get("invert_scale_latents"):
+        if _is_keyframe(kind) and vae.get("invert_scale_latents"):
             scale = 1 / scale
         return (raw_CFHW - shift).mul_(scale)
 
@@ -176,7 +179,8 @@ class FolderReader:
 
     def require_known_kinds(self) -> None:
         """For what rewrites rows, which would then name files that it has left behind."""
-        if unknown := self.info.encoders.keys() - {kind.encoder for kind in KINDS}:
+        known = {name for kind in KINDS for name in (kind.name, kind.encoder)}
+        if unknown := {*self.info.encoders, *self.info.later_kinds} - known:
             raise UsageError(
                 f"{self.root}: has tensors of {min(unknown)!r}, which this latentprep does not "
                 "know. Upgrade latentprep."
@@ -188,8 +192,8 @@ class FolderReader:
         return [p for p in paths if not p.exists() or hash_file(p) != checksums.get(p.name)]
 
 
-def _is_first_frame(kind: Kind) -> bool:
-    return isinstance(kind.frames, FirstFrame)
+def _is_keyframe(kind: Kind) -> bool:
+    return bool(kind.frames and kind.frames.is_keyframe)
 
 
 def _read_info(root: Path) -> DatasetInfo:

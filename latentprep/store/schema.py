@@ -1,16 +1,18 @@
 """What data.jsonl, rejected.jsonl and dataset_info.json hold, as types."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, NamedTuple, NotRequired, TypedDict, TypeVar
 
 from latentprep.media.clips import Clip, Shape
-from latentprep.media.info import Decoder, Resampling
+from latentprep.media.info import Decoder, Plane, Resampling, Size
 from latentprep.plan import kinds
 from latentprep.plan.kinds import KINDS, MIRRORED, TEXT, VAE, Description, Kind, tag_order
+from latentprep.sources.item import Role
 from latentprep.store.files import stays_inside
 
 Json = dict[str, Any]
+PartnerShapes = tuple[tuple[str, tuple[int, ...]], ...]  # by role; a batch has them alike
 _Record = TypeVar("_Record", "Origin", "RejectedRow")
 
 # Format 1 spells these fields out, in this order, and has null for a file that was not asked for.
@@ -70,6 +72,41 @@ class Origin:
     flip: bool
     further: Json = field(default_factory=dict)  # what others have added
 
+    def clip(self, size_hw: Size, fps: float | None) -> Clip:
+        return Clip(
+            frames=tuple(self.frames),
+            start=self.start,
+            fps=Fraction(fps).limit_denominator(10**6) if fps else None,
+            resized_hw=(self.resized_hw[0], self.resized_hw[1]),
+            resampling=self.resampling,
+            crop_yx=(self.crop_yx[0], self.crop_yx[1]),
+            size_hw=size_hw,
+            flip=self.flip,
+        )
+
+
+@dataclass(kw_only=True)
+class PartnerOrigin:
+    """A row's mask, control or reference, and the steps from that file to its clip."""
+
+    role: Role
+    source: str  # as listed
+    plane: Plane
+    shape: list[int]  # frames, height, width
+    origin: Origin
+
+    @property
+    def clip(self) -> Clip:
+        return replace(self.origin.clip((self.shape[1], self.shape[2]), None), plane=self.plane)
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "PartnerOrigin":
+        known = dict(fields)
+        return cls(origin=_with_further(Origin, known.pop("origin")), **known)
+
+    def to_json(self) -> Json:
+        return vars(self) | {"origin": _flat(self.origin)}
+
 
 @dataclass(kw_only=True)
 class Row:
@@ -85,6 +122,7 @@ class Row:
     tag_orders: list[str]  # the captions of the variants tags_1, tags_2 and so on
     training: Json
     origin: Origin | None
+    partners: list[PartnerOrigin] = field(default_factory=list)
     statistics: Json | None = None
     position: int | None = None  # in the whole list, if the folder is a shard
     further: Json = field(default_factory=dict)  # what others have added
@@ -106,19 +144,20 @@ class Row:
 
     @property
     def clip(self) -> Clip:
-        origin, metadata = self.origin, self.metadata
-        assert origin
-        assert metadata
-        return Clip(
-            frames=tuple(origin.frames),
-            start=origin.start,
-            fps=Fraction(metadata.fps).limit_denominator(10**6) if metadata.fps else None,
-            resized_hw=(origin.resized_hw[0], origin.resized_hw[1]),
-            resampling=origin.resampling,
-            crop_yx=(origin.crop_yx[0], origin.crop_yx[1]),
-            size_hw=(metadata.height, metadata.width),
-            flip=origin.flip,
-        )
+        assert self.origin
+        assert self.metadata
+        return self.origin.clip(self.metadata.shape[1:], self.metadata.fps)
+
+    @property
+    def reference_shapes(self) -> list[list[int]]:
+        return [one.shape for one in self.partners if one.role == "reference"]
+
+    def partner_of(self, kind: Kind) -> PartnerOrigin | None:
+        """Return the first file that a kind reads, unless that is the row's own source."""
+        if not (frames := kind.frames):
+            return None
+        of_role = [one for one in self.partners if one.role == frames.role]
+        return next(iter(of_role[frames.number :]), None)
 
     @classmethod
     def from_json(cls, line: Json) -> "Row":
@@ -153,12 +192,13 @@ class Row:
                 (kind, variant): path
                 for variant, holder in holders.items()
                 for kind in (KINDS if holder else ())
-                if (path := holder.pop(kind.name, None))
+                if kind.name in holder and (path := holder.pop(kind.name))
             },
             metadata=Metadata.from_json(metadata) if metadata else None,
             tag_orders=[order["prompt"] for order in orders],
             training=fields.pop("training", None) or {},
             origin=_with_further(Origin, origin) if origin else None,
+            partners=list(map(PartnerOrigin.from_json, fields.pop("partners", ()))),
             statistics=fields.pop("statistics", None),
             position=fields.pop("position", None),
             further=fields,
@@ -185,6 +225,7 @@ class Row:
             },
             "training": self.training,
             "origin": self.origin and _flat(self.origin),
+            **({"partners": [one.to_json() for one in self.partners]} if self.partners else {}),
             "statistics": self.statistics,
             **({} if self.position is None else {"position": self.position}),
             **self.further,
@@ -197,13 +238,15 @@ class RowOutline(NamedTuple):
     dataset: str | None
     shape: Shape
     training: Json
+    partners: PartnerShapes
 
     @classmethod
     def from_json(cls, line: Json) -> "RowOutline":
         if not line[kinds.VIDEO_LATENT.name]:
             raise ValueError("it names no latent")
         shape = Metadata.from_json(line["metadata"]).shape
-        return cls(line.get("dataset"), shape, line.get("training") or {})
+        partners = tuple((one["role"], tuple(one["shape"])) for one in line.get("partners", ()))
+        return cls(line.get("dataset"), shape, line.get("training") or {}, partners)
 
 
 @dataclass(kw_only=True)
@@ -284,6 +327,7 @@ class DatasetInfo:
     shard: ShardInfo | None = None
     model: ModelInfo | None = None
     encoders: dict[str, Any] = field(default_factory=dict)  # their descriptions, by name
+    later_kinds: list[str] = field(default_factory=list)  # that rows may have, beyond format 1's
     empty_caption: dict[Kind, str] = field(default_factory=dict)  # paths, for caption dropout
     options: Json = field(default_factory=dict)
     text_options: Json | None = None  # if encode_text.py has run since
@@ -303,7 +347,8 @@ class DatasetInfo:
     def format_version(self) -> int:
         """The oldest that describes it, so that earlier releases refuse only what they must."""
         later = {"fold", "layers", "leading_rows", "has_t5_ids"}
-        return 2 if any(later & encoder.keys() for encoder in self.encoders.values()) else 1
+        is_later = any(later & encoder.keys() for encoder in self.encoders.values())
+        return 2 if is_later or self.later_kinds else 1
 
     def encoder_of(self, kind: Kind) -> Description:
         """It is empty for media, and for the image encoder in a folder of an earlier release."""
@@ -325,7 +370,8 @@ class DatasetInfo:
     def to_json(self) -> Json:
         others = {name: value for name, value in self.encoders.items() if name not in (TEXT, VAE)}
         empty = _TEXT_FIELDS | {kind.name: path for kind, path in self.empty_caption.items()}
-        rare = {"encoders": others} | _pick(self, "text_options merged_folders num_withdrawn")
+        rare = {"encoders": others}
+        rare |= _pick(self, "later_kinds text_options merged_folders num_withdrawn")
         return {
             **_pick(self, "num_samples fps fan_out shard model text latents"),
             **{f"empty_{name}": path for name, path in empty.items()},

@@ -84,8 +84,8 @@ class _Joined:
             yield from self._files(folder, row.files.values())
             for path, text in texts_of(row, folder.info.fan_out).items():
                 yield Wanted.with_text(path, text)
-            if row.origin:
-                row.origin.path = self._relative(root / row.origin.path)
+            for origin in filter(None, [row.origin, *(one.origin for one in row.partners)]):
+                origin.path = self._relative(root / origin.path)
             self.rows[self._sort_key(row)] = replace(row, position=None)
         for rejected in folder.rejected_rows():
             self.rejected[self._sort_key(rejected)] = replace(rejected, position=None)
@@ -162,6 +162,7 @@ def _traits(info: DatasetInfo, encoders: set[str]) -> dict[str, Any]:
         traits[f"their {label}"] = info.encoders.get(name, {}).get("identity")
     traits["--fan_out"] = info.fan_out
     traits |= {f"--{flag}": bool(options.get(flag)) for flag in FLAGS}
+    traits["their further kinds of tensor"] = ", ".join(info.later_kinds) or "none"
     if shard:
         traits["their list of inputs"] = shard["inputs"]
         traits |= {f"--{name}": value for name, value in options.items() if name not in _PLACES}

@@ -8,7 +8,8 @@ import torch
 from dataset import TrainingLoader
 from latentprep.models.families import sdxl
 from latentprep.models.resolve import OPTIONAL_ENCODERS
-from latentprep.plan.kinds import FLAGS, KINDS, Caption, FirstFrame, Frames, Kind
+from latentprep.plan.inputs import Caption, FirstFrame, Frames
+from latentprep.plan.kinds import FLAGS, KINDS, Kind
 from tests.support.commands import tool, write_lists
 from tests.support.known_media import noise
 from tests.support.tiny_checkpoints import save

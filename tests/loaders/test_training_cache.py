@@ -13,7 +13,8 @@ from PIL import Image
 
 from dataset import TrainingLoader, VideoDataset
 from latentprep.core.errors import Rejected, RunError, UsageError
-from latentprep.plan.kinds import KINDS, TEXT, VAE, Caption, Frames, Kind
+from latentprep.plan.inputs import Caption, Frames
+from latentprep.plan.kinds import KINDS, TEXT, VAE, Kind
 from tests.support.commands import REPOSITORY, read_rows, relative_error, write_lists
 from tests.support.handwritten_folders import (
     CLIP,

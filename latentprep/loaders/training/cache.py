@@ -16,7 +16,7 @@ from latentprep.core.values import NON_NEGATIVE, checked, one_of
 from latentprep.loaders.training.cache_reader import read_batch
 from latentprep.loaders.training.corpus import Corpus, Table, check_dataset
 from latentprep.loaders.training.manifest import Manifest
-from latentprep.plan.kinds import TEXT, VAE
+from latentprep.plan.kinds import FIRST_KINDS, TEXT, VAE
 from latentprep.store.reader import MANIFEST_FILE, FolderReader
 from latentprep.store.schema import Row
 
@@ -94,7 +94,10 @@ def _check_alike(first_rows: Mapping[FolderReader, Row]) -> None:
             f"{_ENCODER_TITLES.get(name, name)}, or in how that was run": encoder["identity"]
             for name, encoder in folder.info.encoders.items()
         }
-        parts["kinds of tensor, such as first frames"] = {k for k, _ in row.files if k.batch_key}
+        parts["kinds of tensor, such as first frames"] = {
+            *folder.info.later_kinds,
+            *(kind for kind, _ in row.files if kind.batch_key and kind in FIRST_KINDS),
+        }
         for part, value in parts.items():
             first, expected = seen.setdefault(part, (folder.root, value))
             if value != expected:

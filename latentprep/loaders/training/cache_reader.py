@@ -21,7 +21,8 @@ def read_batch(draws: Sequence[Draw], *, samples: bool) -> Batch:
             continue
         values = [choice.load(kind) for choice in choices]
         if isinstance(kind.batch_key, str):
-            batch[kind.batch_key] = torch.stack(values)
+            key, stacked = kind.batch_key, torch.stack(values)
+            batch[key] = [*batch.get(key, ()), stacked] if kind.is_listed else stacked
             continue
         for name, key in kind.batch_key.items():
             if name in values[0]:

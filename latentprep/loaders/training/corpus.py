@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from latentprep.core.errors import UsageError
 from latentprep.core.values import NON_NEGATIVE, SHARE, SIZE, checked
 from latentprep.media.clips import Shape
+from latentprep.store.schema import PartnerShapes
 
 Batch = dict[str, Any]
 
@@ -31,10 +32,12 @@ class BatchGroup(NamedTuple):
     shape: Shape
     batch_size: int | None
     batch_id: str | None
+    partners: PartnerShapes = ()
 
     def __str__(self) -> str:
         group = f" with batch_id {self.batch_id!r}" if self.batch_id else ""
-        return "x".join(map(str, self.shape)) + group
+        partners = (f"a {role} of {'x'.join(map(str, shape))}" for role, shape in self.partners)
+        return " and ".join(["x".join(map(str, self.shape)) + group, *partners])
 
 
 class Traits(NamedTuple):
@@ -44,12 +47,15 @@ class Traits(NamedTuple):
     numbers: array  # type: ignore[type-arg]  # in the order of _NUMBERS
 
     @classmethod
-    def of(cls, shape: Shape, training: Mapping[str, Any]) -> "Traits":
+    def of(
+        cls, shape: Shape, training: Mapping[str, Any], partners: PartnerShapes = ()
+    ) -> "Traits":
         size, name = training.get("batch_size"), training.get("batch_id")
         bucket = BatchGroup(
             shape,
             None if size is None else checked("batch_size", size, SIZE),
             None if name in (None, "", "default_batch") else str(name),  # EveryDream2's default
+            partners,
         )
         numbers = (
             checked(key, training[key], rule) if key in training else default

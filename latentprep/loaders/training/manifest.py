@@ -37,7 +37,7 @@ class Manifest:
                     continue
                 try:
                     row = RowOutline.from_json(json.loads(line))
-                    traits = Traits.of(row.shape, row.training)
+                    traits = Traits.of(row.shape, row.training, row.partners)
                 except (ValueError, LookupError, TypeError, AttributeError) as error:
                     raise self._unusable(number, error) from error
                 self.datasets.add(row.dataset)

@@ -66,8 +66,11 @@ class MediaCorpus(Corpus):
                 self._items.append(index)
                 self._clips.append(number)
                 facts = sample.source.sha256, sample.caption, sample.clip, item.tags, item.training
-                self._content.update(spell_out(facts).encode())
-                yield Traits.of(sample.clip.shape, dict(item.training))
+                partners = tuple((one.source.sha256, one.clip) for one in sample.partners)
+                self._content.update(spell_out(facts + partners).encode())
+                pairs = zip(item.partners, sample.partners, strict=True)
+                shapes = tuple((partner.role, one.clip.shape) for partner, one in pairs)
+                yield Traits.of(sample.clip.shape, dict(item.training), shapes)
 
 
 def geometry_of(listing: Listing, model_id: AnyPath | None, family: str | None) -> Geometry:

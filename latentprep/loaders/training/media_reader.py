@@ -12,7 +12,7 @@ import torch
 
 from latentprep.core.errors import Rejected, UsageError
 from latentprep.loaders.training.corpus import Batch, Draw
-from latentprep.media.clips import Clip, read_clips
+from latentprep.media.clips import Clip, Excerpt
 from latentprep.media.write import mp4_bytes, png_bytes
 from latentprep.plan.captions import shuffled_captions
 from latentprep.plan.sample import Sample
@@ -27,8 +27,11 @@ class MediaReader:
     save_crops_to: Path | None
 
     def __call__(self, draws: Sequence[Draw]) -> Batch:
-        pixels, prompts, metadata = map(list, zip(*map(self._read, draws), strict=True))
-        batch = {"pixels": torch.stack(pixels), "prompts": prompts, "metadata": metadata}
+        pixels, prompts, metadata, partners = map(list, zip(*map(self._read, draws), strict=True))
+        batch: Batch = {"pixels": torch.stack(pixels), "prompts": prompts, "metadata": metadata}
+        for partner, *tensors in zip(draws[0].record.item.partners, *partners, strict=True):
+            key, stacked = f"{partner.role}_pixels", torch.stack(tensors)
+            batch[key] = [*batch.get(key, ()), stacked] if partner.role == "reference" else stacked
         if self.tokenizer is not None:
             encoded = self.tokenizer(
                 prompts, padding="max_length", truncation=True, return_tensors="pt"
@@ -38,7 +41,7 @@ class MediaReader:
                 batch["prompt_attention_mask"] = encoded["attention_mask"].bool()
         return batch
 
-    def _read(self, draw: Draw) -> tuple[torch.Tensor, str, dict[str, Any]]:
+    def _read(self, draw: Draw) -> tuple[torch.Tensor, str, dict[str, Any], list[torch.Tensor]]:
         sample: Sample = draw.record
         clip, caption = replace(sample.clip, flip=False), sample.caption
         if draw.augments:
@@ -48,12 +51,8 @@ class MediaReader:
             if sample.settings.shuffle_tags:
                 once = replace(sample.settings, shuffle_tags=1)
                 (caption,) = shuffled_captions(sample.item, once, draw.seed) or (caption,)
-        try:
-            ((_, pixels_FHWC),) = read_clips(sample.source, [clip], sample.decoder, threads=1)
-        except Rejected as error:
-            raise error.about(sample.source.location) from error
-        pixels_CFHW = torch.from_numpy(pixels_FHWC).permute(3, 0, 1, 2).contiguous()
-        pixels_CFHW = pixels_CFHW.float().div_(127.5).sub_(1)
+        pixels_CFHW = _tensor_of(sample.excerpt._replace(clip=clip))
+        partners = list(map(_tensor_of, _partners_of(sample, clip)))
 
         if self.transform_image or self.transform_caption:
             with _seeded(draw.seed):
@@ -61,7 +60,7 @@ class MediaReader:
         caption = "" if draw.drops_caption else caption
         if self.save_crops_to:
             _save(self.save_crops_to, draw, pixels_CFHW, caption)
-        return pixels_CFHW, caption, _metadata(sample, clip)
+        return pixels_CFHW, caption, _metadata(sample, clip), partners
 
     def _transform(
         self, sample: Sample, pixels_CFHW: torch.Tensor, caption: str
@@ -76,6 +75,25 @@ class MediaReader:
         if not isinstance(text, str):
             raise UsageError(f"{sample.source.location}: transform_caption must return a string.")
         return pixels, text
+
+
+def _tensor_of(excerpt: Excerpt) -> torch.Tensor:
+    """Return colours as [3, F, H, W] in [-1, 1], and a mask as [1, F, H, W] in [0, 1]."""
+    try:
+        levels_CFHW = torch.from_numpy(excerpt.read()).permute(3, 0, 1, 2).contiguous().float()
+    except Rejected as error:
+        raise error.about(excerpt.source.location) from error
+    is_colour = excerpt.clip.plane == "colour"
+    return levels_CFHW.div_(127.5).sub_(1) if is_colour else levels_CFHW.div_(255)
+
+
+def _partners_of(sample: Sample, clip: Clip) -> Iterator[Excerpt]:
+    """Make them follow the flip and the crop that this use of the sample has drawn."""
+    for partner, excerpt in zip(sample.item.partners, sample.partners, strict=True):
+        own = replace(excerpt.clip, flip=clip.flip)
+        if partner.role != "reference":
+            own = replace(own, resized_hw=clip.resized_hw, crop_yx=clip.crop_yx)
+        yield excerpt._replace(clip=own)
 
 
 def _jitter(sample: Sample, share: float, rng: random.Random) -> Clip:

@@ -34,8 +34,8 @@ class DiskEstimate:
 
     def add(self, artifact: Artifact) -> None:
         kind, shape = artifact.kind, (1, 0, 0)
-        if artifact.clip:
-            shape = artifact.num_frames, *artifact.clip.size_hw
+        if excerpts := artifact.excerpts:
+            shape = artifact.num_frames, *excerpts[0].clip.size_hw
         self._num_files += 1
         if kind.media:
             self._media_bytes += math.prod(shape) * kind.media.bytes_per_pixel

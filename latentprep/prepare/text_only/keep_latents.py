@@ -18,10 +18,10 @@ from latentprep.plan.settings import recorded_flags, resolve
 from latentprep.prepare.plan import Plan
 from latentprep.prepare.probe_cache import ProbeCache
 from latentprep.prepare.setup import Setup
-from latentprep.sources.item import Item, SettingPairs
+from latentprep.sources.item import Item, Partner, SettingPairs
 from latentprep.store.naming import Draft
 from latentprep.store.reader import FolderReader
-from latentprep.store.schema import RejectedRow, Row
+from latentprep.store.schema import PartnerOrigin, RejectedRow, Row
 from latentprep.store.scratch import DiskDict
 
 _STILL_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".bmp", ".tif", ".tiff")
@@ -94,6 +94,7 @@ class _OldClips:
     def of(self, item: Item, source: Source | None) -> list[Row]:
         """Return a row for each clip, or none if the source is new or has changed."""
         rows = self._rows.get(digest(item.dataset, item.source), [])
+        rows = self._with_its_partners(rows, item)
         origin = rows[0].origin if rows else None
         if not origin or (source and source.sha256 != origin.sha256):
             return []
@@ -111,6 +112,27 @@ class _OldClips:
             return []
         wanted = [(c.frames, c.start, c.resized_hw, c.size_hw, settings.flip_chance) for c in clips]
         return [by_clip[clip] for clip in wanted] if by_clip.keys() >= set(wanted) else []
+
+    def _with_its_partners(self, rows: list[Row], item: Item) -> list[Row]:
+        """One target may be listed with several controls, each with its own caption."""
+
+        def names(partners: Sequence[Partner | PartnerOrigin]) -> tuple[object, ...]:
+            return tuple((one.role, one.source) for one in partners)
+
+        if not item.partners and len({names(row.partners) for row in rows}) == 1:
+            return rows  # a run of text need not name them again
+        probes = [
+            one.location and self._probes.probe_if_here(one.location) for one in item.partners
+        ]
+        return [
+            row
+            for row in rows
+            if names(row.partners) == names(item.partners)
+            and all(
+                probe is None or (isinstance(probe, Source) and probe.sha256 == old.origin.sha256)
+                for probe, old in zip(probes, row.partners, strict=True)
+            )
+        ]
 
     def _is_right(self, row: Row, source: Source) -> bool:
         """An earlier release may have misread the source."""
@@ -164,6 +186,7 @@ def _with_pixels(text: Draft, rows: Sequence[Row], folder: FolderReader) -> list
                 artifacts=(*text.artifacts, *kept),
                 metadata=row.metadata,
                 origin=row.origin,
+                partners=row.partners,
                 flip_chance=row.flip_chance,
             )
         )

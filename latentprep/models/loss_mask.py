@@ -1,0 +1,53 @@
+"""A mask at the size of the latent that the denoiser takes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from latentprep.core.hashing import digest
+from latentprep.models.checkpoint import Memo
+from latentprep.models.devices import Pixels
+from latentprep.models.encoder import Tensors
+from latentprep.models.request import DtypeName
+from latentprep.plan.kinds import Description, frames_in_each_latent
+
+if TYPE_CHECKING:
+    from latentprep.models.resolve import Resolver
+
+
+@dataclass(frozen=True)
+class MaskPooler:
+    """It has no weights, and runs on the CPU."""
+
+    spatial_stride: int
+    temporal_stride: int
+    dtype: DtypeName = "float32"
+    title = "mask"
+
+    @classmethod
+    def open(cls, resolver: "Resolver", _memo: Memo) -> "MaskPooler":
+        family = resolver.family
+        patch = family.fold.size if family.fold else 1
+        return cls(family.spatial_stride * patch, family.geometry.temporal_stride)
+
+    @property
+    def identity(self) -> str:
+        return digest("area mean", self.describe())
+
+    def describe(self) -> Description:
+        return {"spatial_stride": self.spatial_stride, "temporal_stride": self.temporal_stride}
+
+    def load(
+        self, _device: torch.device, _dtype: torch.dtype
+    ) -> Callable[[Sequence[Pixels]], list[Tensors]]:
+        return lambda masks: [{"mask": self._pooled(mask)} for mask in masks]
+
+    def _pooled(self, mask_FHW1: Pixels) -> torch.Tensor:
+        """Turn uint8 into [1, f, h, w] in 0..1, each value the mean of the pixels behind it."""
+        groups = torch.from_numpy(mask_FHW1[..., 0]).split(
+            frames_in_each_latent(len(mask_FHW1), self.describe())
+        )
+        means_FHW = torch.stack([group.float().mean(0) for group in groups])
+        return torch.nn.functional.avg_pool2d(means_FHW, self.spatial_stride)[None] / 255

@@ -1,0 +1,81 @@
+"""What a kind of artifact is made from, and what its encoder therefore gets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from latentprep.media.clips import Excerpt
+from latentprep.plan.sample import Sample
+from latentprep.sources.item import Role
+
+Description = Mapping[str, Any]  # what an encoder says of itself, as in dataset_info.json
+
+
+@dataclass(frozen=True)
+class Caption:
+    """The encoder gets a `Prompt`."""
+
+
+@dataclass(frozen=True)
+class Frames:
+    """The encoder gets a clip as uint8 sRGB [F, H, W, 3], or a mask as [F, H, W, 1].
+
+    A sample that has no such file has no artifact of the kind.
+    """
+
+    role: Role | None = None  # None is the sample's own clip
+    number: int = 0  # among the files of that role
+    is_keyframe: ClassVar[bool] = False  # a frame that a video is generated from
+
+    def resolve(self, sample: Sample, encoder: Description) -> Excerpt | tuple[Excerpt, ...] | None:
+        if self.role:
+            return next(iter(sample.partners_as(self.role)[self.number :]), None)
+        excerpt = sample.excerpt
+        frames = self.pick(excerpt.clip.frames, encoder)
+        if frames == excerpt.clip.frames:
+            return excerpt
+        return excerpt._replace(clip=replace(excerpt.clip, frames=frames))
+
+    def pick(self, frames: tuple[int, ...], encoder: Description) -> tuple[int, ...]:
+        return frames
+
+    def length(self, num_frames: int, encoder: Description) -> int:
+        """Count the frames that the encoder sees. Any beyond those picked are grey."""
+        return num_frames
+
+
+@dataclass(frozen=True)
+class FirstFrame(Frames):
+    """The encoder gets the clip's first frame, [1, H, W, 3]. Some VAEs add grey frames to it."""
+
+    is_keyframe = True
+
+    def pick(self, frames: tuple[int, ...], encoder: Description) -> tuple[int, ...]:
+        return frames[:1]
+
+    def length(self, num_frames: int, encoder: Description) -> int:
+        return num_frames if _takes_grey_clip(encoder) else 1
+
+
+@dataclass(frozen=True)
+class LastFrame(FirstFrame):
+    """The encoder gets the last frame. A VAE that adds grey frames gets the first before it."""
+
+    def pick(self, frames: tuple[int, ...], encoder: Description) -> tuple[int, ...]:
+        return (frames[0], *frames[1:][-1:]) if _takes_grey_clip(encoder) else frames[-1:]
+
+
+@dataclass(frozen=True)
+class Every(Frames):
+    """The encoder gets a list, which may be empty, of the clips of all files of a role."""
+
+    def resolve(self, sample: Sample, encoder: Description) -> tuple[Excerpt, ...]:
+        assert self.role
+        return sample.partners_as(self.role)
+
+
+Input = Caption | Frames
+
+
+def _takes_grey_clip(encoder: Description) -> bool:
+    return encoder.get("first_frame") == "grey clip"

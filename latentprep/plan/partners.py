@@ -1,0 +1,131 @@
+"""Which pixels of a mask, a control or a reference go with a sample's clip."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+from latentprep.core.errors import Reason, Rejected
+from latentprep.media.clips import Clip, Excerpt
+from latentprep.media.info import MediaInfo, Size, Source, check_frame_size
+from latentprep.media.read import choose_decoder
+from latentprep.plan.clip import cover
+from latentprep.plan.settings import Settings
+from latentprep.plan.sizes import log_distance
+from latentprep.plan.timeline import retime
+from latentprep.sources.item import Partner
+
+MAX_REFERENCES = 10
+
+_TOLERANCE = 0.01  # of an aspect ratio or a frame rate, which tools round
+
+
+def plan_partner(partner: Partner, source: Source, target: Excerpt, settings: Settings) -> Excerpt:
+    """Raise `Rejected` if it does not fit. For a partner without a file, give the target's."""
+    info, clip = source.info, target.clip
+    if partner.role == "reference":
+        clip = _reference_clip(info, clip, settings)
+    elif partner.location is None:
+        clip = replace(clip, plane="white")
+    else:
+        _check_ratio(info.size_hw, target.source.info.size_hw)
+        if partner.role == "mask":  # bicubic would ring at its edges
+            clip = replace(
+                clip, plane="alpha" if partner.is_alpha else "mask", resampling="bilinear"
+            )
+        if partner.role == "mask" and info.kind == "still":
+            clip = replace(clip, frames=(0,) * len(clip.frames))
+        else:
+            clip = replace(clip, frames=_same_instants(clip.frames, target.source.info, info))
+    choice = settings.decoder if clip.plane == "colour" else "pyav"
+    return Excerpt(source, clip, choose_decoder(info, choice))
+
+
+def _check_ratio(size_hw: Size, target_hw: Size) -> None:
+    (height, width), (target_height, target_width) = size_hw, target_hw
+    limit = max(_TOLERANCE, 1 / min(*size_hw, *target_hw))
+    if log_distance(width / height, target_width / target_height) > limit:
+        raise Rejected(
+            f"is {width}x{height}, and its target {target_width}x{target_height}. Give it the "
+            "target's aspect ratio.",
+            Reason.MISMATCHED,
+        )
+
+
+def _same_instants(frames: Sequence[int], target: MediaInfo, partner: MediaInfo) -> tuple[int, ...]:
+    """Return the partner's frames that show while these frames of the target do."""
+    if target.num_frames == 1:
+        return (0,)
+    counts = f"has {partner.num_frames} frames, and its target {target.num_frames}"
+    is_as_long = partner.num_frames == target.num_frames
+    if not (target.fps and partner.fps):
+        if not is_as_long:
+            reason = Reason.TOO_SHORT if partner.num_frames <= frames[-1] else Reason.MISMATCHED
+            fix = "Without a frame rate on both, give it a frame for each of the target's."
+            raise Rejected(f"{counts}. {fix}", reason)
+        return tuple(frames)
+    # Tools that work frame by frame write a varying rate as its mean.
+    if is_as_long and abs(partner.fps / target.fps - 1) < _TOLERANCE:
+        return tuple(frames)
+
+    def instant(frame: int) -> Fraction:
+        """A little after its start, so that rounded timestamps never give the frame before."""
+        assert partner.fps
+        start, end = _start_of(frame, target), _start_of(frame + 1, target)
+        return start + min(end - start, 1 / partner.fps) / 2
+
+    if (needed := instant(frames[-1])) >= (duration := _start_of(partner.num_frames, partner)):
+        raise Rejected(
+            f"ends after {float(duration):.2f} s, and its target's clip needs {float(needed):.2f} "
+            "s. Make it as long as the target.",
+            Reason.TOO_SHORT,
+        )
+    numbers = range(partner.num_frames)
+    return tuple(
+        bisect_right(numbers, instant(frame), key=lambda n: _start_of(n, partner)) - 1
+        for frame in frames
+    )
+
+
+def _start_of(frame: int, info: MediaInfo) -> Fraction:
+    """In seconds. The frame after the last starts where the file ends."""
+    assert info.fps
+    if frame == info.num_frames:
+        return info.duration or frame / info.fps
+    return info.frame_ticks[frame] * info.tick if info.frame_ticks else frame / info.fps
+
+
+def _reference_clip(info: MediaInfo, target: Clip, settings: Settings) -> Clip:
+    """A video is taken from its start, for as long as the target."""
+    geometry = settings.geometry
+    if info.kind != "still" and not geometry.takes_video:
+        message = "is a video, and the model takes stills. Use one of its frames."
+        raise Rejected(message, Reason.NOT_A_STILL)
+    timeline = retime(info, replace(settings, clip_mode="head"))
+    length = geometry.round_down(max(1, min(len(timeline.frames), len(target.frames))))
+    size_hw = reference_size(info.size_hw, target.size_hw, settings)
+    resized_hw = cover(info.size_hw, size_hw)
+    check_frame_size(*resized_hw)
+    top, left = ((resized - kept) // 2 for resized, kept in zip(resized_hw, size_hw, strict=True))
+    return Clip(
+        frames=tuple(timeline.frames[:length]) or (0,),
+        start=0,
+        fps=timeline.fps,
+        resized_hw=resized_hw,
+        resampling="bicubic",
+        crop_yx=(top, left),
+        size_hw=size_hw,
+        flip=target.flip,
+    )
+
+
+def reference_size(source_hw: Size, target_hw: Size, settings: Settings) -> Size:
+    """Keep its own ratio, at about the area that was asked for, or else at the target's."""
+    side, multiple = settings.reference_resolution, settings.geometry.size_multiple
+    scale = math.sqrt((side**2 if side else math.prod(target_hw)) / math.prod(source_hw))
+    if settings.keep_small_references and (scale >= 1 or not side):
+        height, width = (max(1, n // multiple) * multiple for n in source_hw)
+    else:
+        height, width = (max(1, round(n * scale / multiple)) * multiple for n in source_hw)
+    return height, width
