@@ -122,9 +122,11 @@ def _reference_clip(info: MediaInfo, target: Clip, settings: Settings) -> Clip:
 
 def reference_size(source_hw: Size, target_hw: Size, settings: Settings) -> Size:
     """Keep its own ratio, at about the area that was asked for, or else at the target's."""
+    if settings.reference_sizing == "target":
+        return target_hw
     side, multiple = settings.reference_resolution, settings.geometry.size_multiple
     scale = math.sqrt((side**2 if side else math.prod(target_hw)) / math.prod(source_hw))
-    if settings.keep_small_references and (scale >= 1 or not side):
+    if settings.reference_sizing == "kept" and (scale >= 1 or not side):
         height, width = (max(1, n // multiple) * multiple for n in source_hw)
     else:
         height, width = (max(1, round(n * scale / multiple)) * multiple for n in source_hw)

@@ -76,7 +76,8 @@ class Settings:
     reference_resolution: float | None = _size_flag(
         values.SIZE, "cache each reference at about N x N pixels (default: the model's rule)"
     )
-    keep_small_references: bool = False  # musubi-tuner's: only trim one that is within that size
+    # musubi-tuner's rules: the target's bucket, or its own size up to that resolution.
+    reference_sizing: Literal["area", "target", "kept"] = "area"
     flip_chance: float = 0.0  # at training time; above 0, the mirrored latent is cached too
 
     clip_mode: str = _clip_flag(
@@ -162,6 +163,8 @@ def resolve(geometry: Geometry, config: SettingPairs | None, flags: SettingPairs
         changes |= {"listed_buckets": tuple(pairs), "rounds_lengths": False}
     if "target_fps" in given and settings.retiming == "musubi" and not settings.source_fps:
         changes["retiming"] = "timestamps"
+    if "reference_resolution" in given:
+        changes["reference_sizing"] = "area"
     if "random_flip" in given:
         changes["flip_chance"] = 0.0
     if "max_num_frames" not in given and settings.clip_mode not in ("stride", "full"):

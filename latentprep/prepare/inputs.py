@@ -8,6 +8,7 @@ from latentprep.core.errors import UsageError
 from latentprep.core.systems import real_path
 from latentprep.plan.checks import idle_flags
 from latentprep.plan.geometry import Geometry
+from latentprep.plan.kinds import LAST_FRAME_LATENT
 from latentprep.plan.planner import Planner
 from latentprep.prepare.options import Options
 from latentprep.sources.columns import Columns
@@ -40,6 +41,14 @@ def open_planner(options: Options, listing: Listing, geometry: Geometry) -> Plan
     for flag, why in idle[0].items():
         if all(flag in others for others in idle):
             logger.warning("--%s has no effect: %s.", flag, why)
+    roles = {partner.role for item in listing.items for partner in item.partners}
+    if "reference_resolution" in dict(options.planning) and "reference" not in roles:
+        logger.warning("--reference_resolution has no effect: no sample has a reference.")
+    if (roles or LAST_FRAME_LATENT.flag in options.kind_flags) and not options.uses_model:
+        logger.warning(
+            "Masks, control, references and last frames are saved only as tensors. Add "
+            "--save_latents_and_embeddings."
+        )
     return planner
 
 

@@ -149,8 +149,8 @@ class Row:
         return self.origin.clip(self.metadata.shape[1:], self.metadata.fps)
 
     @property
-    def reference_shapes(self) -> list[list[int]]:
-        return [one.shape for one in self.partners if one.role == "reference"]
+    def reference_shapes(self) -> tuple[Shape, ...]:
+        return tuple(one.clip.shape for one in self.partners if one.role == "reference")
 
     def partner_of(self, kind: Kind) -> PartnerOrigin | None:
         """Return the first file that a kind reads, unless that is the row's own source."""

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from latentprep.core.errors import Reason, Rejected, UsageError
 from latentprep.core.flags import build
 from latentprep.core.location import Location
+from latentprep.media.clips import Excerpt
 from latentprep.media.info import Source
 from latentprep.media.probe import probe
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
 from latentprep.sources.item import locate
 from latentprep.store.reader import FolderReader
-from latentprep.store.schema import DatasetInfo, Row
+from latentprep.store.schema import DatasetInfo, PartnerOrigin, Row
 
 if TYPE_CHECKING:
     from latentprep.models.model import Model
@@ -49,8 +50,8 @@ def text_options(info: DatasetInfo) -> dict[str, Any]:
     return info.text_options or _pinned_options(info)
 
 
-def recorded_source(folder: FolderReader, row: Row) -> Source:
-    """Return the file with the content that a row was made from, or raise `Rejected`."""
+def recorded_source(folder: FolderReader, row: Row | PartnerOrigin) -> Source:
+    """Return the file that a row or its partner was made from, or raise `Rejected`."""
     assert row.origin
     # The listed path serves a folder that has moved away from its sources.
     listed = locate(Path(folder.info.options["data_root"] or ""), row.source)
@@ -67,6 +68,11 @@ def recorded_source(folder: FolderReader, row: Row) -> Source:
         problems.append(Rejected(message, Reason.CHANGED))
     # Prefer the problem of a file that exists to that of a missing one.
     raise min(problems, key=lambda problem: problem.reason == Reason.MISSING).about(row.source)
+
+
+def recorded_excerpt(folder: FolderReader, row: Row | PartnerOrigin) -> Excerpt:
+    assert row.origin
+    return Excerpt(recorded_source(folder, row), row.clip, row.origin.decoder)
 
 
 def _pinned_options(info: DatasetInfo) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import pytest
 
 from latentprep.cli.prepare import parse_options
 from latentprep.core.errors import UsageError
-from latentprep.loaders.training.loader import TrainingLoader
 from latentprep.prepare.inputs import list_inputs
 from tests.sources.test_sources import put
 from tests.support.commands import words
@@ -173,8 +172,6 @@ def test_musubi_tuner():
         "x.png": "reference:c/a_1.png reference:c/a_0.png",
         "y.png": "missing",
     }
-    with pytest.raises(UsageError, match="from_sources serves no masks"):
-        TrainingLoader.from_sources(dataset_config="set.json")
 
 
 @pytest.mark.parametrize(

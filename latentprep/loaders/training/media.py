@@ -94,8 +94,6 @@ def list_sources(
         listing = list_configs(_paths(dataset_config), None)
     else:
         raise UsageError("Give either data_root, with or without dataset_file, or dataset_config.")
-    if paired := next((item for item in listing.items if item.partners), None):
-        raise _no_partners(f"{listing.layout} gives {paired.source} a {paired.partners[0].role}")
     check_dataset(dataset, (item.dataset for item in listing.items), listing.layout)
     return replace(listing, items=[i for i in listing.items if dataset in (None, i.dataset)])
 

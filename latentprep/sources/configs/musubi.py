@@ -49,6 +49,9 @@ _SHARED: dict[str, Reader] = {
     "enable_bucket": SWITCH,
     "bucket_no_upscale": SWITCH,
 }
+# Each with its older spellings.
+_CONTROL_RESOLUTIONS = "control_resolution", "qwen_image_edit_control_resolution"
+_CONTROL_IS_KEPT = [f"{old}no_resize_control" for old in ("", "flux_kontext_", "qwen_image_edit_")]
 _TOP = keys.Keys({"general": lambda table: table, "datasets": list_of(lambda table: table)})
 _GENERAL = keys.Keys(_SHARED)
 _DATASET = keys.Keys(
@@ -57,6 +60,8 @@ _DATASET = keys.Keys(
         **dict.fromkeys(_INPUTS, TEXT),
         "cache_directory": TEXT,
         "control_directory": TEXT,
+        **dict.fromkeys(_CONTROL_RESOLUTIONS, _SHARED["resolution"]),
+        **dict.fromkeys(_CONTROL_IS_KEPT, SWITCH),
         "target_frames": list_of(SIZE),
         "frame_extraction": one_of(_MODES),
         "frame_stride": SIZE,
@@ -66,15 +71,10 @@ _DATASET = keys.Keys(
     },
     ignored=("fp_latent_window_size",),
     unsupported=(
-        "control_resolution",
-        "no_resize_control",
         "multiple_target",
         "fp_1f_no_post",
         "fp_1f_clean_indices",
         "fp_1f_target_index",
-        "flux_kontext_no_resize_control",
-        "qwen_image_edit_no_resize_control",
-        "qwen_image_edit_control_resolution",
     ),
 )
 _UNSUPPORTED_COLUMN = re.compile(r"image_path_\d+")
@@ -115,6 +115,8 @@ def read(document: dict[str, Any], config: Path, reader: TextReader, pairer: Pai
         names = {"num_repeats": "repeats", "batch_size": "batch_size"}
         training = tuple((name, values[key]) for key, name in names.items() if key in values)
         choices = _choices(values)
+        if medium == "image" and any(item.partners for item in items):
+            choices += _reference_choices(values)
         cache = path if form == "directory" else None
         if "cache_directory" in values:
             # It may not exist yet, so take it as relative to the same folder as the media.
@@ -142,6 +144,15 @@ def _choices(values: dict[str, Any]) -> SettingPairs:
         **{k: values[k] for k in ("frame_stride", "frame_sample", "source_fps") if k in values},
     }
     return tuple(choices.items())
+
+
+def _reference_choices(values: dict[str, Any]) -> SettingPairs:
+    size = next(filter(None, map(values.get, _CONTROL_RESOLUTIONS)), None)
+    sizing = "kept" if any(map(values.get, _CONTROL_IS_KEPT)) else "area" if size else "target"
+    return ("reference_sizing", sizing), (
+        "reference_resolution",
+        size and math.sqrt(math.prod(size)),
+    )
 
 
 def _from_folder(

@@ -14,14 +14,15 @@ from latentprep.tools.export.source import ExportSource
 @dataclass
 class ExportShard:
     bucket: Shape
+    references: tuple[Shape, ...]  # they are part of the bucket
     number: int  # within its bucket
     size: int  # in bytes
     rows: list[Row] = field(default_factory=list)
 
     @property
     def stem(self) -> str:
-        num_frames, height, width = self.bucket
-        return f"{width}x{height}x{num_frames}/{self.number:05d}"
+        shapes = (f"{width}x{height}x{n}" for n, height, width in (self.bucket, *self.references))
+        return f"{'_'.join(shapes)}/{self.number:05d}"
 
     def key(self, folder: ExportSource) -> str:
         return digest([folder.key_of_row(row) for row in self.rows])
@@ -32,18 +33,18 @@ def shards_of(
 ) -> Iterator[ExportShard]:
     """Yield each shard when it is full, so that only one for each bucket is held."""
     limit = limit or DEFAULT_SHARD_SIZE
-    filling: dict[Shape, ExportShard] = {}
+    filling: dict[object, ExportShard] = {}
     for row in folder.rows():
-        bucket, size = row.clip.shape, size_of(row)
+        bucket, size = (row.clip.shape, row.reference_shapes), size_of(row)
         if empty_size + size > limit:
             raise UsageError(
                 f"{row.source}: needs a shard of {empty_size + size:,} bytes by itself, and "
                 f"--shard_size is {limit:,}. Raise it."
             )
-        shard = filling.setdefault(bucket, ExportShard(bucket, 0, empty_size))
+        shard = filling.setdefault(bucket, ExportShard(*bucket, 0, empty_size))
         if shard.size + size > limit:
             yield shard
-            shard = filling[bucket] = ExportShard(bucket, shard.number + 1, empty_size)
+            shard = filling[bucket] = ExportShard(*bucket, shard.number + 1, empty_size)
         shard.rows.append(row)
         shard.size += size
     yield from filling.values()

@@ -5,16 +5,23 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
 from latentprep.core.errors import Rejected, RunError, UsageError
 from latentprep.store.reader import FolderReader
-from latentprep.store.schema import Row
+from latentprep.store.schema import PartnerOrigin, Row
 from latentprep.tools.recorded import recorded_source, recorded_text_encoder, text_options
 from latentprep.tools.report.facts import Fault
-from latentprep.tools.report.pixels import attempt, saved_clip, source_clip, uncropped
+from latentprep.tools.report.pixels import (
+    Pixels,
+    attempt,
+    over_target,
+    saved_clip,
+    source_clip,
+    uncropped,
+)
 from latentprep.tools.report.site import Preview, Site, thumbnail_size
 
 logger = logging.getLogger(__name__)
@@ -29,11 +36,15 @@ class Exhibit:
     original: str | None  # the source that it duplicates
     source_frame: Preview | Rejected | None = None  # None for a row of text alone
     clip: Preview | Rejected | None = None
+    partners: list[tuple[PartnerOrigin, Preview | Rejected]] = field(default_factory=list)
     kept_characters: int | None = None  # of a caption that was cut
     cut_is_estimated: bool = False
 
 
 def add_pictures(folder: FolderReader, exhibits: Iterable[Exhibit], site: Site, fps: float) -> None:
+    def preview(pixels: Pixels | Rejected) -> Preview | Rejected:
+        return pixels if isinstance(pixels, Rejected) else site.add_thumbnail(pixels, fps)
+
     def add(group: Sequence[Exhibit]) -> None:
         source = attempt(recorded_source, folder, group[0].row)  # hashed once for all its rows
         for exhibit in group:
@@ -44,10 +55,12 @@ def add_pictures(folder: FolderReader, exhibits: Iterable[Exhibit], site: Site, 
             clip = attempt(saved_clip, folder, row)  # the quicker one to decode
             if isinstance(clip, Rejected):
                 clip = attempt(source_clip, source, row, row.clip)
-            exhibit.source_frame, exhibit.clip = (
-                pixels if isinstance(pixels, Rejected) else site.add_thumbnail(pixels, fps)
-                for pixels in (frame, clip)
-            )
+            exhibit.source_frame, exhibit.clip = preview(frame), preview(clip)
+            exhibit.partners = [
+                (partner, preview(attempt(over_target, folder, partner, clip)))
+                for partner in row.partners
+                if partner.plane != "white"
+            ]
 
     by_source = defaultdict(list)
     for exhibit in exhibits:

@@ -15,10 +15,13 @@ from latentprep.media.probe import probe
 from latentprep.media.read import choose_decoder
 from latentprep.plan.kinds import IMAGE, VIDEO
 from latentprep.store.reader import FolderReader
-from latentprep.store.schema import Row
+from latentprep.store.schema import PartnerOrigin, Row
+from latentprep.tools.recorded import recorded_excerpt
 
 T = TypeVar("T")
 Pixels = NDArray[np.uint8]  # sRGB, [F, H, W, 3]
+
+_TINT, _TINT_STRENGTH = np.array([255, 0, 255], np.float32), 0.6  # few pictures are magenta
 
 
 def attempt(read: Callable[..., T], *arguments: object) -> T | Rejected:
@@ -49,6 +52,19 @@ def saved_clip(folder: FolderReader, row: Row) -> Pixels:
     whole = replace(uncropped(clip, clip.size_hw), frames=tuple(range(len(clip.frames))))
     ((_, pixels_FHWC),) = read_clips(saved, [whole], choose_decoder(saved.info, "auto"), 1)
     return pixels_FHWC
+
+
+def over_target(folder: FolderReader, partner: PartnerOrigin, target: Pixels | Rejected) -> Pixels:
+    """Tint what a mask leaves out, and blend a control with its target. A reference is plain."""
+    pixels_FHWC = recorded_excerpt(folder, partner).read()
+    if partner.role == "reference":
+        return pixels_FHWC
+    if isinstance(target, Rejected):
+        raise target
+    if partner.role == "control":
+        return pixels_FHWC // 2 + target // 2
+    share_FHW1 = (1 - pixels_FHWC / np.float32(255)) * _TINT_STRENGTH
+    return np.asarray(target + share_FHW1 * (_TINT - target), np.uint8)
 
 
 def uncropped(clip: Clip, size_hw: Size) -> Clip:
