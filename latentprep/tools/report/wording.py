@@ -28,6 +28,8 @@ REJECTIONS: dict[str, tuple[str, str]] = {
     Reason.TOO_LARGE: ("Too large", "Shrink or crop them first."),
     Reason.TOO_SMALL: ("Too small", "Use larger files, or leave out --no_upscale."),
     Reason.TOO_SHORT: ("Too short", "Add a shorter length to the frame buckets."),
+    Reason.MISMATCHED: ("Partner does not fit", "Give masks and control their target's shape."),
+    Reason.AMBIGUOUS: ("Partner in doubt", "Leave each sample one file of its stem."),
     Reason.NOT_A_STILL: ("Not a still", "Unlist the videos, or use a model that takes them."),
     Reason.NOT_ENCODED: ("Not encoded yet", "Run prepare_dataset.py to encode their pixels."),
     Reason.NO_CAPTION: ("No caption", "Put a caption beside each file."),
