@@ -112,3 +112,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def found_no_kernel(error: BaseException) -> bool:
     """torch says the same whether cuDNN has no kernel, or each ran out of memory in its turn."""
     return "unable to find an engine" in str(error)
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Say whether a smaller batch might pass."""
+    return is_out_of_memory(error) or found_no_kernel(error)

@@ -79,7 +79,8 @@ class Tuning:
         if device_type != "cuda":
             return replace(vae, compile=self.compile == "on")
         compiles = self.compile == "on"
-        if self.compile == "auto" and self.kernels != "triton" and find_spec("triton"):
+        uses_torch = self.kernels != "triton" and not self.stock_encoder
+        if self.compile == "auto" and uses_torch and find_spec("triton"):
             alone = self.kernels == "torch"
             compiles = pixels >= (
                 _PIXELS_THAT_REPAY_COMPILING if alone else _PIXELS_THAT_EXCUSE_COMPILING

@@ -1,6 +1,7 @@
 """Which back end runs: the self-check, with planted bugs, and the trial on a job's own batches."""
 
 import logging
+import weakref
 
 import pytest
 import torch
@@ -119,10 +120,11 @@ def test_without_triton_torch_runs_and_says_why(monkeypatch, log):
     assert "The VAE runs on torch kernels." in log.text
 
 
-def test_a_vae_with_no_fast_encoder_says_that_kernels_has_no_effect(log):
-    load(AutoencoderKL(block_out_channels=(32,)), kernels="triton")
+def test_a_vae_with_no_fast_encoder_says_which_flags_have_no_effect(log):
+    load(AutoencoderKL(block_out_channels=(32,)), kernels="torch", compile=True)
 
-    assert "--kernels triton has no effect" in log.text
+    assert "--kernels torch has no effect" in log.text
+    assert "--compile has no effect" in log.text
 
 
 def test_triton_needs_a_gpu_or_its_interpreter(monkeypatch, log):
@@ -161,7 +163,7 @@ def test_auto_keeps_the_faster_for_each_size(stand_in, monkeypatch, log, faster)
 
     assert uses_triton(LARGE) == (for_large == "triton")
     assert uses_triton(small) == (faster == "triton")
-    assert log.text.count("takes the VAE") == 2
+    assert log.text.count("takes the VAE") == log.text.count("The VAE runs on") == 2
 
 
 @pytest.mark.parametrize("kernels", ["auto", "triton"])
@@ -180,6 +182,21 @@ def test_a_fault_that_only_large_batches_show_is_caught_on_the_first(stand_in, l
     assert encode.encoder.backend.name == "torch"
 
 
+@pytest.mark.parametrize(("error", "where", "stays"), [(0.01, "flat", True), (0.01, "all", False), (0.5, "flat", False)])
+def test_a_near_miss_on_a_flat_clip_is_settled_by_one_with_detail(monkeypatch, error, where, stays):
+    encode = load(stock_vae("qwen-image"), kernels="torch", is_long_job=True)
+    sound = encode.encoder.encode
+
+    def off(pixels):
+        return sound(pixels) * (1 + error * (where == "all" or pixels[-1].std() == 0))
+
+    monkeypatch.setattr(encode.encoder, "encode", off)
+
+    encode([LARGE[0], 0 * LARGE[1]], 1)
+
+    assert isinstance(encode.encoder, Wan) == stays
+
+
 def test_diffusers_encodes_once_every_back_end_has_failed_on_a_batch(monkeypatch, log):
     encode = load(stock_vae("qwen-image"), kernels="torch", is_long_job=True)
     monkeypatch.setattr(Wan, "_encode_chunk", None)
@@ -190,12 +207,18 @@ def test_diffusers_encodes_once_every_back_end_has_failed_on_a_batch(monkeypatch
 
 
 def test_a_reference_that_does_not_fit_costs_only_the_check(monkeypatch, log):
-    encode = load(stock_vae("qwen-image"), kernels="torch", is_long_job=True)
+    def run_out(vae, pixels):
+        vae._enc_feat_map = [pixels.clone()]  # where diffusers keeps each layer's last frames
+        cached.append(weakref.ref(vae._enc_feat_map[0]))
+        torch.empty(2**60)
+
+    encode, cached = load(stock_vae("qwen-image"), kernels="torch", is_long_job=True), []
 
     with monkeypatch.context() as patch:
-        patch.setattr(AutoencoderKLQwenImage, "encode", lambda *_: torch.empty(2**60))
+        patch.setattr(AutoencoderKLQwenImage, "encode", run_out)
         encode(LARGE, 1)
 
+    assert cached[0]() is None
     assert "2x1x64x96 goes unchecked, as diffusers' result does not fit in memory" in log.text
     assert_right(encode)
 
@@ -208,6 +231,20 @@ def test_a_batch_that_does_not_fit_is_no_fault_of_a_back_end(stand_in):
         encode(LARGE, 1)
 
     assert encode.encoder.backend.name == "triton"
+
+
+@pytest.mark.parametrize(("hungry", "other"), [("torch", "triton"), ("triton", "torch")])
+def test_auto_takes_the_back_end_that_fits(stand_in, monkeypatch, log, hungry, other):
+    def window_of(backend, *arguments):
+        return torch.empty(2**60) if backend.name == hungry else window(backend, *arguments)
+
+    encode, window = load(stock_vae("qwen-image"), is_long_job=True), TorchBackend.window
+    monkeypatch.setattr(TorchBackend, "window", window_of)
+
+    assert_right(encode)
+
+    assert f"2x1x64x96 does not fit with {hungry} kernels" in log.text
+    assert f"The VAE runs on {other} kernels." in log.text
 
 
 def test_a_library_that_is_wrong_for_both_encoders_is_named(monkeypatch, log):

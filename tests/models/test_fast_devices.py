@@ -1,6 +1,7 @@
 """What a GPU would be asked to do, seen without one."""
 
 import weakref
+from itertools import groupby
 
 import diffusers
 import pytest
@@ -59,6 +60,23 @@ def test_tf32_and_autotuning_are_for_the_run_and_not_for_the_check(convolutions)
     assert not torch.backends.cudnn.benchmark
 
 
+def test_a_jobs_batch_is_autotuned_before_its_reference_takes_the_same_shapes(convolutions):
+    encode = load(stock_vae("kl"), CUDA, kernels="torch", is_long_job=True)
+    convolutions.clear()
+
+    encode([noise(0, 1)], 1)
+
+    assert [tunes for tunes, _ in groupby(call[1] for call in convolutions)] == [True, False, True]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["cogvideox", "hunyuanvideo", "kl"])
+def test_group_norm_as_a_gpu_computes_it_passes_the_self_check(monkeypatch, name, dtype):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+
+    assert load(stock_vae(name), dtype=dtype).encoder.backend.name == "torch"
+
+
 def test_the_stock_encoder_runs_as_diffusers_would_run_it(convolutions):
     load(stock_vae("cogvideox"), CUDA, stock=True)([noise(0, 9)], 9)
 
@@ -107,12 +125,11 @@ def gpu_kernels(monkeypatch):
         monkeypatch.setattr(functional, name, keeping_layout(getattr(functional, name)))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", ["CogVideoX", "Wan", "HunyuanVideo", "LTXVideo"])
-def test_720p_needs_no_more_memory_than_diffusers_and_no_64_bit_indices(name, dtype, gpu_kernels):
-    with torch.device("meta"):
-        vae = torch.nn.Module.to(getattr(diffusers, f"AutoencoderKL{name}")(), dtype)
-        clip = torch.empty(1, 3, 17, 704, 1280, dtype=dtype)
+def test_720p_needs_no_more_memory_than_diffusers_and_no_64_bit_indices(name, gpu_kernels):
+    with torch.device("meta"):  # in fp32, where our lead is smallest
+        vae = getattr(diffusers, f"AutoencoderKL{name}")()
+        clip = torch.empty(1, 3, 17, 704, 1280)
     fast = FAST_ENCODERS[type(vae).__name__](vae, TorchBackend())
 
     with torch.no_grad(), Allocations() as ours:

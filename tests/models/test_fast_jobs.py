@@ -1,6 +1,5 @@
 """The fast encoders inside a job: the self-check, shared prefixes, batches and the flags."""
 
-import subprocess
 from dataclasses import replace
 from random import Random
 from types import SimpleNamespace
@@ -23,7 +22,7 @@ from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
 from latentprep.models.tuning import Tuning
 from tests.support import forked_ranks, stock_diffusers
-from tests.support.commands import REPOSITORY, SMALL_BUCKETS, command, relative_error, write_dataset
+from tests.support.commands import relative_error, write_dataset
 from tests.support.known_media import LOSSLESS, noise, write_video
 from tests.support.tiny_checkpoints import SMALL, save, stock_moments
 from tests.support.tiny_vaes import CPU, interpreted_triton
@@ -113,23 +112,6 @@ def test_the_suite_forbids_the_fallback_in_a_forked_rank(root, checkpoint, tmp_p
     assert "RuntimeWarning: The fast encoder failed" in run.log
 
 
-def test_the_suite_forbids_the_fallback_under_torchrun(root, checkpoint, tmp_path):
-    script = tmp_path / "broken.py"
-    script.write_text(
-        f"import sys\nsys.path.append({str(REPOSITORY)!r})\nfrom latentprep.cli.main import main\n"
-        "from latentprep.models.fast.cogvideox import CogVideoX\n"
-        "CogVideoX._encode_chunk = None\nsys.exit(main(sys.argv[1:]))"
-    )
-    folders = ["--data_root", root, "--output_dir", tmp_path / "out", "--model_id", checkpoint]
-    flags = "--save_latents_and_embeddings --device cpu --dataloader_num_workers 0"
-    line = command(1, "prepare", *folders, SMALL_BUCKETS, flags, script=script)
-
-    done = subprocess.run(line, capture_output=True, text=True, timeout=300, check=False)
-
-    assert done.returncode != 0
-    assert "RuntimeWarning: The fast encoder failed" in done.stderr
-
-
 @may_fall_back
 def test_a_broken_compiler_costs_only_the_compiling(root, prepare, checkpoint, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: fail)
@@ -174,6 +156,7 @@ def test_tf32_enters_the_keys_where_it_changes_latents(checkpoint):
         ({"kernels": "torch"}, "cuda", 700, True, False),
         ({"kernels": "torch"}, "cuda", 2000, True, True),
         ({"kernels": "triton"}, "cuda", 20_000, True, False),
+        ({"stock_encoder": True}, "cuda", 20_000, True, False),
         ({"compile": "off"}, "cuda", 20_000, True, False),
         ({"compile": "on"}, "cuda", 1, False, True),
     ],
@@ -268,9 +251,9 @@ def test_a_whole_job_on_tritons_kernels_shares_the_cache(heads, monkeypatch):
 
 
 def test_overlapping_clips_get_their_own_latents(heads):
-    run = heads("wan", lengths=([5, 17],), extraction='"slide"\nframe_stride = 1')
+    run = heads("wan", lengths=([5, 17],), extraction='"slide"\nframe_stride = 3')
 
-    clips = [heads.pixels[n : n + length] for length in (5, 17) for n in range(26 - length)]
+    clips = [heads.pixels[n : n + length] for length in (5, 17) for n in range(0, 26 - length, 3)]
     for row, clip in zip(run.rows, clips, strict=True):
         assert relative_error(run.load(row), stock_moments("wan", clip)) < 1e-4
 

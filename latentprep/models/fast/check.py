@@ -1,22 +1,32 @@
 """The self-check: how far a fast encoder's latents may be from diffusers'."""
 
-from collections.abc import Sequence
-from copy import deepcopy
+import logging
+from collections.abc import Callable, Sequence
+from copy import copy, deepcopy
+from functools import cached_property
+from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from latentprep.models.devices import kernel_flags
+from latentprep.models.devices import is_shortage, kernel_flags
 from latentprep.models.fast.encoder import VaeEncoder
+
+logger = logging.getLogger(__name__)
 
 # Relative L2. In half precision every layer rounds, so these only catch what is far off.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 _TIMES_STOCK_ERROR = 1.5  # the finer limit there
+_MOST_FROM_ROUNDING = 0.25  # on any picture, however flat
 
 
 class Disagreement(Exception):
     """A fast encoder gives other latents than diffusers."""
+
+    def __init__(self, message: str, error: float = inf) -> None:
+        super().__init__(message)
+        self.error = error
 
 
 class NoReference(Exception):
@@ -31,7 +41,8 @@ class Reference:
     ) -> None:
         self._lengths, self._dtype = lengths, pixels_BCTHW.dtype
         with kernel_flags(device, tf32=False, autotune=False):
-            self._stock = self._exact = VaeEncoder(vae).encode_lengths(pixels_BCTHW, lengths)
+            # A copy, since a Wan VAE that runs out of memory keeps the frames that it had cached.
+            self._stock = self._exact = VaeEncoder(copy(vae)).encode_lengths(pixels_BCTHW, lengths)
             if not all(moments.isfinite().all() for moments in self._stock):
                 raise NoReference
             if self._dtype != torch.float32:
@@ -54,7 +65,8 @@ class Reference:
         for length, result, exact in zip(self._lengths, results, self._exact, strict=True):
             for error in _errors([result], [exact]):
                 if not error <= limit:
-                    raise Disagreement(f"it is off by {error:.1e} on a clip of length {length}")
+                    message = f"it is off by {error:.1e} on a clip of length {length}"
+                    raise Disagreement(message, error)
 
     def _require_like_stock(self, results: Sequence[Tensor]) -> None:
         """Take all lengths as one, since a ratio of two errors needs many values to be steady.
@@ -69,7 +81,77 @@ class Reference:
             _errors(results, self._exact), stock_errors, floors, strict=True
         ):
             if not error <= max(_TIMES_STOCK_ERROR * stock, floor):
-                raise Disagreement(f"it is {error:.1e} from float32, and diffusers {stock:.1e}")
+                message = f"it is {error:.1e} from float32, and diffusers {stock:.1e}"
+                raise Disagreement(message, error)
+
+
+class BatchCheck:
+    """Holds encoders to diffusers on the last clip of one of a job's own batches.
+
+    One clip needs least memory, and the last lies at the highest addresses.
+    """
+
+    def __init__(
+        self,
+        vae: Any,
+        device: torch.device,
+        pixels_BCTHW: Tensor,
+        lengths: tuple[int, ...],
+        *,
+        tf32: bool,
+    ) -> None:
+        self._vae, self._device, self._tf32 = vae, device, tf32
+        self._pixels, self._lengths = pixels_BCTHW, lengths
+        self.shape = "x".join(map(str, (len(pixels_BCTHW), *pixels_BCTHW.shape[2:])))
+
+    def require(self, encode: Callable[[Tensor], list[Tensor]]) -> None:
+        """Raise if `encode` is wrong at this size.
+
+        On a flat clip, such as a black one, every pixel rounds the same way, and a sound encoder
+        can miss the limits by chance. So after a near miss, a clip with detail decides.
+        """
+        try:
+            self._compare(encode)
+        except Disagreement as disagreement:
+            if not disagreement.error <= _MOST_FROM_ROUNDING:
+                raise
+            pixels = self._pixels.clone()
+            pixels[-1:] = probe(1, *pixels.shape[2:])
+            detailed = BatchCheck(self._vae, self._device, pixels, self._lengths, tf32=self._tf32)
+            detailed._compare(encode)
+
+    def _compare(self, encode: Callable[[Tensor], list[Tensor]]) -> None:
+        # Ours first. torch keeps the first cuDNN kernel that it finds for a shape, and the
+        # reference, which shares many shapes, does not autotune.
+        results = [moments[-1:] for moments in encode(self._pixels)]
+        if self._reference:
+            self._reference.require(results, tf32=self._tf32)
+
+    @cached_property
+    def _reference(self) -> Reference | None:
+        last = self._pixels[-1:].contiguous()
+        try:
+            reference = Reference(self._vae, self._device, last, self._lengths)
+        except NoReference:
+            why = "is not finite"
+        except (RuntimeError, MemoryError) as error:
+            # diffusers can also pass sizes that a kernel cannot index, where ours cuts them.
+            why = "does not fit in memory" if is_shortage(error) else f"failed ({cause_of(error)})"
+        else:
+            if reference.stock_error > TOLERANCES[last.dtype]:
+                logger.warning(
+                    "On a clip of the batch of %s, diffusers' own latents in %s are %.0f%% from "
+                    "those in float32. Use --dtype fp32, or other versions of torch and cuDNN.",
+                    *(self.shape, last.dtype, 100 * reference.stock_error),
+                )
+            return reference
+        logger.info("The batch of %s goes unchecked, as diffusers' result %s.", self.shape, why)
+        return None
+
+
+def cause_of(error: Exception) -> str:
+    line = str(error).strip().partition("\n")[0]
+    return line if isinstance(error, Disagreement) else f"{type(error).__name__}: {line}"
 
 
 def in_float32(vae: Any) -> Any:

@@ -11,15 +11,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from latentprep.models.devices import found_no_kernel, is_out_of_memory, kernel_flags, seconds_of
+from latentprep.models.devices import is_shortage, kernel_flags, seconds_of
 from latentprep.models.fast.backends.base import Backend
 from latentprep.models.fast.backends.torch import TorchBackend
 from latentprep.models.fast.backends.winograd import WinogradBackend
 from latentprep.models.fast.check import (
-    TOLERANCES,
-    Disagreement,
+    BatchCheck,
     NoReference,
     Reference,
+    cause_of,
     in_float32,
     probe,
 )
@@ -65,12 +65,15 @@ class Choice:
         self._proven: dict[str, FastEncoder] = {}  # by back end, the likely fastest first
         self._winners: dict[tuple[bool, int], str] = {}  # by size class
         self._probe: tuple[Tensor, Reference] | None = None
-        self._announced: VaeEncoder | None = None
+        self._announced: set[VaeEncoder] = set()
         if build:
             use_channels_last(vae)
             self._admit_backends()
-        elif kernels != "auto":
+            return
+        if kernels != "auto":
             logger.warning("--kernels %s has no effect, as this VAE has no fast encoder.", kernels)
+        if compiles:
+            logger.warning("--compile has no effect, as this VAE has no fast encoder.")
 
     @property
     def encoder(self) -> VaeEncoder:
@@ -81,10 +84,8 @@ class Choice:
         if self._will_compile and "torch" in self._proven:
             self._compile(pixels_BCTHW, lengths)
         size = _size_class(pixels_BCTHW)
-        if self._is_long_job and self._winners.get(size) not in self._proven and self._proven:
-            results = self._hold_trial(pixels_BCTHW, lengths)
-            if results is not None:
-                return results
+        if self._is_long_job and self._winners.get(size) not in self._proven:
+            self._hold_trial(pixels_BCTHW, lengths)
         encoder = self._proven.get(self._winners.get(size, "")) or self.encoder
         self._announce(encoder)
         return self._run(encoder, pixels_BCTHW, lengths)
@@ -145,52 +146,26 @@ class Choice:
             del self._proven["torch"]
         self._will_compile = False
 
-    def _hold_trial(self, pixels: Tensor, lengths: tuple[int, ...]) -> list[Tensor] | None:
-        """Return the results of the fastest back end that is right on this batch, if any is."""
-        shape = "x".join(map(str, (len(pixels), *pixels.shape[2:])))
-        reference = self._reference_for(pixels, lengths, shape)
-        passed: dict[str, list[Tensor]] = {}
+    def _hold_trial(self, pixels: Tensor, lengths: tuple[int, ...]) -> None:
+        """Give this size to the fastest back end that fits in memory and is right on this batch."""
+        check = BatchCheck(self._vae, self._device, pixels, lengths, tf32=self._tf32)
+        passed = []
         for name, encoder in list(self._proven.items()):
-            if passed and self._kernels != "auto":
+            try:
+                with self._dropping(name, f" on a batch of {check.shape}"):
+                    check.require(partial(self._run, encoder, lengths=lengths))
+                    passed.append(name)
+            except (RuntimeError, MemoryError):  # a shortage, as nothing else gets this far
+                logger.info("A batch of %s does not fit with %s kernels.", check.shape, name)
+            if self._kernels != "auto" and name in self._proven:
                 break
-            with self._dropping(name, f" on a batch of {shape}"):
-                results = self._run(encoder, pixels, lengths)
-                if reference:
-                    reference.require([moments[-1:] for moments in results], tf32=self._tf32)
-                passed[name] = results
-        if not passed:
-            return None
-        winner = next(iter(passed))
         if len(passed) > 1:
             seconds = {name: self._time(self._proven[name], pixels, lengths) for name in passed}
-            winner = min(seconds, key=seconds.__getitem__)
+            passed.sort(key=seconds.__getitem__)
             times = " and ".join(f"{1000 * s:.1f} ms with {name}" for name, s in seconds.items())
-            logger.info("A batch of %s takes the VAE %s.", shape, times)
-        self._winners[_size_class(pixels)] = winner
-        self._announce(self._proven[winner])
-        return passed[winner]
-
-    def _reference_for(
-        self, pixels: Tensor, lengths: tuple[int, ...], shape: str
-    ) -> Reference | None:
-        """Take the last clip alone. It needs least memory, and lies at the highest addresses."""
-        try:
-            reference = Reference(self._vae, self._device, pixels[-1:].contiguous(), lengths)
-        except NoReference:
-            why = "is not finite"
-        except (RuntimeError, MemoryError) as error:
-            # diffusers can also pass sizes that a kernel cannot index, where ours cuts them.
-            why = "does not fit in memory" if _is_shortage(error) else f"failed ({_cause(error)})"
-        else:
-            if reference.stock_error > TOLERANCES[self._dtype]:
-                logger.warning(
-                    "On a clip of the batch of %s, diffusers' own latents in %s are %.0f%% from "
-                    "those in float32. Use --dtype fp32, or other versions of torch and cuDNN.",
-                    *(shape, self._dtype, 100 * reference.stock_error),
-                )
-            return reference
-        logger.info("The batch of %s goes unchecked, as diffusers' result %s.", shape, why)
-        return None
+            logger.info("A batch of %s takes the VAE %s.", check.shape, times)
+        if passed:
+            self._winners[_size_class(pixels)] = passed[0]
 
     def _time(self, encoder: VaeEncoder, pixels: Tensor, lengths: tuple[int, ...]) -> float:
         work = partial(self._run, encoder, pixels, lengths)
@@ -202,8 +177,8 @@ class Choice:
             return encoder.encode_lengths(pixels if is_fast else pixels.contiguous(), lengths)
 
     def _announce(self, encoder: VaeEncoder) -> None:
-        if self._build and encoder is not self._announced:
-            self._announced = encoder
+        if self._build and encoder not in self._announced:
+            self._announced.add(encoder)
             if isinstance(encoder, FastEncoder):
                 logger.info("The VAE runs on %s kernels.", encoder.backend.name)
             else:
@@ -215,10 +190,10 @@ class Choice:
         try:
             yield
         except Exception as error:  # a new diffusers, torch or Triton can break it in any way
-            if isinstance(error, NoReference) or _is_shortage(error):
+            if isinstance(error, NoReference) or is_shortage(error):
                 raise
             self._proven.pop(name, None)
-            cause = _cause(error)
+            cause = cause_of(error)
             message = f"The fast encoder failed its self-check{where} ({cause}). {_WAYS_ON[name]}"
             with warnings.catch_warnings(record=True):  # silent, unless a filter makes it an error
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -228,12 +203,3 @@ class Choice:
 def _size_class(pixels_BCTHW: Tensor) -> tuple[bool, int]:
     """Stills and clips take different kernels, as do batches that differ fourfold in size."""
     return pixels_BCTHW.shape[2] == 1, pixels_BCTHW.numel().bit_length() // 2
-
-
-def _is_shortage(error: Exception) -> bool:
-    return is_out_of_memory(error) or found_no_kernel(error)
-
-
-def _cause(error: Exception) -> str:
-    line = str(error).strip().partition("\n")[0]
-    return line if isinstance(error, Disagreement) else f"{type(error).__name__}: {line}"
