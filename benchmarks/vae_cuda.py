@@ -6,7 +6,8 @@ A row is printed as soon as it is measured, so a time limit loses only the later
 
 import argparse
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -17,7 +18,7 @@ import torch
 
 from benchmarks.measure import print_row
 from benchmarks.seeded_vaes import FAMILIES, class_name, seeded
-from latentprep.models.devices import is_out_of_memory, release_memory, seconds_of
+from latentprep.models.devices import is_shortage, release_memory, seconds_of
 from latentprep.models.fast.encoder import FastEncoder
 from latentprep.models.pixels import LoadedVae, Vae
 
@@ -30,6 +31,7 @@ WORK = (
     ("HunyuanVideo 1.5", (1, 49, 480, 832)),
     ("LTX-Video", (1, 121, 512, 768)),
     ("Qwen-Image", (1, 1, 1024, 1024)),
+    ("Qwen-Image 2.1", (1, 1, 1024, 1024)),
     ("Wan TI2V", (1, 121, 704, 1280)),
     ("Flux", (8, 1, 1024, 1024)),
     ("Flux", (32, 1, 256, 256)),
@@ -87,7 +89,7 @@ def _cost(load: Callable[[], LoadedVae], side: str, clips: Any, device: torch.de
     first_seconds, encoder = time.perf_counter() - start, encode.encoder
     ran = encoder.backend.name if isinstance(encoder, FastEncoder) else "stock"
     if ran != side.replace("compiled-stock", "stock").replace("-", " "):
-        raise SystemExit(f"{side} was asked for, but {ran} ran.")
+        raise RuntimeError(f"{side} was asked for, but {ran} ran.")
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()  # autotuning tries workspaces of any size
     seconds = min(seconds_of(lambda: encode(clips, len(clips[0])), device) for _ in range(3))
@@ -113,15 +115,19 @@ def main(words: list[str]) -> None:
     titles = "Work", "Encoder", "Time", "Ratio", "Peak GB", "First call", "Error"
     print_row(*titles)
     print_row(*["---"] * len(titles))
+    failed: list[str] = []
     for dtype, (family, shape) in product(flags.dtypes, WORK):
         if family in flags.families:
             shape = shape if device.type == "cuda" else (min(shape[0], 2), 1, 32, 32)
-            _compare(family, shape, dtype, ["stock", *flags.sides], device)
+            failed += _compare(family, shape, dtype, ["stock", *flags.sides], device)
+    if failed:
+        raise SystemExit(f"These failed: {'; '.join(failed)}.")
 
 
 def _compare(
     family: str, shape: tuple[int, ...], dtype: str, sides: list[str], device: torch.device
-) -> None:
+) -> Iterator[str]:
+    """Print a row for each side, and yield those that fail for another cause than memory."""
     work = f"{family} {'x'.join(map(str, shape))}, {dtype}"
     clips = list(np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8))
     costs: dict[str, Cost] = {}
@@ -132,10 +138,11 @@ def _compare(
             cost = costs[side] = _cost(
                 partial(_load, family, side, dtype, device), side, clips, device
             )
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            print_row(work, side, "out of memory", *[""] * 4)
+        except Exception as error:  # torch.compile can fail in any way, and later rows still count
+            if not is_shortage(error):
+                traceback.print_exc()
+                yield f"{work}, {side}"
+            print_row(work, side, "out of memory" if is_shortage(error) else "failed", *[""] * 4)
             continue
         stock = costs.get("stock")
         print_row(

@@ -1,11 +1,14 @@
 #!/usr/bin/env bash
-# Usage: [CHECKED_DEVICE=cpu] [STEPS="job tests benchmark"] scripts/gpu_check.sh [FOLDER]
-# Run the main job on FOLDER or on generated clips, the CUDA tests, and the benchmark of each back
-# end in bf16, with no network and within 10 minutes. Every step runs, even after one has failed.
-# Two more steps want a run each: STEPS=fp32, and STEPS=compiled for diffusers under torch.compile.
-# CHECKED_DEVICE=cpu rehearses it with small frames, in Triton's interpreter. $PYTHON, by default
-# .venv's or else python3, needs the dev extra or the wheels that scripts/pack_gpu_kit.py puts into
-# gpu_kit/.
+# Usage: scripts/gpu_check.sh [FOLDER]
+# Check and time the CUDA path, with no network. Every step runs, even after one has failed.
+#   STEPS           by default "job tests benchmark". The job runs on FOLDER, or on generated clips.
+#                   The step "compile" tests --compile.
+#   BENCHMARK       flags of `python -m benchmarks.vae cuda`, by default for three VAEs in bf16.
+#                   Empty, it takes every VAE, fp32 too, and diffusers under torch.compile.
+#   LIMIT           seconds for all the steps together, by default 590. 0 is no limit.
+#   CHECKED_DEVICE  cpu rehearses it with small frames, in Triton's interpreter.
+#   PYTHON          by default .venv's, or else python3. It needs the dev extra, or the wheels that
+#                   scripts/pack_gpu_kit.py puts into gpu_kit/.
 set -euo pipefail
 clips=${1:+$(realpath "$1")}
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -21,7 +24,9 @@ if compgen -G 'gpu_kit/*.whl' >/dev/null; then
     "$python" -m pip install --quiet --no-index --no-deps --target "$site" gpu_kit/*.whl
     export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
 fi
-benchmark=(-m benchmarks.vae cuda)
+limit=${LIMIT:-590}
+read -ra benchmark <<<"${BENCHMARK---families Wan CogVideoX Flux --dtypes bf16 --sides torch triton}"
+tests=(-m pytest -q -p no:cacheprovider tests/models/test_fast_cuda.py)
 if [[ $CHECKED_DEVICE == cpu ]]; then
     export TRITON_INTERPRET=1
     benchmark+=(--device cpu --families Qwen-Image)
@@ -31,24 +36,24 @@ torch.cuda.is_available() or sys.exit("error: torch finds no CUDA device here, s
 fi
 
 failed=()
-step() { # NAME, the second of this script by which it must end, and Python's arguments
-    echo "== $1, from second $SECONDS"
-    timeout --kill-after=5 "$(($2 > SECONDS ? $2 - SECONDS : 1))" "$python" "${@:3}" ||
-        failed+=("$1 (status $?)")
+step() { # takes Python's arguments
+    echo "== $name, from second $SECONDS"
+    local left=$((limit == 0 ? 0 : limit > SECONDS ? limit - SECONDS : 1))
+    timeout --kill-after=5 "$left" "$python" "$@" || failed+=("$name (status $?)")
 }
 for name in ${STEPS:-job tests benchmark}; do
     case $name in
-    job) step job 150 -m benchmarks.seeded_job "$CHECKED_DEVICE" ${clips:+"$clips"} ;;
-    tests) step tests 400 -m pytest -q -p no:cacheprovider tests/models/test_fast_cuda.py ;;
-    benchmark) step benchmark 580 "${benchmark[@]}" --dtypes bf16 --sides torch triton ;;
-    fp32) step fp32 580 "${benchmark[@]}" --dtypes fp32 --sides torch triton ;;
-    compiled) step compiled 580 "${benchmark[@]}" --dtypes bf16 --sides triton compiled-stock ;;
+    job) step -m benchmarks.seeded_job "$CHECKED_DEVICE" ${clips:+"$clips"} ;;
+    tests) step "${tests[@]}" -k "not test_compiled" ;;
+    benchmark) step -m benchmarks.vae cuda "${benchmark[@]}" ;;
+    compile) step "${tests[@]}" -k test_compiled ;;
     *) failed+=("$name (no such step)") ;;
     esac
 done
 
 if ((${#failed[@]})); then
-    echo "error: these failed, where 124 means out of time: ${failed[*]}" >&2
+    echo "error: these failed: ${failed[*]}" >&2
+    echo "Status 124 means out of time. Name that step alone in STEPS, or set LIMIT=0." >&2
     exit 1
 fi
 echo "== All passed, in $SECONDS s."

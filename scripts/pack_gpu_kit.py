@@ -15,8 +15,10 @@ from environment import REPOSITORY, run
 
 _KIT = REPOSITORY / "gpu_kit"
 _LIMIT_MIB = 64
+_DOWNLOAD = "-m pip download --quiet --no-deps --only-binary=:all:"
 _PACKAGES = (
-    "av diffusers importlib-metadata lazy-importer zipp ftfy wcwidth beautifulsoup4 soupsieve"
+    "av diffusers importlib-metadata lazy-importer zipp ftfy wcwidth beautifulsoup4 soupsieve "
+    "chardet filelock"
 )
 _PLATFORMS = ("manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 29)))
 
@@ -36,15 +38,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         run(
-            *(
-                sys.executable,
-                "-m",
-                "pip",
-                "download",
-                "--quiet",
-                "--no-deps",
-                "--only-binary=:all:",
-            ),
+            sys.executable,
+            *_DOWNLOAD.split(),
             *(f"--platform={platform}_{flags.machine}" for platform in _PLATFORMS),
             *(f"--python-version={flags.python}", "--dest", folder),
             *map(_locked, [*_PACKAGES.split(), *flags.packages]),

@@ -2,6 +2,7 @@
 
 import os
 from importlib.util import find_spec
+from itertools import product
 
 import av
 import pytest
@@ -47,16 +48,20 @@ needs_triton = pytest.mark.skipif(
     not os.environ.get("CHECKED_DEVICE") and not find_spec("triton"), reason="needs Triton"
 )
 KERNELS = ["torch", pytest.param("triton", marks=needs_triton)]
-DTYPES = [(torch.float32, 1e-4), (torch.float16, 1e-2), (torch.bfloat16, 8e-2)]
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 # The interpreter would take an hour over them all.
 NAMES = ["qwen-image", "kl"] if DEVICE == "cpu" else MAKERS
 
+# Each dtype compiles its own kernels. In fp16, one VAE with each norm reaches them all.
+CASES = [*product(NAMES, ["float32", "bfloat16"]), *product(["qwen-image", "kl"], ["float16"])]
 
-@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
-@pytest.mark.parametrize("name", NAMES)
+
+@pytest.mark.parametrize(("name", "dtype"), CASES)
 @pytest.mark.parametrize("kernels", KERNELS)
-def test_latents_equal_diffusers_on_the_cpu(name, dtype, tolerance, kernels):
-    assert worst_error(name, kernels, kernels=kernels, dtype=dtype) < tolerance
+def test_latents_equal_diffusers_on_the_cpu(name, dtype, kernels):
+    error = worst_error(name, kernels, kernels=kernels, dtype=getattr(torch, dtype))
+
+    assert error < TOLERANCES[dtype]
 
 
 @needs_triton
@@ -79,7 +84,7 @@ def test_at_real_size_triton_passes_its_trial_and_has_no_race(family):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-def test_a_job(tmp_path, kernels):
+def test_a_job(tmp_path, capsys, kernels):
     for number in range(5):
         write_lossless(tmp_path / f"data/{number}.mkv", noise(number))
         (tmp_path / f"data/{number}.txt").write_text("a caption")
@@ -91,6 +96,7 @@ def test_a_job(tmp_path, kernels):
     run = Run(main(words(["prepare", *folders, *model, flags, buckets])), "", tmp_path / "out")
 
     assert (run.status, len(run.rows)) == (0, 5)
+    assert f"The VAE runs on {kernels} kernels." in capsys.readouterr().err
     for number, row in enumerate(run.rows):
         assert relative_error(run.load(row), stock_moments("hunyuanvideo", noise(number))) < 1e-4
     expected = stock_text("hunyuanvideo", "a caption")
@@ -98,7 +104,6 @@ def test_a_job(tmp_path, kernels):
     assert relative_error(embedding, expected["embeds"][expected["mask"]]) < 1e-4
 
 
-# Last, because a first compilation can use up the time that scripts/gpu_check.sh allows.
 @pytest.mark.parametrize("name", ["hunyuanvideo", "wan"])
 def test_compiled(name):
     assert worst_error(name, "compiled torch", compile=True) < 1e-4
