@@ -17,6 +17,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "HunyuanVideo 1.5": ("HunyuanVideo15", {}),
     "LTX-Video": ("LTXVideo", {}),
     "Qwen-Image": ("QwenImage", {}),
+    "Qwen-Image 2.1": ("QwenImage21", {}),
     "Flux": (
         "",
         {

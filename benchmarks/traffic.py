@@ -45,8 +45,10 @@ CASES = (
     Case("Flux", (1, 1024, 1024), 1000, 10),
     Case("Wan TI2V", (121, 704, 1280)),
     Case("HunyuanVideo", (49, 480, 832)),
+    Case("HunyuanVideo 1.5", (49, 480, 832)),
     Case("LTX-Video", (121, 512, 768)),
     Case("Qwen-Image", (1, 1024, 1024)),
+    Case("Qwen-Image 2.1", (1, 1024, 1024)),
 )
 _NO_KERNEL = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "scalar_tensor"}
 _WRITE_ONLY = {"fill_", "zero_", "copy_", "new_zeros", "zeros_like"}  # of their first argument

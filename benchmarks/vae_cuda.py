@@ -138,7 +138,7 @@ def _compare(
             cost = costs[side] = _cost(
                 partial(_load, family, side, dtype, device), side, clips, device
             )
-        except Exception as error:  # torch.compile can fail in any way, and later rows still count
+        except (RuntimeError, RuntimeWarning) as error:  # later rows still count
             if not is_shortage(error):
                 traceback.print_exc()
                 yield f"{work}, {side}"

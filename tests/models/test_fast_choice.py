@@ -182,7 +182,9 @@ def test_a_fault_that_only_large_batches_show_is_caught_on_the_first(stand_in, l
     assert encode.encoder.backend.name == "torch"
 
 
-@pytest.mark.parametrize(("error", "where", "stays"), [(0.01, "flat", True), (0.01, "all", False), (0.5, "flat", False)])
+@pytest.mark.parametrize(
+    ("error", "where", "stays"), [(0.01, "flat", True), (0.01, "all", False), (0.5, "flat", False)]
+)
 def test_a_near_miss_on_a_flat_clip_is_settled_by_one_with_detail(monkeypatch, error, where, stays):
     encode = load(stock_vae("qwen-image"), kernels="torch", is_long_job=True)
     sound = encode.encoder.encode

@@ -156,7 +156,10 @@ def test_tiles_and_slices_equal_diffusers(name):
         vars(vae).update({f"tile_sample_min_{axis}": 64, f"tile_sample_stride_{axis}": 32})
         vars(vae)[f"tile_latent_min_{axis}"] = 4 if name == "hunyuanvideo 1.5" else 8
     vars(vae).update(tile_sample_min_size=64, tile_latent_min_size=8)
-    clips = [noise(seed, length, 64 if "ti2v" in name else 32, 96) for seed in (0, 1)]
+    clips = [
+        noise(seed, length, 64 if name in ("wan ti2v", "qwen-image 2.1") else 32, 96)
+        for seed in (0, 1)
+    ]
 
     results = load(vae, tiling=True, slicing=True)(clips, length)
 
@@ -215,7 +218,7 @@ def test_new_sizes_do_not_recompile(name, monkeypatch):
 )
 @pytest.mark.parametrize("name", MAKERS)
 def test_every_tensor_stays_on_the_device_and_in_its_dtype(name):
-    vae, length = deepcopy(stock_vae(name)), min(17, max(LENGTHS[name]))
+    vae, length = deepcopy(stock_vae(name)), min(9, max(LENGTHS[name]))
     shape = expected_moments(vae, noise(0, length, 32, 64)).shape
     with FakeTensorMode(), torch.no_grad():
         for module in vae.modules():

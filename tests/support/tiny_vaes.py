@@ -11,7 +11,7 @@ import torch
 
 from latentprep.models.pixels import Vae
 from tests.support import tiny_ltx2
-from tests.support.tiny_checkpoints import ti2v_vae, wan_vae
+from tests.support.tiny_checkpoints import qwen21_vae, ti2v_vae, wan_vae
 
 CPU = torch.device("cpu")
 BLOCKS = {"block_out_channels": (8, 16, 16, 24), "layers_per_block": 1, "norm_num_groups": 4}
@@ -24,6 +24,14 @@ def ltx(channels, **options):
         decoder_block_out_channels=(8,) * 4,
         decoder_layers_per_block=(1,) * 5,
         **options,
+    )
+
+
+def planar(vae_class):
+    return vae_class(
+        **BLOCKS | {"block_out_channels": (8, 16, 16, 64)},
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
     )
 
 
@@ -47,14 +55,13 @@ MAKERS = {
     "qwen-image": lambda: diffusers.AutoencoderKLQwenImage(
         base_dim=4, num_res_blocks=1, dim_mult=[1, 2, 4, 4]
     ),
-    "kl": lambda: diffusers.AutoencoderKL(
-        **BLOCKS | {"block_out_channels": (8, 16, 16, 64)},
-        down_block_types=("DownEncoderBlock2D",) * 4,
-        up_block_types=("UpDecoderBlock2D",) * 4,
-    ),
+    "kl": lambda: planar(diffusers.AutoencoderKL),
+    "flux2": lambda: planar(diffusers.AutoencoderKLFlux2),
 }
 if hasattr(diffusers, "AutoencoderKLLTX2Video"):
     MAKERS["ltx 2"] = tiny_ltx2.video_vae
+if hasattr(diffusers, "AutoencoderKLQwenImage21"):
+    MAKERS["qwen-image 2.1"] = qwen21_vae
 LENGTHS = {  # that end each kind of chunk
     "cogvideox": (1, 5, 10, 12, 15, 16, 21, 25),
     "wan": (1, 5, 29),
@@ -65,12 +72,16 @@ LENGTHS = {  # that end each kind of chunk
     "ltx 0.9.5": (1, 9, 25),
     "ltx 2": (1, 17),
     "qwen-image": (1,),
+    "qwen-image 2.1": (1,),
     "kl": (1,),
+    "flux2": (1,),
 }
 
 
 @cache
 def stock_vae(name):
+    if name in LENGTHS.keys() - MAKERS.keys():
+        pytest.skip("needs a newer diffusers")
     torch.manual_seed(0)
     vae = MAKERS[name]().eval().requires_grad_(False)
     for parameter in vae.parameters():
@@ -97,7 +108,9 @@ def load(vae, device=CPU, dtype=torch.float32, **fields):
 def expected_moments(vae, pixels_FHWC):
     pixels = torch.from_numpy(np.ascontiguousarray(pixels_FHWC)).permute(3, 0, 1, 2)[None]
     pixels = (pixels / 255 * 2 - 1).contiguous()
-    if isinstance(vae, diffusers.AutoencoderKL):
+    if vae.config.get("in_channels") == 4:
+        pixels = torch.cat([pixels, torch.ones_like(pixels[:, :1])], 1)
+    if isinstance(vae, diffusers.AutoencoderKL | diffusers.AutoencoderKLFlux2):
         return vae.encode(pixels[:, :, 0]).latent_dist.parameters[0, :, None]
     return vae.encode(pixels).latent_dist.parameters[0]
 

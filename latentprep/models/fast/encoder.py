@@ -23,8 +23,7 @@ class VaeEncoder:
     def encode(self, pixels_BCTHW: Tensor) -> Tensor:
         """Map RGB in [-1, 1] to the raw mean and log-variance, [B, 2C, f, h, w]."""
         is_2d = type(self._vae).__name__ in PLANAR_VAES
-        if self._vae.config.get("in_channels") == 4:  # it takes RGBA, and our frames are opaque
-            pixels_BCTHW = pad(pixels_BCTHW, (0, 0, 0, 0, 0, 0, 0, 1), value=1)
+        pixels_BCTHW = self._with_alpha(pixels_BCTHW)
         output = self._vae.encode(pixels_BCTHW[:, :, 0] if is_2d else pixels_BCTHW)
         moments: Tensor = output.latent_dist.parameters
         return moments[:, :, None] if is_2d else moments
@@ -42,6 +41,12 @@ class VaeEncoder:
             else:
                 made[length] = self.encode(pixels_BCTHW[:, :, :length])
         return [made[length] for length in lengths]
+
+    def _with_alpha(self, pixels_BCTHW: Tensor) -> Tensor:
+        """Make the frames opaque for a VAE that takes RGBA."""
+        if self._vae.config.get("in_channels") != 4:
+            return pixels_BCTHW
+        return pad(pixels_BCTHW, (0, 0, 0, 0, 0, 0, 0, 1), value=1)
 
 
 class FastEncoder(VaeEncoder):

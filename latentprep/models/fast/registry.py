@@ -24,6 +24,7 @@ FAST_ENCODERS: dict[str, Build] = {
     "AutoencoderKLLTX2Video": LtxVideo,
     "AutoencoderKLLTXVideo": LtxVideo,
     "AutoencoderKLQwenImage": QwenImage,
+    "AutoencoderKLQwenImage21": QwenImage,
     "AutoencoderKLWan": Wan,
 }
 

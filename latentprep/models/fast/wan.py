@@ -1,9 +1,10 @@
-"""The encoder of Wan 2.1, Wan 2.2 and Qwen-Image.
+"""The encoder of Wan 2.1, Wan 2.2, Qwen-Image and Qwen-Image 2.1.
 
 No norm spans frames, so the result does not depend on the chunks. diffusers sends 4 frames through
 the whole network, and its deep layers see one at a time. Here every resolution sees 4 at a time.
 """
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -40,7 +41,7 @@ class Wan(FastEncoder):
     def encode(self, pixels_BCTHW: Tensor) -> Tensor:
         if self._vae.use_tiling:
             return super().encode(pixels_BCTHW)
-        x = pixels_BCTHW.movedim(1, 4)
+        x = self._with_alpha(pixels_BCTHW).movedim(1, 4)
         latents = streamed(self._encode_chunk, x, self.temporal_stride)
         moments: Tensor = self._vae.quant_conv(latents.movedim(4, 1))
         return moments
@@ -74,7 +75,7 @@ def _stages(encoder: Any, backend: Backend) -> Iterator[Layer]:
 
 def _layer(module: Any, backend: Backend) -> Layer:
     conv = partial(Conv, backend=backend, zeros_before=True)
-    match type(module).__name__.removeprefix("Wan").removeprefix("QwenImage"):
+    match re.sub("^(Wan|QwenImage(21)?)", "", type(module).__name__):
         case "ResidualBlock":
             return Residual(
                 conv(module.conv1, norm=rms_of(module.norm1)),
