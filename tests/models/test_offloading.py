@@ -58,11 +58,10 @@ def test_weights_that_leave_no_room_to_run_do_not_fit(tmp_path, monkeypatch):
         given = encoder.recipe, encoder.weights, False, torch.float32, SMALL_GPU
         return text_network.load_network(*given)[1]
 
-    monkeypatch.setattr(
-        torch.Tensor,
-        "to",
-        lambda t, where, *rest: to(t, CPU if where == SMALL_GPU else where, *rest),
-    )
+    def to_the_cpu(tensor, *where, **options):
+        return to(tensor, *(CPU if one == SMALL_GPU else one for one in where), **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", to_the_cpu)
     monkeypatch.setattr(text_network, "layer_by_layer", lambda network, _: network)
     assert not is_offloaded()
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda *_, **__: refuse(True))
