@@ -269,26 +269,18 @@ def test_parts_can_be_overridden_by_folders_and_files(run_family, tmp_path):
         {f"model.{name}": tensor for name, tensor in weights.items()},
         tmp_path / "llama.safetensors",
     )
+    encoders = ["--text_encoder1", tmp_path / "llama.safetensors", "--text_encoder2", clip]
 
-    run = run_family(
-        "hunyuanvideo",
-        "--vae",
-        vae,
-        "--text_encoder1",
-        tmp_path / "llama.safetensors",
-        "--text_encoder2",
-        clip,
-    )
+    run = run_family("hunyuanvideo", encoders, "--vae", vae)
 
     assert_text_matches(run, run.rows[0], stock_text("hunyuanvideo", CAPTIONS[0]))
     assert (
         relative_error(run.load(run.rows[0]), stock_moments("hunyuanvideo", run_family.media[0]))
         < 1e-4
     )
-    assert (
-        "weights of AutoencoderKLHunyuanVideo"
-        in run_family("hunyuanvideo", "--vae", tmp_path / "llama.safetensors").log
-    )
+    vae.rename(run_family.model / "vae")  # a file takes the model's config
+    wrong = run_family("hunyuanvideo", encoders, "--vae", tmp_path / "llama.safetensors")
+    assert "weights of AutoencoderKLHunyuanVideo" in wrong.log
 
 
 def test_a_vae_in_one_file_of_the_original_layout(run_family, tmp_path):
