@@ -140,7 +140,10 @@ VAES = {
     "flux2 comfy": (lambda: vae("Flux2", **kl_blocks()), as_saved),
     "wan 2.1": (lambda: vae("Wan", base_dim=2), published.as_wan_vae),
     "wan 2.2": (lambda: vae("Wan", base_dim=4, **NESTED), published.as_wan_vae),
-    "qwen-image": (lambda: vae("QwenImage", base_dim=2, dim_mult=[1, 2, 4, 4]), published.as_wan_vae),
+    "qwen-image": (
+        lambda: vae("QwenImage", base_dim=2, dim_mult=[1, 2, 4, 4]),
+        published.as_wan_vae,
+    ),
     "qwen-image 2.1": (
         lambda: vae("QwenImage21", base_dim=2, decoder_base_dim=2),
         published.as_wan_vae,
