@@ -65,11 +65,10 @@ def compare_peaks(_: Path) -> None:
     found, ours = run(layer_by_layer(network.cpu(), torch.device(device)), ids_BS)
 
     what = "peak on CUDA" if on_cuda else f"weights in place at once, at 1/{shrink} of the width"
-    sizes = (f"{size / 1e6:.1f} MB" for size in (whole, ours))
-    print_row(f"FLUX.2 klein 4B's text encoder: {what}", *sizes, f"{ours / whole:.2f} of it")
-    print_row(
-        "The largest difference in an embedding", "", f"{(found - expected).abs().max():g}", ""
-    )
+    sizes = (f"{size / 1e6:.1f}" for size in (whole, ours))
+    print_row(f"FLUX.2 klein 4B's text encoder: {what}", "MB", *sizes, f"{ours / whole:.2f} of it")
+    difference = (found - expected).abs().max()
+    print_row("The largest difference in an embedding", "", "", f"{difference:g}", "")
 
 
 if __name__ == "__main__":
