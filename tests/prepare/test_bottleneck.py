@@ -46,6 +46,7 @@ def test_a_flag_that_was_given_is_not_recommended():
 
 def test_a_short_run_gets_no_advice():
     assert not verdict({"waiting for frames": 3})
+    assert not verdict({"loading models": 16, "probing": 3})
 
 
 def test_a_slow_disk_is_named(root, prepare, monkeypatch):

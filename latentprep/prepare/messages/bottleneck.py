@@ -22,7 +22,8 @@ def name_bottleneck(
 
     remedies = _remedies_for_idling(options)
     activity = max(remedies, key=lambda name: shares.get(name, 0))
-    if (share := shares.get(activity, 0)) >= _MIN_IDLE_SHARE:
+    least = max(_MIN_IDLE_SHARE, shares.get("loading models", 0))  # which no flag shortens
+    if (share := shares.get(activity, 0)) >= least:
         yield f"Held back by {activity}, for {share:.0%} of the time. {remedies[activity]}"
     elif (share := shares.get("VAE", 0)) >= 0.5:
         hint = "On a GPU, --dtype bf16 is faster." if options.model.vae_dtype == "float32" else ""
