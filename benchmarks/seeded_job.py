@@ -14,7 +14,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
 _FLAGS = {
-    "cuda": "--dtype bf16 --resolutions 632 --frame_buckets 1 17 33 81 --clip_mode cover",
+    "cuda": "--dtype bf16 --kernels triton --resolutions 632 --frame_buckets 1 17 33 81 "
+    "--clip_mode cover",
     "cpu": "--resolutions 32 --frame_buckets 1 5",
 }
 
