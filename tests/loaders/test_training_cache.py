@@ -165,6 +165,7 @@ TOY_TEXT = Kind(
     folder="toy_texts",
     inputs=(Caption(),),
     encoder=TEXT,
+    output="value",
     batch_key={"value": "toy_texts"},
 )
 TOY_LATENT = replace(
