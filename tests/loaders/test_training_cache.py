@@ -303,7 +303,7 @@ def test_unusable_folders_are_refused(tmp_path, root, prepare):
 
 def test_the_manuals_ten_lines_read_what_the_loader_reads(tmp_path):
     root = write_cache(tmp_path / "r", [CLIP])
-    code = (REPOSITORY / "docs/training.md").read_text().split("```python\n")[-1].split("```")[0]
+    code = (REPOSITORY / "docs/output.md").read_text().split("```python\n")[-1].split("```")[0]
     names = {}
 
     exec(code.replace("demo/out", root.as_posix()), names)
