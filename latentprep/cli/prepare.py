@@ -12,7 +12,7 @@ from latentprep.models.tuning import Tuning
 from latentprep.plan.kinds import FLAGS
 from latentprep.plan.settings import Settings, given_flags
 from latentprep.prepare.options import Options
-from latentprep.sources.options import PARTNER_GROUP, ListingOptions
+from latentprep.sources.options import COLUMN_GROUP, PARTNER_GROUP, ListingOptions
 
 _EVERYTHING = "Turn videos, pictures and captions into VAE latents and text embeddings."
 _TEXT_ONLY = (
@@ -72,7 +72,7 @@ def _build_parser(prog: str, purpose: str) -> Parser:
         "no sample, 2 for a wrong flag or list.",
     )
     parser.add_version()
-    for title in ("inputs", PARTNER_GROUP, "sizes", "clips", "captions", "model"):
+    for title in ("inputs", COLUMN_GROUP, PARTNER_GROUP, "sizes", "clips", "captions", "model"):
         parser.group(title)
     parser.add_fields(Options)
     parser.add_fields(ListingOptions)

@@ -37,6 +37,7 @@ class Reason(StrEnum):
     NOT_ENCODED = "not_encoded"
     NO_CAPTION = "no_caption"
     BAD_CAPTION = "bad_caption"
+    BAD_CELL = "bad_cell"
     AMBIGUOUS = "ambiguous"
     WRONG_DECODER = "wrong_decoder"
     DECODER_CRASHED = "decoder_crashed"

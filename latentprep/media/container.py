@@ -37,6 +37,11 @@ class PacketEntry(NamedTuple):
     duration: int  # 0 if unknown
     offset: int | None  # in the file
 
+    @classmethod
+    def of(cls, packet: "av.Packet[Any]") -> "PacketEntry":
+        flags = packet.is_keyframe, not packet.is_discard, packet.is_corrupt
+        return cls(packet.pts, *flags, packet.duration or 0, packet.pos)
+
 
 @dataclass(frozen=True, slots=True)
 class Video:
@@ -73,8 +78,7 @@ class Video:
                 raise Rejected("is encrypted. List a copy that is not.", Reason.UNSUPPORTED)
             if is_keyframe and on_keyframe:
                 on_keyframe(packet)
-            flags = is_keyframe, not packet.is_discard, packet.is_corrupt
-            entries.append(PacketEntry(packet.pts, *flags, packet.duration or 0, packet.pos))
+            entries.append(PacketEntry.of(packet))
         return entries
 
     def frames(self) -> Iterator[av.VideoFrame]:

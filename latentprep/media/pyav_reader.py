@@ -14,6 +14,7 @@ from latentprep.media.container import PacketEntry, Video, open_video
 from latentprep.media.filters import cropped, deinterlaced
 from latentprep.media.info import FrameRequest, MediaInfo, Resampling, Scaled, Size
 from latentprep.media.masks import scaled_mask
+from latentprep.media.seeking import find_stretch, seek
 
 
 def read_frames(file: BinaryIO, info: MediaInfo, request: FrameRequest) -> Iterator[Scaled]:
@@ -44,7 +45,9 @@ def decode_frames(
     file: BinaryIO, info: MediaInfo, request: FrameRequest
 ) -> Iterator[av.VideoFrame]:
     """Yield exactly the asked frames as they are stored, or raise `Rejected`."""
-    frames = _by_timestamp(file, request) if info.indexed else _by_counting(file, info, request)
+    frames = (
+        _by_timestamp(file, info, request) if info.indexed else _by_counting(file, info, request)
+    )
     first_ratio = None
     for frame in frames:
         first_ratio = first_ratio or frame.width / frame.height
@@ -62,16 +65,15 @@ def _by_counting(file: BinaryIO, info: MediaInfo, request: FrameRequest) -> Iter
         yield from _pick(enumerate(frames), deque(request.scalings))
 
 
-def _by_timestamp(file: BinaryIO, request: FrameRequest) -> Iterator[av.VideoFrame]:
-    with open_video(file) as video:
-        packets = video.list_packets()
-    times = sorted(cast(int, packet.pts) for packet in packets if packet.is_shown)
-    if max(request.scalings) >= len(times):
-        raise Rejected.damaged("it has fewer frames than when it was probed")
-    pending = deque(times[index] for index in request.scalings)
+def _by_timestamp(
+    file: BinaryIO, info: MediaInfo, request: FrameRequest
+) -> Iterator[av.VideoFrame]:
+    stretch = find_stretch(file, info, list(request.scalings))
+    pending = deque(stretch.times)
     try:
         with open_video(file, request.threads) as video:
-            frames = _decode_sparsely(video, packets, set(pending))
+            seek(video, stretch.seek_to)
+            frames = _decode_sparsely(video, stretch.packets, set(pending))
             yield from _pick(((frame.pts, frame) for frame in frames), pending)
     except Rejected:
         # With intra refresh, decoding cannot start at every keyframe. Try from the first frame.

@@ -1,6 +1,7 @@
-"""The final caption, and its other tag orders."""
+"""The final caption, and the others that a loader may draw in its place."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from random import Random
 
 from latentprep.plan.settings import Settings
@@ -11,6 +12,15 @@ _DRAWS_PER_ORDER = 20  # a caption with few tags has few orders, so the search m
 
 def final_caption(caption: str, settings: Settings) -> str:
     return f"{settings.id_token} {settings.caption_prefix}{caption}".strip()
+
+
+def other_captions(item: Item, settings: Settings, seed: int | None) -> tuple[str, ...]:
+    """Return its tag orders, then each alternative with the tag orders of that."""
+    others = list(shuffled_captions(item, settings, seed))
+    for caption in item.alternatives:
+        others.append(final_caption(caption, settings))
+        others += shuffled_captions(replace(item, caption=caption), settings, seed)
+    return tuple(others)
 
 
 def shuffled_captions(item: Item, settings: Settings, seed: int | None) -> tuple[str, ...]:

@@ -6,14 +6,29 @@ from random import Random
 from latentprep.core.errors import Reason, Rejected
 from latentprep.media.clips import Clip
 from latentprep.media.info import MediaInfo, Size, check_frame_size
+from latentprep.plan.ranges import cut
 from latentprep.plan.settings import Settings
 from latentprep.plan.sizes import choose_sizes, log_distance
 from latentprep.plan.spans import choose_spans, shortest_length
 from latentprep.plan.timeline import Timeline, retime
+from latentprep.sources.item import TimeRange
 
 
-def plan_clips(info: MediaInfo, settings: Settings, seed: str) -> list[Clip]:
+def plan_clips(
+    info: MediaInfo, settings: Settings, seed: str, time_range: TimeRange | None = None
+) -> list[Clip]:
     """Plan a source's clips, or raise `Rejected`. Only crops and flips depend on `seed`."""
+    if time_range is None:
+        return _plan_whole(info, settings, seed)
+    try:
+        first, part = cut(info, time_range)
+        clips = _plan_whole(part, settings, f"{seed} {first}" if first else seed)
+    except Rejected as error:
+        raise error.about(time_range) from error
+    return [replace(clip, frames=tuple(first + frame for frame in clip.frames)) for clip in clips]
+
+
+def _plan_whole(info: MediaInfo, settings: Settings, seed: str) -> list[Clip]:
     if info.kind != "still" and not settings.geometry.takes_video:
         raise Rejected(
             "is a video, and the model takes stills. Take it off the list.", Reason.NOT_A_STILL

@@ -71,8 +71,9 @@ def pixel_artifacts(sample: Sample, outputs: Outputs) -> Iterator[Artifact]:
     for kind in outputs.kinds[is_still]:
         if not kind.frames:
             continue
-        if kind.reads_caption and sample.shuffled_captions:
-            raise UsageError(f"A {kind.name} has no tag orders. Remove --shuffle_tags.")
+        if kind.reads_caption and sample.other_captions:
+            flag = "--caption_alternatives" if sample.item.alternatives else "--shuffle_tags"
+            raise UsageError(f"A {kind.name} has no tag orders or alternatives. Remove {flag}.")
         encoder = outputs.encoders.get(kind.encoder, {})
         fps = sample.settings.target_fps
         identity = kind.media.identity(fps) if kind.media else encoder["identity"]

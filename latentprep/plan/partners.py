@@ -11,10 +11,11 @@ from latentprep.media.clips import Clip, Excerpt
 from latentprep.media.info import MediaInfo, Size, Source, check_frame_size
 from latentprep.media.read import choose_decoder
 from latentprep.plan.clip import cover
+from latentprep.plan.ranges import cut, start_of
 from latentprep.plan.settings import Settings
 from latentprep.plan.sizes import log_distance
 from latentprep.plan.timeline import retime
-from latentprep.sources.item import Partner
+from latentprep.sources.item import Partner, TimeRange
 
 MAX_REFERENCES = 10
 
@@ -40,6 +41,15 @@ def plan_partner(partner: Partner, source: Source, target: Excerpt, settings: Se
             clip = replace(clip, frames=_same_instants(clip.frames, target.source.info, info))
     choice = settings.decoder if clip.plane == "colour" else "pyav"
     return Excerpt(source, clip, choose_decoder(info, choice))
+
+
+def check_uncut(
+    partner: Partner, info: MediaInfo, target: MediaInfo, time_range: TimeRange
+) -> None:
+    """One that was cut to the range would be out of step, yet may be long enough for a clip."""
+    if partner.role != "reference" and info.kind != "still":
+        first, part = cut(target, time_range)
+        _same_instants([max(first, first + part.num_frames - 2)], target, info)
 
 
 def _check_ratio(size_hw: Size, target_hw: Size) -> None:
@@ -72,10 +82,10 @@ def _same_instants(frames: Sequence[int], target: MediaInfo, partner: MediaInfo)
     def instant(frame: int) -> Fraction:
         """A little after its start, so that rounded timestamps never give the frame before."""
         assert partner.fps
-        start, end = _start_of(frame, target), _start_of(frame + 1, target)
+        start, end = start_of(frame, target), start_of(frame + 1, target)
         return start + min(end - start, 1 / partner.fps) / 2
 
-    if (needed := instant(frames[-1])) >= (duration := _start_of(partner.num_frames, partner)):
+    if (needed := instant(frames[-1])) >= (duration := start_of(partner.num_frames, partner)):
         raise Rejected(
             f"ends after {float(duration):.2f} s, and its target's clip needs {float(needed):.2f} "
             "s. Make it as long as the target.",
@@ -83,17 +93,9 @@ def _same_instants(frames: Sequence[int], target: MediaInfo, partner: MediaInfo)
         )
     numbers = range(partner.num_frames)
     return tuple(
-        bisect_right(numbers, instant(frame), key=lambda n: _start_of(n, partner)) - 1
+        bisect_right(numbers, instant(frame), key=lambda n: start_of(n, partner)) - 1
         for frame in frames
     )
-
-
-def _start_of(frame: int, info: MediaInfo) -> Fraction:
-    """In seconds. The frame after the last starts where the file ends."""
-    assert info.fps
-    if frame == info.num_frames:
-        return info.duration or frame / info.fps
-    return info.frame_ticks[frame] * info.tick if info.frame_ticks else frame / info.fps
 
 
 def _reference_clip(info: MediaInfo, target: Clip, settings: Settings) -> Clip:

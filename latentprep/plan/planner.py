@@ -10,11 +10,11 @@ from latentprep.media.clips import Excerpt
 from latentprep.media.info import Source
 from latentprep.media.installation import try_probe
 from latentprep.media.read import choose_decoder
-from latentprep.plan.captions import final_caption, shuffled_captions
+from latentprep.plan.captions import final_caption, other_captions
 from latentprep.plan.checks import check
 from latentprep.plan.clip import plan_clips
 from latentprep.plan.geometry import Geometry
-from latentprep.plan.partners import MAX_REFERENCES, plan_partner
+from latentprep.plan.partners import MAX_REFERENCES, check_uncut, plan_partner
 from latentprep.plan.sample import Sample
 from latentprep.plan.settings import Settings, resolve
 from latentprep.sources.item import Item, Listing, SettingPairs
@@ -63,14 +63,14 @@ class Planner:
         # Seeded by content, so that renaming or reordering files keeps their crops.
         seed = str(draw) if self.seed is None else f"{self.seed} {source.sha256}"
         try:
-            clips = plan_clips(source.info, settings, seed)
+            clips = plan_clips(source.info, settings, seed, item.time_range)
             decoder = choose_decoder(source.info, settings.decoder)
             targets = [Excerpt(source, clip, decoder) for clip in clips]
             partners = _plan_partners(item, targets, probe, settings)
         except Rejected as error:
             raise error.about(item.source) from error
         caption = final_caption(item.caption, settings)
-        orders = shuffled_captions(item, settings, self.seed)
+        others = other_captions(item, settings, self.seed)
         return [
             Sample(
                 item=item,
@@ -79,7 +79,7 @@ class Planner:
                 clip=clip,
                 decoder=decoder,
                 caption=caption,
-                shuffled_captions=orders,
+                other_captions=others,
                 partners=its_partners,
             )
             for clip, its_partners in zip(clips, partners, strict=True)
@@ -104,6 +104,8 @@ def _plan_partners(
         if isinstance(source, Rejected):
             raise source.about(partner)
         try:
+            if item.time_range:
+                check_uncut(partner, source.info, targets[0].source.info, item.time_range)
             excerpts = [plan_partner(partner, source, target, settings) for target in targets]
         except Rejected as error:
             raise error.about(partner) from error

@@ -18,7 +18,7 @@ class Sample:
     clip: Clip
     decoder: Decoder
     caption: str
-    shuffled_captions: tuple[str, ...]
+    other_captions: tuple[str, ...]  # its tag orders and alternatives
     partners: tuple[Excerpt, ...] = ()  # one for each of the item's
 
     @property

@@ -13,7 +13,12 @@ from latentprep.models.resolve import Resolver
 from latentprep.prepare.encoding import RankReport, encode_share, lead_encoding
 from latentprep.prepare.inputs import list_inputs, open_planner
 from latentprep.prepare.messages.dry_run import describe_plan
-from latentprep.prepare.messages.summary import Outcome, refuse_guessed_encodings, summarise
+from latentprep.prepare.messages.summary import (
+    Outcome,
+    describe_selection,
+    refuse_guessed_encodings,
+    summarise,
+)
 from latentprep.prepare.node_checks import agree_on_options, look_at_files, show_files
 from latentprep.prepare.options import Options
 from latentprep.prepare.plan import Plan, plan_samples
@@ -89,6 +94,7 @@ def _lead(rank: Rank, options: Options, start: float) -> int:
                 seconds_by_rank=[rank.stopwatch.seconds, *(one.seconds for one in reports[1:])],
                 wall_seconds=time.perf_counter() - start,
             )
+    lines += describe_selection(listing, options)
     lines += (f"warning: {text}" for text in outcome.warnings)
     if setup.model and setup.model.caveat:
         lines.append(setup.model.caveat)

@@ -23,9 +23,9 @@ class Shard:
         positions, hasher = [], hashlib.sha256()
         for position, item in enumerate(listing.items):
             name = digest(item.source)
-            hasher.update(
-                ascii((name, item.dataset, item.caption, item.config, item.training)).encode()
-            )
+            facts = name, item.dataset, item.caption, item.config, item.training
+            later = filter(None, (item.time_range, item.alternatives, item.columns))
+            hasher.update(ascii((*facts, *later)).encode())
             if int(name, 16) % count == index:
                 positions.append(position)
         return cls(index=index, count=count, positions=positions, inputs=hasher.hexdigest()[:32])

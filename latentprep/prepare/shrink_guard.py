@@ -24,6 +24,7 @@ _MAX_PRUNED_SHARE = 0.25
 # These come from the options or the captions, and are no sign that the source has gone.
 _CHOSEN_REASONS = {
     Reason.BAD_CAPTION,
+    Reason.BAD_CELL,
     Reason.NO_CAPTION,
     Reason.NOT_A_STILL,
     Reason.NOT_ENCODED,

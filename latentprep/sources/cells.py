@@ -2,8 +2,16 @@
 
 import ast
 import json
+import math
+import re
 import warnings
 from contextlib import suppress
+
+TRUTHS = {"true": True, "false": False}
+
+# 007, +49 and whole numbers beyond 64 bits are names.
+_WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,17})")
+_FRACTION = re.compile(r"-?(?=.*[.eE])((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
 class Numeral(str):
@@ -14,6 +22,12 @@ class Numeral(str):
 
 def is_empty(cell: object) -> bool:
     return cell is None or cell == "" or cell != cell  # pandas writes a missing value as NaN
+
+
+def as_number(text: str) -> int | float | None:
+    if _WHOLE.fullmatch(text):
+        return int(text)
+    return float(text) if _FRACTION.fullmatch(text) and math.isfinite(float(text)) else None
 
 
 def as_list(cell: object) -> list[object] | None:

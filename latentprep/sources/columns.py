@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 TableRow = dict[str, object]  # cells under their columns' names
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """Make "File Name", "file-name" and "file_name" equal."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
@@ -32,8 +32,8 @@ class Column:
         header = list(header)
         if self.asked in header:
             return [name for name in header if name == self.asked]
-        wanted = {_plain(name) for name in ([self.asked] if self.asked else self.usual_names)}
-        return [name for name in header if _plain(name) in wanted]
+        wanted = {plain_name(name) for name in ([self.asked] if self.asked else self.usual_names)}
+        return [name for name in header if plain_name(name) in wanted]
 
     def choose(
         self, table: Path, header: Sequence[str], read: Callable[[list[str]], Iterable[TableRow]]
@@ -76,15 +76,31 @@ class Columns(NamedTuple):
         )
 
 
-def find_column(flag: str, name: str, table: Path, header: Sequence[str]) -> str:
-    """Return the header's spelling of the column that a flag names."""
-    column = Column(flag, (), name, name)
-    found = column.candidates(header)
-    if len(found) > 1:
-        raise UsageError(f"{table}: the columns {_quoted(found)} all fit {flag}. Rename one.")
-    if not found:
-        raise column.not_found(table, header)
-    return found[0]
+@dataclass(frozen=True, slots=True)
+class Header:
+    table: object  # for messages
+    names: Sequence[str]
+
+    def __str__(self) -> str:
+        return _quoted(self.names)
+
+    def find(self, flag: str, name: str) -> str:
+        """Return the table's spelling of the column that a flag names."""
+        found = Column(flag, (), name, name).candidates(self.names)
+        if len(found) > 1:
+            raise UsageError(
+                f"{self.table}: the columns {_quoted(found)} all fit {flag}. Rename one."
+            )
+        if not found:
+            hint = ", with text in single quotes" if flag == "--where" else ""
+            raise UsageError(
+                f"{self.table}: has no column {name!r}. Its columns are {self}. "
+                f"Correct {flag}{hint}."
+            )
+        return found[0]
+
+    def find_if_given(self, flag: str, name: str | None) -> str | None:
+        return self.find(flag, name) if name else None
 
 
 def _quoted(names: Sequence[str]) -> str:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from latentprep.core.errors import UsageError
+from latentprep.sources.alternatives import with_alternatives
 from latentprep.sources.columns import Columns
 from latentprep.sources.folders import Folder, read_folders
 from latentprep.sources.item import Listing
@@ -14,7 +15,8 @@ from latentprep.sources.lists import read_lists
 from latentprep.sources.names import stem_of
 from latentprep.sources.options import NO_OPTIONS, ListingOptions
 from latentprep.sources.partners import Pairer
-from latentprep.sources.rows import items_of
+from latentprep.sources.rows import as_in_tables, list_rows
+from latentprep.sources.sets import with_files_held_out
 from latentprep.sources.tables import find_tables, open_table
 from latentprep.sources.text import TextReader
 from latentprep.sources.tree import scan
@@ -45,13 +47,18 @@ def list_items(
         paths = find_tables(
             dataset_file if isinstance(dataset_file, Sequence) else [dataset_file], root
         )
+        columns = as_in_tables(columns, options)
         tables = [replace(open_table(path, columns, reader), root=root) for path in paths]
         others = f" and {len(paths) - 1} more tables" if paths[1:] else ""
-        listing = Listing(layout=f"{paths[0]}{others}", items=items_of(tables, columns, options))
+        listing = list_rows(f"{paths[0]}{others}", tables, columns, options)
     if not listing.items:
         raise UsageError(
             f"Found no clip or picture in {listing.layout}. Check --data_root and --dataset_file."
         )
+    if options.holdout and not options.holdout_by:
+        listing = with_files_held_out(listing, options.holdout)
+    if options.caption_alternatives:
+        listing = with_alternatives(listing)
     return reader.finish(pairer.finish(listing))
 
 
@@ -104,16 +111,16 @@ def _as_tree(top: Folder, columns: Columns, reader: TextReader, pairer: Pairer) 
     root, tree = top.path, scan(top)
     folders = (("", root),)
     if tables := _metadata_files(tree):
-        opened = []
+        opened, columns = [], as_in_tables(columns, pairer.options)
         for table in tables:
             prefix = "".join(f"{part}/" for part in table.parent.relative_to(root).parts)
             opened.append(
                 replace(open_table(table, columns, reader), root=table.parent, prefix=prefix)
             )
-        items = items_of(opened, columns, pairer.options)
         _warn_of_uncovered_media(tree, tables, pairer)
         others = f" and {len(tables) - 1} more metadata files" if tables[1:] else ""
-        return Listing(layout=f"{tables[0]}{others}", items=items, folders=folders)
+        listing = list_rows(f"{tables[0]}{others}", opened, columns, pairer.options)
+        return replace(listing, folders=folders)
     for column in columns:
         if column.asked:
             raise UsageError(
@@ -123,7 +130,7 @@ def _as_tree(top: Folder, columns: Columns, reader: TextReader, pairer: Pairer) 
     layout = f"{root}, with caption files beside the media"
     pairer.options.refuse_columns(layout)
     items = read_folders(tree, reader, pairer.samples_among)
-    return Listing(layout=layout, items=items, folders=folders)
+    return Listing(layout=layout, items=items, folders=folders, has_caption_files=True)
 
 
 def _warn_of_uncovered_media(tree: list[Folder], tables: list[Path], pairer: Pairer) -> None:

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from latentprep.core.errors import Reason, Rejected
 from latentprep.core.location import Location
@@ -26,6 +26,26 @@ SettingPairs = tuple[tuple[str, Any], ...]
 class Tag:
     text: str
     weight: float = 1.0
+
+
+class TimeRange(NamedTuple):
+    """The part of a video that an item stands for. The end itself is left out."""
+
+    start: float
+    end: float | None  # None is the video's
+    in_frames: bool = False  # or else in seconds
+
+    def __str__(self) -> str:
+        end = "the end" if self.end is None else f"{self.end:.10g}"
+        unit = " s" if self.end is not None and not self.in_frames else ""
+        return f"{'frames ' * self.in_frames}{self.start:.10g} to {end}{unit}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "start": self.start,
+            "end": self.end,
+            "unit": "frames" if self.in_frames else "seconds",
+        }
 
 
 Role = Literal["mask", "control", "reference"]
@@ -55,7 +75,10 @@ class Item:
     caption: str = ""
     problem: Rejected | None = None  # why it is rejected, if the list alone shows that
     partners: tuple[Partner, ...] = ()
-    # The rest comes from a dataset config.
+    time_range: TimeRange | None = None
+    alternatives: tuple[str, ...] = ()  # further captions, which take turns with its own
+    columns: SettingPairs = ()  # the cells that its rows keep
+    # The rest comes from a dataset config, or from a table's columns.
     dataset: str | None = None
     config: SettingPairs | None = None
     training: SettingPairs = ()  # values such as `repeats`, which the manifest passes on
@@ -96,6 +119,8 @@ class Listing:
     # The model that a training config names: by our family's name, or else by the trainer's.
     family: str | None = None
     unknown_model_type: str | None = None
+    num_left_out: int = 0  # the rows that --where is not true of
+    has_caption_files: bool = False
     guessed_encodings: tuple[str, ...] = ()  # the files that were not Unicode, without --encoding
 
 

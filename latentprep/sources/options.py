@@ -10,11 +10,25 @@ from latentprep.core import values
 from latentprep.core.errors import UsageError
 from latentprep.core.flags import flag, flags_of
 from latentprep.sources.item import Role
+from latentprep.sources.path_template import PATH_TEMPLATE
 
-_EXCLUSIVE = (("mask_column", "mask_dir", "alpha_mask"), ("control_column", "control_dir"))
-_NEED_A_TABLE = ("mask_column", "control_column", "reference_column")
+_EXCLUSIVE = (
+    ("mask_column", "mask_dir", "alpha_mask"),
+    ("control_column", "control_dir"),
+    ("time_column", "start_column"),
+    ("time_column", "end_column"),
+    ("split_column", "holdout"),
+)
+# Each of these needs one of the flags after it.
+_NEEDS = {"holdout_by": ("holdout",), "time_unit": ("time_column", "start_column", "end_column")}
+_NEED_A_TABLE = ("where", "path_template", "holdout_by")  # as each flag that names a column does
+_HELD_SHARE = values.Rule(
+    "a share between 0 and 1, such as 0.05", values.SHARE, lambda share: 0 < share < 1, "SHARE"
+)
 
 PARTNER_GROUP = "masks, control and references"
+COLUMN_GROUP = "columns"
+_column_flag = partial(flag, group=COLUMN_GROUP)
 _partner_flag = partial(flag, group=PARTNER_GROUP)
 
 
@@ -44,18 +58,59 @@ class ListingOptions:
         repeatable=True,
     )
 
+    where: str | None = _column_flag(
+        values.TEXT.shown_as("SQL"), """take only such rows, as in '"aesthetic score" > 5'"""
+    )
+    path_template: str | None = _column_flag(
+        PATH_TEMPLATE, "builds each path from columns, as in '{videoID}.mp4'"
+    )
+    time_column: str | None = _column_flag(
+        values.NAME, "a start and an end, or a list of such ranges, to take from each video"
+    )
+    start_column: str | None = _column_flag(values.NAME, "in place of that: each range's start")
+    end_column: str | None = _column_flag(values.NAME, "each range's end")
+    time_unit: str | None = _column_flag(
+        values.one_of(("seconds", "frames")),
+        "of those columns (default: seconds, or frames if a column's name says so)",
+    )
+    keep_columns: Sequence[str] = _column_flag(
+        values.NAME, "carry these into each row, the loader and the exports", (), many=True
+    )
+    split_column: str | None = _column_flag(values.NAME, "names each row's set, such as train")
+    holdout: float | None = _column_flag(
+        _HELD_SHARE, "put this share of the files into the set validation, and the rest into train"
+    )
+    holdout_by: str | None = _column_flag(
+        values.NAME, "rows that agree in this column stay on one side (default: those of a file)"
+    )
+    repeats_column: str | None = _column_flag(values.NAME, "each row's uses in an epoch")
+    weight_column: str | None = _column_flag(values.NAME, "each row's loss weight")
+    extra_caption_columns: Sequence[str] = _column_flag(
+        values.NAME, "further captions, each of which gives a row", (), many=True
+    )
+    caption_alternatives: bool = flag(
+        values.SWITCH,
+        "give a clip one row for all its captions, or its caption file's lines; the loader draws "
+        "one for each use",
+        group="captions",
+    )
+
     def __post_init__(self) -> None:
         given = self.given()
         for group in _EXCLUSIVE:
             if len(both := [name for name in group if name in given]) > 1:
                 raise UsageError(f"--{both[0]} and --{both[1]} choose the same thing. Remove one.")
+        for name, needed in _NEEDS.items():
+            if name in given and given.keys().isdisjoint(needed):
+                raise UsageError(f"--{name} has no effect without --{needed[0]}. Add that flag.")
 
     def given(self) -> dict[str, Any]:
         return {name: value for name in flags_of(self) if (value := getattr(self, name))}
 
     def refuse_columns(self, layout: str) -> None:
         """Stop if a flag needs a table, for inputs that have none."""
-        if name := next((name for name in _NEED_A_TABLE if name in self.given()), None):
+        needing = (name for name in self.given() if "_column" in name or name in _NEED_A_TABLE)
+        if name := next(needing, None):
             raise UsageError(
                 f"--{name} needs a table with columns, and the inputs are {layout}. Give "
                 "--data_root and --dataset_file, or remove the flag."

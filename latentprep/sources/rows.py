@@ -1,16 +1,26 @@
 """Rows become items here, whether they come from a table or from a container."""
 
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
 from latentprep.core.errors import Reason, Rejected, UsageError
+from latentprep.core.values import NON_NEGATIVE, BadValue
 from latentprep.sources.cells import as_list, is_empty
-from latentprep.sources.columns import Columns, TableRow, find_column
-from latentprep.sources.item import Item, make_item
-from latentprep.sources.options import NO_OPTIONS, ListingOptions
+from latentprep.sources.columns import Column, Columns, Header, TableRow
+from latentprep.sources.condition import Condition
+from latentprep.sources.item import Item, Listing, SettingPairs, make_item
+from latentprep.sources.kept_columns import KeptColumns
+from latentprep.sources.options import ListingOptions
 from latentprep.sources.partners import with_partners
+from latentprep.sources.path_template import fields_of, filled
+from latentprep.sources.sets import file_name, side_of, warn_of_shared_files
+from latentprep.sources.time_columns import TimeColumns, UnaskedTimes
+
+_TRAINING_NAMES = {"repeats_column": "repeats", "weight_column": "loss_scale"}  # by flag
 
 # Rows after their places, such as "line 7". A cell that names a file holds its path, or an `Item`
 # if the file lies inside a container.
@@ -37,32 +47,164 @@ class Table:
             yield row
 
 
-def items_of(
-    tables: Sequence[Table], columns: Columns, options: ListingOptions = NO_OPTIONS
-) -> list[Item]:
-    """Give all the tables of a listing at once."""
-    return [item for table in tables if table.header for item in _items(table, columns, options)]
+def list_rows(
+    layout: str, tables: Sequence[Table], columns: Columns, options: ListingOptions
+) -> Listing:
+    """Give all the tables of a listing at once, so that a column has one type in all of them."""
+    kept, times = KeptColumns(), dict[str, tuple[object, ...]]()
+    readers = [_RowReader(table, columns, options, times) for table in tables if table.header]
+    for reader in readers:
+        reader.survey(kept)
+    items = [item for reader in readers for item in reader.items(kept)]
+    num_left_out = sum(reader.num_left_out for reader in readers)
+    if num_left_out and not items:
+        raise UsageError(f"{layout}: --where is true of none of its {num_left_out} rows. Check it.")
+    if options.split_column or options.holdout_by:
+        warn_of_shared_files(items)
+    return Listing(layout=layout, items=items, num_left_out=num_left_out)
 
 
-def _items(table: Table, columns: Columns, options: ListingOptions) -> Iterator[Item]:
-    media_names, caption_names = (
-        column.choose(table.path, table.header, table.cells)
-        for column in (columns.media, columns.caption)
-    )
-    partner_names = {
-        role: [find_column(f"--{role}_column", name, table.path, table.header) for name in names]
-        for role, names in options.partner_columns().items()
-    }
-    wanted = [*media_names, *caption_names, *chain(*partner_names.values())]
-    for place, row in table.read(wanted):
-        item = _file(_cell(row, media_names), table, place)
-        for role, names in partner_names.items():
+def as_in_tables(columns: Columns, options: ListingOptions) -> Columns:
+    """Under a template, its first column is the one that a table's header must have."""
+    if not options.path_template:
+        return columns
+    if columns.media.asked:
+        raise UsageError("--path_template and --video_column choose the same thing. Remove one.")
+    first = fields_of(options.path_template)[0]
+    return columns._replace(media=Column("--path_template", (), first, first))
+
+
+class _RowReader:
+    """Knows which of one table's columns serves each flag."""
+
+    def __init__(
+        self,
+        table: Table,
+        columns: Columns,
+        options: ListingOptions,
+        times: dict[str, tuple[object, ...]],
+    ) -> None:
+        self._table, self._options, self.num_left_out = table, options, 0
+        self._header = header = Header(table.path, table.header)
+        template = fields_of(options.path_template or "")
+        self._fields = {name: header.find("--path_template", name) for name in template}
+        self._media = (
+            [] if template else columns.media.choose(table.path, table.header, table.cells)
+        )
+        self._captions = columns.caption.choose(table.path, table.header, table.cells)
+        self._extra_captions = [
+            header.find("--extra_caption_columns", name) for name in options.extra_caption_columns
+        ]
+        self._partners = {
+            role: [header.find(f"--{role}_column", name) for name in names]
+            for role, names in options.partner_columns().items()
+        }
+        self._kept = {name: header.find("--keep_columns", name) for name in options.keep_columns}
+        self._singles = {  # by flag
+            flag: header.find(f"--{flag}", name)
+            for flag in ("split_column", "holdout_by", *_TRAINING_NAMES)
+            if (name := getattr(options, flag))
+        }
+        self._times = TimeColumns(header, options)
+        unasked = UnaskedTimes(header, times)
+        self._unasked = unasked if unasked.names and not self._times.names else None
+
+    def survey(self, kept: KeptColumns) -> None:
+        if self._kept and not self._table.has_types:
+            kept.survey(self._kept, (row for _, row in self._clips(self._kept.values())))
+
+    def items(self, kept: KeptColumns) -> Iterator[Item]:
+        for place, row in self._chosen():
+            item = self._with_settings(self._with_files(row, place), row)
+            if self._kept:
+                item = replace(item, columns=kept.values(self._kept, row, self._table.has_types))
+            if self._unasked:
+                self._unasked.check(item.source, row, _cell(row, self._captions), place)
+            for caption in self._captions_of(row):
+                yield item.with_caption(_as_text(caption, self._table, place))
+
+    def _chosen(self) -> Rows:
+        names = [*self._media, *self._captions, *self._extra_captions, *self._fields.values()]
+        names += [*self._kept.values(), *self._singles.values(), *chain(*self._partners.values())]
+        names += self._unasked.names if self._unasked else ()
+        if not self._options.where:
+            yield from self._clips(names)
+            return
+        with closing(Condition(self._options.where, self._header)) as condition:
+            for place, row in self._clips(names + condition.names):
+                if condition.holds(row, place):
+                    yield place, row
+                else:
+                    self.num_left_out += 1
+
+    def _clips(self, names: Iterable[str]) -> Rows:
+        """Yield a row for each of the ranges that a row lists."""
+        wanted = dict.fromkeys([*names, *self._times.names])
+        if not self._times.names:
+            yield from self._table.read(wanted)
+            return
+        captions = [*self._captions, *self._extra_captions]
+        whole = self._partners.get("reference", ())
+        for place, row in self._table.read(wanted):
+            cells = {name: row.get(name) for name in wanted}
+            for clip in self._times.clips_of(cells, captions, whole):
+                yield place, clip
+
+    def _with_files(self, row: TableRow, place: str) -> Item:
+        table, entry = self._table, _cell(row, self._media)
+        if template := self._options.path_template:
+            entry = filled(
+                template, lambda name: _as_text(row.get(self._fields[name]), table, place).strip()
+            )
+        item = _file(entry, table, place)
+        for role, names in self._partners.items():
             cells = (one for name in names for one in _members(row.get(name)))
             files = [_file(cell, table, place) for cell in cells if not is_empty(cell)]
             item = with_partners(item, role, files, f"in {table.path}, {place}. Fill in the cell.")
-        cell = _cell(row, caption_names)
-        for caption in (cell or [None]) if isinstance(cell, list) else [cell]:
-            yield item.with_caption(_as_text(caption, table, place))
+        return item
+
+    def _with_settings(self, item: Item, row: TableRow) -> Item:
+        if not (self._singles or self._times.names):
+            return item
+        cells = {flag: row.get(name) for flag, name in self._singles.items()}
+        filled_cells = {flag: cell for flag, cell in cells.items() if not is_empty(cell)}
+        try:
+            return replace(
+                item,
+                dataset=self._set_of(item, filled_cells),
+                training=_training(filled_cells),
+                time_range=self._times.range_of(row) if self._times.names else None,
+            )
+        except Rejected as problem:
+            return item.rejected(problem)
+
+    def _set_of(self, item: Item, cells: dict[str, object]) -> str | None:
+        if "holdout_by" in self._singles and self._options.holdout:
+            return side_of(str(cells.get("holdout_by", file_name(item))), self._options.holdout)
+        if "split_column" in self._singles and "split_column" not in cells:
+            message = f"is in no set. Fill in its {self._singles['split_column']!r} cell."
+            raise Rejected(message, Reason.BAD_CELL)
+        return sys.intern(str(cells["split_column"]).strip()) if "split_column" in cells else None
+
+    def _captions_of(self, row: TableRow) -> list[object]:
+        cells = [_cell(row, self._captions), *(row.get(name) for name in self._extra_captions)]
+        if self._options.caption_alternatives:  # otherwise a CSV's caption may look like a list
+            cells = list(map(_members, cells))
+        captions = [one for cell in cells for one in (cell if isinstance(cell, list) else [cell])]
+        if self._extra_captions:
+            captions = [caption for caption in captions if not is_empty(caption)]
+        return captions or [None]
+
+
+def _training(cells: dict[str, object]) -> SettingPairs:
+    pairs = []
+    for flag, name in _TRAINING_NAMES.items():
+        try:
+            pairs += [(name, NON_NEGATIVE(cells[flag]))] if flag in cells else []
+        except BadValue as error:
+            message = f"has {str(cells[flag])[:40]!r} in its --{flag}. Make it {error}."
+            raise Rejected(message, Reason.BAD_CELL) from error
+    return tuple(pairs)
 
 
 def _file(cell: object, table: Table, place: str) -> Item:

@@ -48,7 +48,7 @@ class Draft:
     """A row before it has a stem. Without `origin`, it is a row of text alone."""
 
     item: Item
-    captions: tuple[str, ...]  # its own, then its tag orders
+    captions: tuple[str, ...]  # its own, then its tag orders and alternatives
     artifacts: tuple[Artifact, ...]
     metadata: Metadata | None = None
     origin: Origin | None = None
@@ -58,7 +58,7 @@ class Draft:
     @classmethod
     def of(cls, sample: Sample, outputs: Outputs, relative: RelativePaths) -> "Draft":
         clip, info = sample.clip, sample.source.info
-        captions = (sample.caption, *sample.shuffled_captions)
+        captions = (sample.caption, *sample.other_captions)
         (num_frames, height, width), fps = clip.shape, float(clip.fps) if clip.fps else None
         metadata = Metadata(num_frames=num_frames, height=height, width=width, fps=fps)
         if sample.settings.geometry.conditions_on_size:
@@ -128,6 +128,8 @@ class Namer:
             training=dict(item.training) | flips,
             origin=draft.origin,
             partners=list(draft.partners),
+            time_range=item.time_range and item.time_range.to_json(),
+            columns=dict(item.columns),
         )
 
     def _stem(self, draft: Draft) -> str:

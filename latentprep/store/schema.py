@@ -123,6 +123,8 @@ class Row:
     training: Json
     origin: Origin | None
     partners: list[PartnerOrigin] = field(default_factory=list)
+    time_range: Json | None = None  # as listed: its start, end and unit
+    columns: Json = field(default_factory=dict)  # the cells that were kept from its table
     statistics: Json | None = None
     position: int | None = None  # in the whole list, if the folder is a shard
     further: Json = field(default_factory=dict)  # what others have added
@@ -199,6 +201,8 @@ class Row:
             training=fields.pop("training", None) or {},
             origin=_with_further(Origin, origin) if origin else None,
             partners=list(map(PartnerOrigin.from_json, fields.pop("partners", ()))),
+            time_range=fields.pop("time_range", None),
+            columns=dict(fields.pop("columns", ())),
             statistics=fields.pop("statistics", None),
             position=fields.pop("position", None),
             further=fields,
@@ -226,6 +230,8 @@ class Row:
             "training": self.training,
             "origin": self.origin and _flat(self.origin),
             **({"partners": [one.to_json() for one in self.partners]} if self.partners else {}),
+            **({"time_range": self.time_range} if self.time_range else {}),
+            **({"columns": self.columns} if self.columns else {}),
             "statistics": self.statistics,
             **({} if self.position is None else {"position": self.position}),
             **self.further,

@@ -64,6 +64,7 @@ class _Choice:
         assert row.metadata
         fields = {"id": row.id, "source": row.source, "dataset": row.dataset}
         metadata: dict[str, Any] = fields | row.metadata.to_json()
+        metadata |= {"columns": row.columns} if row.columns else {}
         metadata["flipped"] = origin.flip != self.is_mirrored
         if self.is_mirrored and "crop_top_left" in metadata:
             top, left = metadata["crop_top_left"]

@@ -104,8 +104,8 @@ class TrainingLoader:
     ) -> "TrainingLoader":
         """Serve `pixels`, float32 [B, 3, F, H, W] in [-1, 1], straight from media.
 
-        `options` are the constructor's arguments, and the flags of prepare_dataset.py that plan
-        sizes, clips and captions, such as `resolutions=[512]`.
+        `options` are the constructor's arguments, and the flags of prepare_dataset.py that read
+        columns, or plan sizes, clips and captions, such as `resolutions=[512]`.
         """
         # Imported here, so that training from a cache loads no decoder.
         from latentprep.loaders.training import media
@@ -115,7 +115,7 @@ class TrainingLoader:
         shared = inspect.signature(TrainingLoader).parameters.keys() - {"folders", "latents"}
         planning = {name: options.pop(name) for name in sorted(options.keys() - shared)}
         planning["shuffle_tags"] = None if shuffle_tags is None else int(shuffle_tags)
-        flags = media.planning_flags(planning)
+        flags, reading = media.planning_flags(planning), media.listing_options(planning)
         reader = MediaReader(
             crop_jitter=float(checked("crop_jitter", crop_jitter, up_to(0.25))),
             tokenizer=tokenizer,
@@ -124,7 +124,9 @@ class TrainingLoader:
             save_crops_to=local_path(save_crops_to) if save_crops_to else None,
         )
         columns = Columns.of(caption_column, video_column, default_caption="caption")
-        listing = media.list_sources(data_root, dataset_file, dataset_config, columns, dataset)
+        listing = media.list_sources(
+            data_root, dataset_file, dataset_config, columns, reading, dataset
+        )
         geometry = media.geometry_of(listing, model_id, family)
         return cls(media.MediaCorpus(listing, geometry, flags, reader), **options)
 

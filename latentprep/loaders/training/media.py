@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.core.errors import Rejected, UsageError
-from latentprep.core.flags import flags_of
+from latentprep.core.flags import build, flags_of
 from latentprep.core.values import checked, list_of, one_of
 from latentprep.loaders.training.cache import AnyPath
 from latentprep.loaders.training.corpus import Corpus, Table, Traits, check_dataset
@@ -27,7 +27,7 @@ from latentprep.sources.columns import Columns
 from latentprep.sources.configs.recognise import list_configs
 from latentprep.sources.discover import list_items
 from latentprep.sources.item import Listing, SettingPairs
-from latentprep.sources.options import ListingOptions
+from latentprep.sources.options import PARTNER_GROUP, ListingOptions
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class MediaCorpus(Corpus):
                 self._clips.append(number)
                 facts = sample.source.sha256, sample.caption, sample.clip, item.tags, item.training
                 partners = tuple((one.source.sha256, one.clip) for one in sample.partners)
-                self._content.update(spell_out(facts + partners).encode())
+                self._content.update(spell_out(facts + partners + item.alternatives).encode())
                 pairs = zip(item.partners, sample.partners, strict=True)
                 shapes = tuple((partner.role, one.clip.shape) for partner, one in pairs)
                 yield Traits.of(sample.clip.shape, dict(item.training), shapes)
@@ -86,12 +86,13 @@ def list_sources(
     dataset_file: AnyPath | Sequence[AnyPath] | None,
     dataset_config: AnyPath | Sequence[AnyPath] | None,
     columns: Columns,
+    options: ListingOptions,
     dataset: str | None,
 ) -> Listing:
     if data_root is not None and not dataset_config:
-        listing = list_items(Path(data_root), _paths(dataset_file), columns)
+        listing = list_items(Path(data_root), _paths(dataset_file), columns, None, options)
     elif dataset_config and data_root is None and dataset_file is None:
-        listing = list_configs(_paths(dataset_config), None)
+        listing = list_configs(_paths(dataset_config), None, options)
     else:
         raise UsageError("Give either data_root, with or without dataset_file, or dataset_config.")
     check_dataset(dataset, (item.dataset for item in listing.items), listing.layout)
@@ -105,25 +106,33 @@ def _paths(given: AnyPath | Sequence[AnyPath] | None) -> list[Path]:
 
 
 def planning_flags(keywords: Mapping[str, Any]) -> SettingPairs:
+    return given_flags(_read_keywords(keywords))
+
+
+def listing_options(keywords: Mapping[str, Any]) -> ListingOptions:
+    return build(ListingOptions, _read_keywords(keywords))
+
+
+def _read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Read keywords by the rules of the command's flags of the same names."""
-    flags = flags_of(Settings)
+    flags = flags_of(Settings) | flags_of(ListingOptions)
     fields = {flag.name or field: field for field, flag in flags.items() if field != "decoder"}
     given = {}
     for name, value in keywords.items():
         if value is None or value is False:
             continue
-        if name in flags_of(ListingOptions):
-            raise _no_partners(f"{name} is given")
         if name not in fields:
             (nearest,) = get_close_matches(name, fields, n=1, cutoff=0)
             raise UsageError(f"from_sources: {name} is not an argument; {nearest} is the nearest.")
         flag = flags[fields[name]]
+        if flag.group == PARTNER_GROUP:
+            raise _no_partners(f"{name} is given")
         if flag.many:
             listed = list(value) if isinstance(value, list | tuple) else [value]
             given[fields[name]] = checked(name, listed, list_of(flag.rule))
         else:
             given[fields[name]] = checked(name, value, flag.rule)
-    return given_flags(given)
+    return given
 
 
 def _no_partners(cause: str) -> UsageError:

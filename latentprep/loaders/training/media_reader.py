@@ -14,7 +14,7 @@ from latentprep.core.errors import Rejected, UsageError
 from latentprep.loaders.training.corpus import Batch, Draw
 from latentprep.media.clips import Clip, Excerpt
 from latentprep.media.write import mp4_bytes, png_bytes
-from latentprep.plan.captions import shuffled_captions
+from latentprep.plan.captions import final_caption, shuffled_captions
 from latentprep.plan.sample import Sample
 
 
@@ -48,9 +48,13 @@ class MediaReader:
             rng = random.Random(f"pixels {draw.seed}")
             flip = sample.clip.flip != (rng.random() < sample.settings.flip_chance)
             clip = replace(_jitter(sample, self.crop_jitter, rng), flip=flip)
+            item = sample.item
+            if captions := item.alternatives and (item.caption, *item.alternatives):
+                item = replace(item, caption=captions[int(rng.random() * len(captions))])
+                caption = final_caption(item.caption, sample.settings)
             if sample.settings.shuffle_tags:
                 once = replace(sample.settings, shuffle_tags=1)
-                (caption,) = shuffled_captions(sample.item, once, draw.seed) or (caption,)
+                (caption,) = shuffled_captions(item, once, draw.seed) or (caption,)
         pixels_CFHW = _tensor_of(sample.excerpt._replace(clip=clip))
         partners = list(map(_tensor_of, _partners_of(sample, clip)))
 
@@ -140,6 +144,7 @@ def _metadata(sample: Sample, clip: Clip) -> dict[str, Any]:
         "flipped": clip.flip,
         "original_size": list(sample.source.info.size_hw),
         "crop_top_left": list(clip.crop_top_left),
+        **({"columns": dict(sample.item.columns)} if sample.item.columns else {}),
     }
 
 

@@ -16,6 +16,8 @@ from latentprep.store.schema import RejectedRow, Row
 
 logger = logging.getLogger(__name__)
 
+_MAX_SETS = 10
+
 
 @dataclass
 class Outcome:
@@ -68,6 +70,15 @@ def summarise(
         lines.append(f"Rejected, all listed in {options.output_dir / REJECTED_FILE}:")
         lines.append(describe_rejections(rejected))
     return lines
+
+
+def describe_selection(listing: Listing, options: Options) -> Iterator[str]:
+    if options.listing.where:
+        yield f"--where left out {listing.num_left_out} rows."
+    if options.listing.split_column or options.listing.holdout:
+        counts = Counter(item.dataset for item in listing.items if item.dataset)
+        sets = ", ".join(f"{count} in {name}" for name, count in counts.most_common(_MAX_SETS))
+        yield f"Inputs by set: {sets}{', ...' * (len(counts) > _MAX_SETS)}."
 
 
 def close_text_job(*, written: int, reused: int, problems: Sequence[str], strict: bool) -> int:

@@ -9,7 +9,7 @@ from itertools import groupby
 from latentprep.core.errors import Reason, Rejected
 from latentprep.core.hashing import digest
 from latentprep.media.info import MediaInfo, Source
-from latentprep.plan.captions import final_caption, shuffled_captions
+from latentprep.plan.captions import final_caption, other_captions
 from latentprep.plan.clip import plan_clips
 from latentprep.plan.keys import Artifact, artifact_key, caption_artifacts, pixel_key
 from latentprep.plan.kinds import VIDEO_LATENT
@@ -51,7 +51,7 @@ def plan_text(setup: Setup, probes: ProbeCache) -> Plan:
         settings = planner.settings_of(item)
         captions = (
             final_caption(item.caption, settings),
-            *shuffled_captions(item, settings, planner.seed),
+            *other_captions(item, settings, planner.seed),
         )
         text = Draft(
             item=item,
@@ -81,7 +81,9 @@ class _OldClips:
         self._info, self._index = folder.info, folder.index
         self._flags = recorded_flags(self._info.options)
         self._rows: DiskDict[str, list[Row]] = DiskDict()
-        for name, rows in groupby(folder.rows(), lambda row: digest(row.dataset, row.source)):
+        for name, rows in groupby(
+            folder.rows(), lambda row: digest(row.dataset, row.source, row.time_range)
+        ):
             self._rows[name] = [*self._rows.get(name, ()), *rows]
         configs: dict[tuple[str | None, str], SettingPairs | None] = {}
         self._listed_in_several_ways = {
@@ -93,7 +95,8 @@ class _OldClips:
 
     def of(self, item: Item, source: Source | None) -> list[Row]:
         """Return a row for each clip, or none if the source is new or has changed."""
-        rows = self._rows.get(digest(item.dataset, item.source), [])
+        time_range = item.time_range and item.time_range.to_json()
+        rows = self._rows.get(digest(item.dataset, item.source, time_range), [])
         rows = self._with_its_partners(rows, item)
         origin = rows[0].origin if rows else None
         if not origin or (source and source.sha256 != origin.sha256):
@@ -107,7 +110,7 @@ class _OldClips:
         info = source.info if source else self._known_media.get(origin.sha256)
         settings = resolve(self._geometry, item.config, self._flags)
         try:
-            clips = plan_clips(info, settings, seed="") if info else []
+            clips = plan_clips(info, settings, "", item.time_range) if info else []
         except Rejected:  # the next full run says why
             return []
         wanted = [(c.frames, c.start, c.resized_hw, c.size_hw, settings.flip_chance) for c in clips]

@@ -9,6 +9,7 @@ from typing import Any
 
 from latentprep.core.errors import UsageError
 from latentprep.core.systems import real_path
+from latentprep.sources.alternatives import with_alternatives
 from latentprep.sources.configs import diffusion_pipe, everydream, keys, musubi
 from latentprep.sources.item import Item, Listing
 from latentprep.sources.json_rows import json_document, looks_like_json
@@ -58,10 +59,16 @@ def list_config(
 
 def _read(config: Path, encoding: str | None, pairer: Pairer) -> Listing:
     pairer.options.refuse_columns(f"those of the config {config}")
+    if pairer.options.holdout:
+        raise UsageError(
+            "--holdout has no meaning beside a config, which names its set. Remove it."
+        )
     reader = TextReader(encoding)
     listing = reader.finish(_recognise(config, reader, pairer))
     if not listing.items:
         raise UsageError(f"{config}: names no clip or picture. Check its paths.")
+    if pairer.options.caption_alternatives:
+        listing = with_alternatives(replace(listing, has_caption_files=bool(listing.folders)))
     folders = tuple(dict.fromkeys(listing.folders))
     return replace(listing, layout=f"{config} ({listing.layout})", folders=folders)
 

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 def export(options: ExportOptions) -> int:
-    folder, target = ExportSource(options.folder), load_format(options.format)
+    folder, target = ExportSource(options.folder, options.dataset), load_format(options.format)
     target.check(folder, options)
     plan = partial(target.plan, folder, options)
     changes = mirror(folder.root, options.to, options.format, plan)
@@ -22,6 +22,9 @@ def export(options: ExportOptions) -> int:
         logger.warning(
             "These tensors are left out, since this format has no place for them: %s.", names
         )
+    if len(sets := folder.inventory.datasets) > 1:
+        names = ", ".join(sorted(map(repr, sets)))
+        logger.warning("The sets %s are exported together. --dataset takes one of them.", names)
     for caveat in filter(
         None, (*target.caveats(folder, options), folder.description["model"]["caveat"])
     ):

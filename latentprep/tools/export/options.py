@@ -23,6 +23,7 @@ class ExportOptions:
     folder: Path
     format: str = flag(values.one_of(tuple(FORMATS), "NAME"), "one of those below", MISSING)
     to: Path = flag(values.FOLDER, "the folder to write", MISSING)
+    dataset: str | None = flag(values.NAME, "take only the rows of this set, such as train")
     shard_size: int | None = flag(  # in bytes
         _FILE_SIZE,
         f"the largest file of {' or '.join(SHARDED_FORMATS)} "

@@ -28,9 +28,12 @@ class Inventory:
     buckets: set[Shape] = field(default_factory=set)
     kinds: set[Kind] = field(default_factory=set)  # of tensors
     repeats: set[float] = field(default_factory=set)
+    datasets: set[str | None] = field(default_factory=set)
+    column_types: dict[str, set[type]] = field(default_factory=dict)  # of the kept columns
     longest_caption: int = 0  # in tokens, before truncation
     has_stills: bool = False
     has_variants: bool = False
+    has_loss_weights: bool = False
 
     def add(self, row: Row) -> None:
         self.num_rows += 1
@@ -38,21 +41,33 @@ class Inventory:
         self.kinds.update(kind for kind, _ in row.files if not kind.media)
         self.repeats.add(row.training.get("repeats", 1))
         self.longest_caption = max(self.longest_caption, row.prompt_tokens or 0)
+        self.datasets.add(row.dataset)
+        for name, value in row.columns.items():
+            self.column_types.setdefault(name, set()).add(type(value))
+        self.has_loss_weights |= row.training.get("loss_scale", 1) != 1
         self.has_stills |= row.is_still
         self.has_variants |= any(variant for _, variant in row.files)
 
-    def left_out(self, *, repeats: bool) -> Iterator[str]:
-        """Yield warnings for a format that has no place for variants, or for `repeats` either."""
+    def left_out(self, *, repeats: bool, columns: bool = True) -> Iterator[str]:
+        """Yield warnings for a format that has no place for variants, `repeats` or `columns`."""
         if self.has_variants:
-            yield "Tag orders and mirrored latents are left out, since this format has no variants."
+            yield (
+                "Tag orders and mirrored latents are left out, as are alternative captions, since "
+                "this format has no variants."
+            )
         if repeats and self.repeats != {1}:
             yield "Each sample is exported once, since this format has no repeats."
+        if self.has_loss_weights:
+            yield "Loss weights are left out, since this format has none."
+        if columns and self.column_types:
+            yield "The kept columns are left out. The formats webdataset and parquet carry them."
 
 
 class ExportSource(FolderReader):
     """Takes no lock, so the folder may be read-only. It raises if a run replaces the manifest."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, dataset: str | None = None) -> None:
+        self._dataset = dataset
         self._stamps = _manifest_stamps(FolderReader.finished(root).root)
         super().__init__(root)
         model, latents = self.info.model, self.info.latents
@@ -73,12 +88,15 @@ class ExportSource(FolderReader):
         self.inventory = Inventory()
         for row in self.rows():
             self.inventory.add(row)
+        if dataset and not self.inventory.num_rows:
+            names = ", ".join(sorted({repr(row.dataset) for row in super().rows()}))
+            raise UsageError(f"{root}: has no set {dataset!r}, but {names}. Correct --dataset.")
         if not self.inventory.num_rows:
             raise RunError(f"{root}: has no sample to export. See its rejected.jsonl.")
 
     def rows(self) -> Iterator[Row]:
         self._check_unchanged()
-        yield from super().rows()
+        yield from (row for row in super().rows() if self._dataset in (None, row.dataset))
         self._check_unchanged()
 
     def key_of(self, content: object, paths: list[str]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from latentprep.core.errors import UsageError
+from latentprep.core.hashing import digest
 from latentprep.plan.kinds import (
     IMAGE_EMBED,
     IMAGE_LATENT,
@@ -30,9 +31,16 @@ _PLAIN_COLUMNS = {
     **dict.fromkeys(("width", "height", "num_frames"), "int64"),
     **dict.fromkeys(("duration_sec", "fps"), "float64"),
 }
+_KEPT_TYPES: dict[frozenset[type], str] = {
+    frozenset([str]): "string",
+    frozenset([bool]): "bool",
+    frozenset([int]): "int64",
+    frozenset([float]): "float64",
+    frozenset([int, float]): "float64",
+}
 _ROW_GROUP_BYTES = 4_000_000  # FastVideo reads a whole row group for each sample
 # Upper bounds on what Parquet adds, for the sizes of shards.
-_BYTES_PER_ROW, _BYTES_PER_FILE = 8_000, 32_000
+_BYTES_PER_ROW, _BYTES_PER_FILE, _BYTES_PER_COLUMN = 8_000, 32_000, 500
 
 
 def kinds(folder: ExportSource) -> list[Kind]:
@@ -54,11 +62,16 @@ def check(folder: ExportSource, options: ExportOptions) -> None:
 def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
     size_of = partial(_row_size, folder)
     for shard in shards_of(folder, size_of, limit=options.shard_size, empty_size=_BYTES_PER_FILE):
-        yield Output(f"{shard.stem}.parquet", shard.key(folder), partial(_file, folder, shard.rows))
+        key = (
+            digest(shard.key(folder), types)
+            if (types := _kept_types(folder))
+            else shard.key(folder)
+        )
+        yield Output(f"{shard.stem}.parquet", key, partial(_file, folder, shard.rows))
 
 
 def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
-    yield from folder.inventory.left_out(repeats=True)
+    yield from folder.inventory.left_out(repeats=True, columns=False)
     if folder.family != "wan":
         yield f"The latents are raw means. Check that your trainer scales those of {folder.family}."
     if "fold" in folder.description["latents"]:
@@ -74,7 +87,12 @@ def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
 
 def _row_size(folder: ExportSource, row: Row) -> int:
     """Return an upper bound. Tensors widen to float32, and a latent loses its log-variance."""
-    size = _BYTES_PER_ROW + len((row.prompt + _file_name(row)).encode())
+    size = _BYTES_PER_ROW + len((row.prompt + _as_utf8(row.source)).encode())
+    size += (
+        2 * len(json.dumps(row.columns)) + _BYTES_PER_COLUMN * len(row.columns)
+        if row.columns
+        else 0
+    )
     for section, share, members in (
         ("latents", 2, (VIDEO_LATENT, IMAGE_LATENT)),
         ("text", 4, (PROMPT_EMBED, PROMPT_EXTRAS)),
@@ -84,9 +102,9 @@ def _row_size(folder: ExportSource, row: Row) -> int:
     return size + (2 * folder.size(path) if (path := row.path(IMAGE_EMBED)) else 0)
 
 
-def _file_name(row: Row) -> str:
+def _as_utf8(text: str) -> str:
     """A name on disk need not be UTF-8, and a Parquet string must be."""
-    return row.source.encode(errors="backslashreplace").decode()
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _tensors(folder: ExportSource, row: Row) -> dict[str, torch.Tensor | None]:
@@ -116,7 +134,7 @@ def _record(folder: ExportSource, row: Row) -> dict[str, Any]:
     (num_frames, height, width), fps = row.metadata.shape, row.metadata.fps
     return record | {
         "id": row.id,
-        "file_name": _file_name(row),
+        "file_name": _as_utf8(row.source),
         "caption": row.prompt,
         "media_type": "image" if row.is_still else "video",
         "width": width,
@@ -124,6 +142,24 @@ def _record(folder: ExportSource, row: Row) -> dict[str, Any]:
         "num_frames": record["vae_latent_shape"][1],
         "duration_sec": num_frames / fps if fps else 0.0,
         "fps": fps or 0.0,
+        **({"columns": kept} if (kept := _kept(folder, row)) else {}),
+    }
+
+
+def _kept_types(folder: ExportSource) -> dict[str, str]:
+    """Return the type of each kept column. One of lists, or of mixed types, holds JSON."""
+    return {
+        name: _KEPT_TYPES.get(frozenset(types - {type(None)}), "json")
+        for name, types in folder.inventory.column_types.items()
+    }
+
+
+def _kept(folder: ExportSource, row: Row) -> dict[str, Any]:
+    converters: dict[str, Any] = {"json": json.dumps, "float64": float, "string": _as_utf8}
+    cells = ((name, kind, row.columns.get(name)) for name, kind in _kept_types(folder).items())
+    return {
+        name: converters[kind](cell) if kind in converters and cell is not None else cell
+        for name, kind, cell in cells
     }
 
 
@@ -131,6 +167,10 @@ def _schema(folder: ExportSource, record: dict[str, Any]) -> Any:
     import pyarrow
 
     types = {"bytes": "binary", "shape": pyarrow.list_(pyarrow.int64()), "dtype": "string"}
+    kept = {name: kind.replace("json", "string") for name, kind in _kept_types(folder).items()}
+    types["columns"] = pyarrow.struct(
+        [(name, pyarrow.type_for_alias(kind)) for name, kind in kept.items()]
+    )
     columns = [
         (name, _PLAIN_COLUMNS.get(name) or types[name.rpartition("_")[2]]) for name in record
     ]

@@ -1,0 +1,125 @@
+"""--where: an SQL condition on a row's cells, which SQLite evaluates without any database."""
+
+import json
+import logging
+import re
+import sqlite3
+from decimal import Decimal
+from functools import cache
+
+from latentprep.core.errors import UsageError
+from latentprep.sources.cells import TRUTHS, as_number, is_empty
+from latentprep.sources.columns import Header, TableRow
+
+logger = logging.getLogger(__name__)
+
+_TOKEN = re.compile(
+    r"""(?P<text>'(?:[^']|'')*')|(?P<name>"(?:[^"]|"")*"|`[^`]*`|\[[^]]*])"""
+    r"""|(?P<word>\w+)|--[^\n]*|/\*.*?\*/|/""",
+    re.DOTALL,
+)
+_NUMERIC = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?|inf)", re.IGNORECASE)
+# Anything else, such as attaching a file or reading a table, is refused before it runs.
+_ALLOWED = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_FUNCTION)
+_EXAMPLE = (
+    """Write it like "aesthetic score" > 5 AND style = 'anime', with text in single quotes."""
+)
+
+Value = int | float | str | None
+
+
+class Condition:
+    """For the rows of one table. Use it in `contextlib.closing`."""
+
+    def __init__(self, text: str, header: Header) -> None:
+        self._header = header
+        self._texts: set[str] = set()  # that the condition has in quotes
+        self.names: list[str] = []  # of the columns that it reads
+        self._sql = _TOKEN.sub(self._rewritten, text)
+        self._mismatch: str | None = None  # a cell of this row that was compared with a number
+        self._num_mismatches, self._first_mismatch = 0, ""
+        self._statement = cache(self._select)
+        self._database = sqlite3.connect(":memory:")
+        self._database.create_collation("cells", self._compare)
+        self._database.set_authorizer(
+            lambda action, *_: sqlite3.SQLITE_OK if action in _ALLOWED else sqlite3.SQLITE_DENY
+        )
+
+    def holds(self, row: TableRow, place: str) -> bool:
+        values = [self._value(row.get(name)) for name in self.names]
+        self._mismatch = None
+        try:
+            statement = self._statement(*(isinstance(value, str) for value in values))
+            holds = bool(self._database.execute(statement, values).fetchone())
+        except (sqlite3.Error, UnicodeEncodeError) as error:
+            raise UsageError(
+                f"{self._header.table}: --where fails on {place} ({error}). {_EXAMPLE} "
+                f"The columns are {self._header}."
+            ) from error
+        if self._mismatch is not None:
+            self._num_mismatches += 1
+            self._first_mismatch = self._first_mismatch or f"{self._mismatch[:40]!r} in {place}"
+        return holds and self._mismatch is None
+
+    def close(self) -> None:
+        self._database.close()
+        if self._num_mismatches:
+            logger.warning(
+                "%s: %d rows are left out because --where compares their text with a number, such "
+                "as %s. Write numbers like 5.25.",
+                *(self._header.table, self._num_mismatches, self._first_mismatch),
+            )
+
+    def _rewritten(self, token: re.Match[str]) -> str:
+        if token["text"]:
+            self._texts.add(token[0][1:-1].replace("''", "'"))
+        elif token["name"]:  # SQLite would take a misspelt one for text
+            return self._use(token[0][1:-1].replace('""', '"'))
+        elif token["word"] and token[0].lower() in map(str.lower, self._header.names):
+            self._use(token[0])  # it stays bare, since it may be a keyword or a function too
+        # Otherwise width / height would be a whole number.
+        return "* 1.0 /" if token[0] == "/" else token[0]
+
+    def _use(self, name: str) -> str:
+        column = self._header.find("--where", name)
+        if column not in self.names:
+            self.names.append(column)
+        return _quoted(column)
+
+    def _select(self, *are_texts: bool) -> str:
+        cells = (
+            f"CAST(? AS {'TEXT) COLLATE cells' if is_text else 'NUMERIC)'} AS {_quoted(name)}"
+            for name, is_text in zip(self.names, are_texts, strict=True)
+        )
+        return f"SELECT 1 FROM (SELECT {', '.join(cells) or 1}) WHERE ({self._sql}\n)"
+
+    def _value(self, cell: object) -> Value:
+        if isinstance(cell, Decimal):
+            return float(cell)
+        if isinstance(cell, list | tuple | dict):
+            return json.dumps(cell, ensure_ascii=False, default=str)
+        if isinstance(cell, str) and cell in self._texts:
+            return cell
+        if is_empty(cell):
+            return None
+        text = str(cell)
+        if (number := as_number(text)) is not None:
+            return number
+        if text.lower() == "nan":
+            return None
+        return TRUTHS.get(text.lower(), text.encode(errors="replace").decode())
+
+    def _compare(self, first: str, second: str) -> int:
+        """A number that meets text, such as 007 or n/a, arrives here as text itself."""
+        pair = first, second
+        others = [text for text in pair if not _NUMERIC.fullmatch(text)]
+        if len(others) == 2 or not self._texts.isdisjoint(pair):
+            return (first > second) - (first < second)
+        if others:
+            self._mismatch = others[0]
+            return 0
+        return int(Decimal(first).compare(Decimal(second)))
+
+
+def _quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"

@@ -1,0 +1,70 @@
+"""--keep_columns: cells become JSON values, of one type throughout a column."""
+
+import math
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+
+from latentprep.core.errors import UsageError
+from latentprep.sources.cells import TRUTHS, Numeral, as_number, is_empty
+from latentprep.sources.columns import TableRow
+from latentprep.sources.item import Item, SettingPairs
+
+_MISSING = ("nan", "na", "n/a", "null", "none")  # as programs write it in a column of numbers
+
+
+class KeptColumns:
+    """Tables without types, such as CSV, must all be surveyed before any row is converted."""
+
+    def __init__(self) -> None:
+        self._types: dict[str, set[type]] = {}
+
+    def survey(self, names: Mapping[str, str], rows: Iterable[TableRow]) -> None:
+        """`names` gives the table's spelling of each name that the flag has."""
+        for row in rows:
+            for name, spelling in names.items():
+                cell = row.get(spelling)
+                if not is_empty(cell) and str(cell).lower() not in _MISSING:
+                    self._types.setdefault(name, set()).add(type(_guessed(cell)))
+
+    def values(self, names: Mapping[str, str], row: TableRow, has_types: bool) -> SettingPairs:
+        return tuple(
+            (
+                name,
+                _as_json(row.get(spelling), name)
+                if has_types
+                else self._typed(row.get(spelling), name),
+            )
+            for name, spelling in names.items()
+        )
+
+    def _typed(self, cell: object, name: str) -> object:
+        types = self._types.get(name, {str})
+        if is_empty(cell) or not (types <= {int, float} or types == {bool}):
+            return None if is_empty(cell) else _as_json(cell, name)
+        value = _guessed(cell)
+        if not isinstance(value, int | float):
+            return None
+        return float(value) if float in types else value
+
+
+def _guessed(cell: object) -> object:
+    if not isinstance(cell, str):
+        return cell
+    number = as_number(cell)
+    return TRUTHS.get(cell.lower(), cell) if number is None else number
+
+
+def _as_json(cell: object, name: str) -> object:
+    if isinstance(cell, Numeral | Decimal):
+        cell = int(cell) if str(cell).lstrip("-").isdigit() else float(cell)
+    if isinstance(cell, int) and abs(cell) >= 2**63:  # a name, which few readers hold as a number
+        return str(cell)
+    if isinstance(cell, float):
+        return cell if math.isfinite(cell) else None
+    if isinstance(cell, list | tuple):
+        return [_as_json(member, name) for member in cell]
+    if isinstance(cell, dict):
+        return {str(key): _as_json(member, name) for key, member in cell.items()}
+    if isinstance(cell, bytes | Item):
+        raise UsageError(f"The column {name!r} holds files. Take it out of --keep_columns.")
+    return cell if cell is None or isinstance(cell, int | str) else str(cell)  # such as a date

@@ -1,0 +1,45 @@
+"""Named sets, for training and validation."""
+
+import logging
+import posixpath
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import replace
+
+from latentprep.core.hashing import digest
+from latentprep.sources.item import Item, Listing
+
+logger = logging.getLogger(__name__)
+
+TRAIN, VALIDATION = "train", "validation"
+
+
+def side_of(name: str, share: float) -> str:
+    """It follows from the name alone, so new data moves nobody, and neither does --seed."""
+    draw = int(digest("holdout", unicodedata.normalize("NFC", name))[:12], 16) / 16**12
+    return VALIDATION if draw < share else TRAIN
+
+
+def file_name(item: Item) -> str:
+    """The same however a list spells its path."""
+    return posixpath.normpath(item.source.strip('"').replace("\\", "/"))
+
+
+def with_files_held_out(listing: Listing, share: float) -> Listing:
+    items = [replace(item, dataset=side_of(file_name(item), share)) for item in listing.items]
+    return replace(listing, items=items)
+
+
+def warn_of_shared_files(items: Iterable[Item]) -> None:
+    first: dict[str, str] = {}
+    shared = {
+        name: (first[name], item.dataset)
+        for item in items
+        if item.dataset and first.setdefault(name := file_name(item), item.dataset) != item.dataset
+    }
+    for name, sets in list(shared.items())[:1]:
+        logger.warning(
+            "%d files are in several sets, such as %s in %s and %s. To keep a video's clips on "
+            "one side, correct the column that decides, or use --holdout alone.",
+            *(len(shared), name, *sets),
+        )

@@ -1,0 +1,278 @@
+"""Conditions, kept columns, templates, sets, weights, further captions and time ranges."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from latentprep.core.errors import UsageError
+from latentprep.prepare.inputs import list_inputs
+from tests.sources.test_partners import options_of
+from tests.sources.test_sources import put
+
+SCORES = """video,caption,aesthetic score,width,height,id,ok,style
+a,x,10.5,1920,1080,007,True,anime
+b,x,9,640,480,020,False,it's real
+c,x,4.5,480,640,100,True,
+d,x,,480,640,3,False,1984
+"""
+PANDA = (
+    "videoID,timestamp,caption,matching_score\n"
+    "v,\"[['0:00:01.500', '0:00:03.000'], ['0:01:00.000', '1:00:00.000']]\","
+    '"[\'a cat, asleep\', ""a dog\'s tail""]","[0.4, 0.5]"\n'
+)
+
+
+@pytest.fixture(autouse=True)
+def _here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def listing_of(table, *flags):
+    put(Path("d"), {"t": table})
+    return list_inputs(options_of("--data_root d --dataset_file t", *flags))
+
+
+def items_of(table, *flags):
+    return listing_of(table, *flags).items
+
+
+def jsonl(*rows):
+    return "\n".join(json.dumps({"video": "a", "caption": "x"} | row) for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("condition", "kept"),
+    [
+        ('"aesthetic score" > 5', "ab"),
+        ('"aesthetic score" > 5 AND Width < 1000 -- a "comment', "b"),
+        ("[aesthetic score] IS NULL", "d"),
+        ('coalesce("aesthetic score", 0) < 5', "cd"),
+        ("width / height > 1.5", "a"),
+        ("id < 50", "abd"),
+        ("id = '007' OR id LIKE '02%'", "ab"),
+        ("ok", "ac"),
+        ("ok = 'False'", "bd"),
+        ("style IN ('it''s real', '1984')", "bd"),
+        ("style != 'anime'", "bd"),
+    ],
+)
+def test_where(condition, kept, caplog):
+    listing = listing_of(SCORES, ["--where", condition])
+
+    assert "".join(item.source for item in listing.items) == kept
+    assert listing.num_left_out == 4 - len(kept)
+    assert "compares" not in caplog.text
+
+
+def test_text_is_not_greater_than_every_number(caplog):
+    items = items_of("video,text,score\na,x,n/a\nb,x,6\nc,x,NaN", ["--where", "score > 5"])
+
+    assert [item.source for item in items] == ["b"]
+    assert "1 rows are left out" in caplog.text
+    assert "'n/a' in line 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("condition", "message"),
+    [
+        ('"aesthetic scor" > 5', "has no column 'aesthetic scor'"),
+        ("widht > 5", "no such column: widht.*'width'"),
+        ("width >", "syntax error"),
+        ("width > 9999", "none of its 4 rows"),
+        ("1); ATTACH 'made.db' AS x; SELECT (1", "one statement"),
+        ("load_extension('made.db')", "not authorized|no such function"),
+        ("(SELECT count(*) FROM pragma_database_list)", "authoriz|prohibited|vtable"),
+    ],
+)
+def test_a_wrong_condition(condition, message):
+    with pytest.raises(UsageError, match=message):
+        items_of(SCORES, ["--where", condition])
+    assert not Path("made.db").exists()
+
+
+def test_a_kept_column_has_one_type():
+    items = items_of(SCORES, ["--keep_columns", "aesthetic score", "width", "id", "ok", "style"])
+
+    assert json.dumps([[cell for _, cell in item.columns] for item in items]) == json.dumps(
+        [
+            [10.5, 1920, "007", True, "anime"],
+            [9.0, 640, "020", False, "it's real"],
+            [4.5, 480, "100", True, None],
+            [None, 480, "3", False, "1984"],
+        ]
+    )
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet"])
+def test_a_typed_table_keeps_its_types(form):
+    cells = {"n": 5, "id": "12", "tags": [1.5], "gap": float("nan")}
+    table = jsonl(cells, cells | {"n": 1})
+    if form == "parquet":
+        pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+        parquet.write_table(
+            pyarrow.Table.from_pylist(list(map(json.loads, table.split("\n")))), "p"
+        )
+        table = Path("p").read_bytes()
+
+    (item,) = items_of(table, "--keep_columns n id tags gap --where n>2")
+
+    assert json.dumps(dict(item.columns)) == json.dumps(cells | {"gap": None})
+
+
+def test_path_template():
+    table = "name,page dir,id\nx,007,12\ny,,13"
+
+    good, bad = items_of(
+        table, "--caption_column name", ["--path_template", "{page dir}/{id:04d}.mp4"]
+    )
+
+    assert (good.source, good.location.path) == ("007/0012.mp4", Path("d/007/0012.mp4"))
+    assert (bad.source, bad.problem.reason) == ("t, line 3", "missing")
+
+
+def test_holding_out_keeps_files_together_and_moves_nobody():
+    def sides(numbers, *flags):
+        rows = [f"{dots}{n}.mp4,x,{n // 10}" for n in numbers for dots in ("", "./")]
+        items = items_of("\n".join(["video,text,film", *rows]), "--holdout 0.25", *flags)
+        return {(int(Path(item.source).stem), item.dataset) for item in items}
+
+    few, many = sides(range(100, 0, -1)), sides(range(400))
+
+    assert few < many
+    assert len(many) == 400
+    assert 70 < Counter(side for _, side in many)["validation"] < 130
+    by_film = {(n // 10, side) for n, side in sides(range(400), "--holdout_by film", "--seed 1")}
+    assert len(by_film) == 40
+    assert {side for _, side in by_film} == {"train", "validation"}
+
+
+def test_sets_repeats_and_weights(caplog):
+    table = "video,text,split,n,w\na,x,train,2,0.5\na,y,test,,\nc,x,,1,1\nd,x,train,many,1"
+
+    a, b, c, d = items_of(table, "--split_column split --repeats_column n --weight_column w")
+
+    assert (a.dataset, dict(a.training)) == ("train", {"repeats": 2, "loss_scale": 0.5})
+    assert (b.dataset, b.training) == ("test", ())
+    assert c.problem.reason == d.problem.reason == "bad_cell"
+    assert "1 files are in several sets" in caplog.text
+
+
+def test_further_captions_are_rows_unless_they_are_alternatives():
+    table = "video,caption,long\na,\"['x', 'y']\",z\nb,\"one\ntwo\",\na,w,x"
+
+    def captions(*flags):
+        items = items_of(table, "--extra_caption_columns long", *flags)
+        return [(item.source, item.caption, *item.alternatives) for item in items]
+
+    assert captions() == [
+        ("a", "['x', 'y']"),
+        ("a", "z"),
+        ("b", "one\ntwo"),
+        ("a", "w"),
+        ("a", "x"),
+    ]
+    assert captions("--caption_alternatives") == [("a", "x", "y", "z", "w"), ("b", "one\ntwo")]
+
+
+def test_a_caption_files_lines_are_alternatives():
+    put(Path("d"), {"a.png": "", "a.txt": "one\r\n\r\ntwo \r\n"})
+
+    (item,) = list_inputs(options_of("--data_root d --caption_alternatives")).items
+
+    assert (item.caption, item.alternatives) == ("one", ("two",))
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        [1.5, 63],
+        {"start": 1.5, "end": "1:03"},
+        "['0:00:01.500', '0:01:03.000']",
+        "[['0:00:01.500', '0:01:03.000']]",
+        "(1.5, 63.0)",
+        "[0:01.5, 1:03]",
+        "1.5-63",
+        "1.5,63",
+        "00:00:01,500 --> 00:01:03,000",
+    ],
+)
+def test_a_range_as_people_write_it(cell):
+    (item,) = items_of(jsonl({"t": cell}), "--time_column t")
+
+    assert item.time_range == (1.5, 63, False)
+
+
+@pytest.mark.parametrize(
+    "cell", [[4, 2], [2, 2], [-1, 2], [1], "5", "soon", [1, None], "0:61-0:62"]
+)
+def test_a_bad_range_rejects_its_row(cell):
+    bad, whole = items_of(jsonl({"t": cell}, {"t": ""}), "--time_column t")
+
+    assert bad.problem.reason == "bad_cell"
+    assert (whole.problem, whole.time_range) == (None, None)
+
+
+def test_two_columns_and_their_unit():
+    table = "video,text,start_frame,end_frame\na,x,30,90\na,y,90,"
+    flags = "--start_column start_frame --end_column end_frame"
+
+    assert [item.time_range for item in items_of(table, flags)] == [
+        (30, 90, True),
+        (90, None, True),
+    ]
+    assert items_of(table, flags, "--time_unit seconds")[0].time_range == (30, 90, False)
+
+
+def test_parallel_lists_give_a_sample_each():
+    flags = "--path_template {videoID}.mp4 --time_column timestamp --keep_columns matching_score"
+
+    assert [(i.source, i.time_range[:2], i.caption, i.columns) for i in items_of(PANDA, flags)] == [
+        ("v.mp4", (1.5, 3), "a cat, asleep", (("matching_score", 0.4),)),
+        ("v.mp4", (60, 3600), "a dog's tail", (("matching_score", 0.5),)),
+    ]
+    assert [i.caption for i in items_of(PANDA, flags, "--where matching_score>0.43")] == [
+        "a dog's tail"
+    ]
+    (short,) = items_of(PANDA.replace("'a cat, asleep', ", ""), flags)
+    assert short.problem.reason == "bad_cell"
+
+
+@pytest.mark.parametrize(
+    ("table", "flags"),
+    [
+        (PANDA.replace("videoID", "video"), "--time_column 'timestamp'"),
+        (jsonl({"timestamp": [0, 1]}, {"timestamp": [1, 2]}), "--time_column 'timestamp'"),
+        (
+            "video,text,Start,End\na,x,0,1\nb,x,0,1\na,y,1,2",
+            "--start_column 'Start' --end_column 'End'",
+        ),
+    ],
+    ids=["lists", "one column", "two columns"],
+)
+def test_rows_that_differ_in_time_need_the_flags(table, flags):
+    with pytest.raises(UsageError, match=f"add {flags}"):
+        items_of(table)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ["a,x,1-2\nb,y,3-4", "a,x,1-2\na,y,1-2", "a,x,2024-01-02\na,y,2024-01-03", "a,x,17\na,y,18"],
+)
+def test_times_are_never_applied_unasked(rows):
+    assert [item.time_range for item in items_of(f"video,text,timestamp\n{rows}")] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--time_column id --end_column id", "choose the same thing"),
+        ("--holdout_by id", "no effect without --holdout"),
+        ("--keep_columns widht", "has no column 'widht'"),
+        ("--path_template {id}.mp4 --video_column video", "choose the same thing"),
+    ],
+)
+def test_wrong_flags(flags, message):
+    with pytest.raises(UsageError, match=message):
+        items_of(SCORES, flags)
