@@ -12,7 +12,15 @@ import torch
 from latentprep.core.hashing import Stamp, stamp_of
 from latentprep.core.marker import INFO_FILE, is_output_folder
 from latentprep.media.clips import Shape
-from latentprep.plan.kinds import IMAGE, PROMPT_EMBED, PROMPT_EXTRAS, VIDEO, Kind
+from latentprep.plan.kinds import (
+    IMAGE,
+    PROMPT_EMBED,
+    PROMPT_EXTRAS,
+    VIDEO,
+    Description,
+    Kind,
+    frames_in_each_latent,
+)
 from latentprep.store.checked import MissingFile, blaming
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import DatasetInfo
@@ -23,6 +31,8 @@ _ITEM_KEYS = {
     "pooled": "pooled_prompt",
     "t5_input_ids": "t5_input_ids",
     "t5_attention_mask": "t5_attention_mask",
+    "embedding_2": "prompt_2",
+    "attention_mask_2": "prompt_attention_mask_2",
 }
 _COGVIDEOX = {"spatial_stride": 8, "temporal_stride": 4, "decodes_even_lengths": True}
 
@@ -53,12 +63,14 @@ def load_text(video_path: Path) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
 
 def pixel_shape(video_path: Path, moments_CFHW: torch.Tensor) -> Shape:
     """Return the frames, height and width that a latent decodes to."""
-    vae = _info_of(video_path).latents or _COGVIDEOX
+    vae: Description = _info_of(video_path).latents or _COGVIDEOX
     in_space, in_time = vae["spatial_stride"], vae["temporal_stride"]
     _, frames, height, width = moments_CFHW.shape
     num_frames = (frames - 1) * in_time + 1
     if frames % 2 == 0 and vae["decodes_even_lengths"]:
         num_frames = frames * in_time
+    if chunk := vae.get("chunk_frames"):
+        num_frames = sum(frames_in_each_latent(frames * chunk, vae)[:frames])
     return num_frames, height * in_space, width * in_space
 
 

@@ -44,6 +44,11 @@ def tokenizer_files(names: Iterable[str]) -> list[str]:
     return found if is_whole or any(name.endswith(".model") for name in found) else []
 
 
+def byte_tokenizer_files(names: Iterable[str]) -> list[str]:
+    """Bytes need no vocabulary."""
+    return sorted(filter(_TOKENIZER_FILE.fullmatch, names))
+
+
 def only(name: str) -> FileFilter:
     return lambda names: [name] if name in names else []
 

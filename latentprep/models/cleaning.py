@@ -2,11 +2,13 @@
 
 import html
 import inspect
+import re
 from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
 _TRIMMING_HTML = SimpleNamespace(unescape=lambda text: html.unescape(text).strip())
+_QUOTATION = re.compile(r'"[^"\n]*"|“[^”\n]*”')
 
 
 def clean(caption: str, kind: str | None) -> str:
@@ -18,6 +20,9 @@ def clean(caption: str, kind: str | None) -> str:
         return caption.replace("[IMG]", "")  # Mistral's token for a picture
     if kind == "space if empty":
         return caption or " "
+    if kind == "quotations":  # the words that are to be drawn, each once
+        texts = dict.fromkeys(quoted[1:-1] for quoted in _QUOTATION.findall(caption))
+        return "".join(f'Text "{text}". ' for text in texts)
     if not kind:
         return caption
     from diffusers import PixArtAlphaPipeline as pipeline

@@ -56,7 +56,9 @@ class TextRecipe:
     padding: Literal["stored", "computed", "skipped"]
     layer: int | None = -1  # of hidden_states, with -1 after the final norm; None takes no sequence
     pooled: Literal["pooler_output", "text_embeds"] | None = None
-    cleaning: Literal["wan", "pixart", "llamagen", "flux2", "space if empty"] | None = None
+    cleaning: (
+        Literal["wan", "pixart", "llamagen", "flux2", "space if empty", "quotations"] | None
+    ) = None
     template: Template | None = None
     image_template: Template | None = None
     tokenizer: str = "AutoTokenizer"
@@ -69,6 +71,7 @@ class TextRecipe:
     tokenizer_folder: str | None = None  # if it is not named after `number`
     t5_tokenizer: str | None = None  # the folder of a second tokenizer, whose ids are stored
     model_types: tuple[str, ...] = ()  # of its text config, if `network` is not named after that
+    is_auxiliary: bool = False  # so --max_sequence_length and --fp8_llm leave it alone
 
     def for_key(self) -> dict[str, Any]:
         values = fields_for_key(
@@ -107,6 +110,15 @@ class TextRecipe:
         if self.padding == "stored" or not (masked or denoiser_takes_mask):
             return replace(self, masked=masked, padding="stored")
         return replace(self, masked=masked, padding="skipped" if masked else "computed")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ImageRecipe:
+    """How a pipeline uses its image encoder."""
+
+    architecture: Literal["CLIP", "Siglip"] = "CLIP"  # as transformers' classes begin
+    processor_folder: str = "image_processor"
+    layer: int | None = -2  # of hidden_states, or None for the last after its norm
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,7 +170,11 @@ class Family:
     first_frame: Literal["alone", "grey clip"] = "alone"  # how it is encoded for conditioning
     samples_first_frame: bool = True  # otherwise the denoiser is conditioned on its mean
     window_frames: int | None = None  # if diffusers encodes a longer clip in separate windows
+    is_always_tiled: bool = False
+    encodes_in_float32: bool = False  # whatever the dtype in which its latents are stored
     has_image_encoder: bool = False
+    image_recipe: ImageRecipe = field(default_factory=ImageRecipe)
+    refusals: Mapping[str, str] = field(default_factory=dict)  # why, by a kind's `flag`
     token_doubt: str | None = None  # why the recipe's token count is only a guess
     latent_notes: Config = field(default_factory=dict)  # further facts for dataset_info.json
     text_notes: Config = field(default_factory=dict)
@@ -178,7 +194,7 @@ class Family:
             "content": "raw mean, then raw log-variance",
             "channels": self.channels,
             "spatial_stride": self.spatial_stride,
-            "temporal_stride": self.geometry.temporal_stride,
+            **self.geometry.describe_time(),
             "denoiser_input": "(sample - shift) * scale",
             "first_frame": self.first_frame,
             "samples_first_frame": self.samples_first_frame,

@@ -1,4 +1,4 @@
-"""The CLIP features of a first or a last frame, on which Wan 2.1 is conditioned."""
+"""The features of a first or a last frame, for the denoisers that are conditioned on them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, cast
 import torch
 from PIL import Image
 
-from latentprep.core.hashing import digest
+from latentprep.core.hashing import digest, fields_for_key
 from latentprep.models.checkpoint import Memo, Part, only
 from latentprep.models.devices import Pixels, kernel_flags
 from latentprep.models.encoder import Tensors
+from latentprep.models.family import ImageRecipe
 from latentprep.models.request import DtypeName
 from latentprep.models.weights import Weights, quiet
 from latentprep.plan.kinds import Description
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class ImageEncoder:
+    recipe: ImageRecipe
     processor: Part
     weights: Weights
     dtype: DtypeName
@@ -32,9 +34,12 @@ class ImageEncoder:
         if not resolver.family.has_image_encoder:
             return None
         weights, config = resolver.weights(None, "image_encoder", memo)
-        num_tokens = (config.get("image_size", 224) // config.get("patch_size", 32)) ** 2 + 1
+        recipe, settings = resolver.family.image_recipe, only("preprocessor_config.json")
+        num_patches = (config.get("image_size", 224) // config.get("patch_size", 32)) ** 2
+        num_tokens = num_patches + (recipe.architecture == "CLIP")  # with its class token
         return cls(
-            processor=resolver.base.part("image_processor", only("preprocessor_config.json"), memo),
+            recipe=recipe,
+            processor=resolver.base.part(recipe.processor_folder, settings, memo),
             weights=weights,
             dtype=resolver.request.text_encoder_dtype,
             shape=(num_tokens, config.get("hidden_size", 768)),
@@ -42,7 +47,8 @@ class ImageEncoder:
 
     @property
     def identity(self) -> str:
-        return digest("clip vision", self.processor.identity, self.weights.identity, self.dtype)
+        parts = self.processor.identity, self.weights.identity
+        return digest("clip vision", *parts, self.dtype, *fields_for_key(self.recipe, "").items())
 
     def describe(self) -> Description:
         return {"shape": list(self.shape)}
@@ -50,9 +56,11 @@ class ImageEncoder:
     def load(self, device: torch.device, dtype: torch.dtype) -> Callable[..., list[Tensors]]:
         import transformers
 
+        name, layer = self.recipe.architecture, self.recipe.layer
         with quiet():
-            processor = transformers.CLIPImageProcessor.from_pretrained(self.processor.fetch())
-        network = self.weights.load(transformers.CLIPVisionModel, dtype).to(device)
+            processor_class = getattr(transformers, f"{name}ImageProcessor")
+            processor = processor_class.from_pretrained(self.processor.fetch())
+        network = self.weights.load(getattr(transformers, f"{name}VisionModel"), dtype).to(device)
 
         @torch.inference_mode()
         def features(clips: Sequence[Pixels]) -> torch.Tensor:
@@ -61,7 +69,8 @@ class ImageEncoder:
             # Its keys do not name --tf32, and its one convolution has no time to gain.
             with kernel_flags(device, tf32=False, autotune=False):
                 outputs = network(pixels_BCHW.to(device, dtype), output_hidden_states=True)
-            return cast(torch.Tensor, outputs.hidden_states[-2].cpu())
+            states = outputs.last_hidden_state if layer is None else outputs.hidden_states[layer]
+            return cast(torch.Tensor, states.cpu())
 
         def encode(inputs: Sequence[Pixels | tuple[Pixels, ...]]) -> list[Tensors]:
             """Return the `features` of a frame, [tokens, width], or of n, [n, tokens, width]."""

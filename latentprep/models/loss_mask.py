@@ -22,7 +22,7 @@ class MaskPooler:
     """It has no weights, and runs on the CPU."""
 
     spatial_stride: int
-    temporal_stride: int
+    time: Description  # how the VAE groups frames
     dtype: DtypeName = "float32"
     title = "mask"
 
@@ -30,14 +30,14 @@ class MaskPooler:
     def open(cls, resolver: "Resolver", _memo: Memo) -> "MaskPooler":
         family = resolver.family
         patch = family.fold.size if family.fold else 1
-        return cls(family.spatial_stride * patch, family.geometry.temporal_stride)
+        return cls(family.spatial_stride * patch, family.geometry.describe_time())
 
     @property
     def identity(self) -> str:
         return digest("area mean", self.describe())
 
     def describe(self) -> Description:
-        return {"spatial_stride": self.spatial_stride, "temporal_stride": self.temporal_stride}
+        return {"spatial_stride": self.spatial_stride, **self.time}
 
     def load(
         self, _device: torch.device, _dtype: torch.dtype

@@ -25,6 +25,7 @@ class Vae:
     dtype: DtypeName
     tiling: bool
     slicing: bool
+    needs_float32: bool = False  # so `dtype` is only that of the stored latents
     whole_clips: bool = False  # in place of HunyuanVideo's windows
     stock: bool = False  # diffusers' own encoder
     kernels: Literal["auto", "torch", "triton"] = "auto"
@@ -39,12 +40,18 @@ class Vae:
         """Changes whenever the same pixels would give another latent."""
         precision = "tf32" if self.tf32 else self.dtype
         later = ["whole clips"] * self.whole_clips
+        later += [self.dtype] * (self.tf32 and self.dtype != "float32")
         return digest(self.class_name, self.weights.identity, precision, self.tiling, *later)
+
+    @property
+    def runs_in_float32(self) -> bool:
+        return self.needs_float32 or self.dtype == "float32"
 
     def describe(self) -> Description:
         return {**self.latent_format, **({"whole_clips": True} if self.whole_clips else {})}
 
     def load(self, device: torch.device, dtype: torch.dtype) -> "LoadedVae":
+        dtype = torch.float32 if self.needs_float32 else dtype
         vae = self.weights.load(without_decoder(self.class_name), dtype)
         vae.to(device)
         if self.tiling:
@@ -67,10 +74,22 @@ class Vae:
         return LoadedVae(self, choice, device, dtype)
 
 
+def pixel_statistics(
+    vae: Description, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Return the centre and the spread, [3, 1, 1, 1], by which a VAE normalises RGB in [-1, 1]."""
+    if "pixel_mean" not in vae:
+        return None
+    of_0_to_1 = torch.tensor([vae["pixel_mean"], vae["pixel_std"]], device=device)
+    mean, std = of_0_to_1.view(2, 3, 1, 1, 1).unbind()
+    return 2 * mean - 1, 2 * std
+
+
 class LoadedVae:
     def __init__(self, vae: Vae, choice: Choice, device: torch.device, dtype: torch.dtype) -> None:
         self._vae, self._choice, self._dtype = vae, choice, dtype
         self._copier = Copier(device)
+        self._statistics = pixel_statistics(vae.latent_format, device)
 
     @property
     def encoder(self) -> VaeEncoder:
@@ -90,6 +109,9 @@ class LoadedVae:
         if lacking := max(0, max(lengths) - pixels.shape[2]):
             first = torch.nn.functional.pad(pixels[:, :, :1], (0, 0, 0, 0, 0, lacking))
             pixels = torch.cat([first, pixels[:, :, 1:]], dim=2)
+        if self._statistics:
+            centre, spread = self._statistics
+            pixels = pixels.sub_(centre).div_(spread)
         slices = pixels.split(1) if self._vae.slicing else [pixels]
         moments = [self._choice.encode_lengths(part, lengths) for part in slices]
         wait = self._copier.download([torch.cat(parts) for parts in zip(*moments, strict=True)])

@@ -50,6 +50,8 @@ REPOSITORIES: dict[str, str | Variants] = {
         told_by="vae",
     ),
     "hunyuanvideo": "hunyuanvideo-community/HunyuanVideo",
+    "hunyuanvideo-1.5": "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v",
+    "minimax-h3": "MiniMaxAI/MiniMax-H3",
     "ltx-video": Variants(
         {
             "Lightricks/LTX-Video-0.9.5": _has(_LTX_OUTPUT, 2048, axis=1),

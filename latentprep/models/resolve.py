@@ -9,7 +9,15 @@ from pathlib import Path
 
 from latentprep.core.errors import UsageError
 from latentprep.models import demo
-from latentprep.models.checkpoint import Checkpoint, Memo, Part, model_files, only, tokenizer_files
+from latentprep.models.checkpoint import (
+    Checkpoint,
+    Memo,
+    Part,
+    byte_tokenizer_files,
+    model_files,
+    only,
+    tokenizer_files,
+)
 from latentprep.models.encoder import Encoder
 from latentprep.models.family import CHUNKED_LENGTHS, Config, Configs, Family, TextRecipe
 from latentprep.models.fast.registry import find_fast_encoder
@@ -117,6 +125,8 @@ class Resolver:
     ) -> Model:
         """`flags` are those of the optional kinds that were asked for."""
         family = self.family
+        for flag in sorted(flags & family.refusals.keys()):
+            raise UsageError(f"{self.model_id}: {family.refusals[flag]}")
         asked = (kind for kind in KINDS if kind.flag in (None, *flags))
         needed = {kind.encoder for kind in asked if pixels or not kind.frames}
         encoders = tuple(self.text_encoder(recipe, memo) for recipe in family.text)
@@ -138,6 +148,8 @@ class Resolver:
 
     def text_encoder(self, recipe: TextRecipe, memo: Memo) -> TextEncoder:
         request = self.request
+        if recipe.is_auxiliary:
+            request = replace(request, max_sequence_length=None, fp8_llm=False)
         if request.text_mask and recipe.is_t5:
             recipe = recipe.with_mask(request.text_mask == "on", self.family.denoiser_takes_mask)
         override = request.text_encoders.get(recipe.number)
@@ -242,7 +254,8 @@ class Resolver:
             class_name=family.vae_class,
             weights=weights,
             dtype=request.vae_dtype,
-            tiling=request.use_tiling,
+            tiling=request.use_tiling or family.is_always_tiled,
+            needs_float32=family.encodes_in_float32,
             slicing=request.use_slicing,
             whole_clips=request.whole_clips,
             latent_format=family.latent_format(),
@@ -280,7 +293,8 @@ class Resolver:
                     "kind of encoder. Put its own beside its weights, or give its --model_id."
                 )
         checkpoint, subfolder = self._home(name)
-        return checkpoint.part(subfolder, tokenizer_files, memo)
+        files = byte_tokenizer_files if recipe.tokenizer == "ByT5Tokenizer" else tokenizer_files
+        return checkpoint.part(subfolder, files, memo)
 
 
 def _is_for(recipe: TextRecipe, config: Config) -> bool:

@@ -63,7 +63,7 @@ class Tuning:
         """Return the model as every rank is to run it. Its identities go into the keys."""
         if model.vae is None:
             return model
-        tf32 = self.tf32 == "on" and device_type == "cuda" and model.vae.dtype == "float32"
+        tf32 = self.tf32 == "on" and device_type == "cuda" and model.vae.runs_in_float32
         vae = replace(model.vae, stock=self.stock_encoder, kernels=self.kernels, tf32=tf32)
         return replace(model, vae=vae)
 

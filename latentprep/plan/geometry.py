@@ -1,6 +1,5 @@
 """What a model family can take. The families state it, and the planner obeys it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import count
@@ -34,22 +33,14 @@ class Geometry:
         """For a model of videos."""
         return next(filter(self.takes, count(num_frames)))
 
+    def describe_time(self) -> dict[str, int]:
+        """Return what a reader needs in order to tell the frames behind each latent frame."""
+        chunks = {"chunk_frames": self.chunk_frames} if self.chunk_frames else {}
+        return {"temporal_stride": self.temporal_stride, **chunks}
+
     @property
     def _period(self) -> int:
         return self.chunk_frames or self.temporal_stride
-
-
-def frame_groups(vae: Mapping[str, Any], num_frames: int) -> list[range]:
-    """Return the frames that each latent frame stands for, by a VAE's description.
-
-    A chunk's first group takes what the others leave, so 9 frames at a stride of 4 are 1, 4 and 4.
-    """
-    stride, chunk = vae["temporal_stride"], vae.get("chunk_frames", num_frames)
-    groups = []
-    for start in range(0, num_frames, chunk):
-        ends = range(min(start + chunk, num_frames), start, -stride)
-        groups += [range(max(start, end - stride), end) for end in reversed(ends)]
-    return groups
 
 
 def lengths_up_to(longest: int) -> tuple[int, ...]:

@@ -113,9 +113,13 @@ class Kind:
 
 
 def frames_in_each_latent(num_frames: int, vae: Description) -> list[int]:
-    """Return the sizes of the VAE's groups of frames. The first takes what is left over."""
-    num_whole, rest = divmod(num_frames - 1, vae["temporal_stride"])
-    return [rest + 1, *[vae["temporal_stride"]] * num_whole]
+    """Return the sizes of the VAE's groups of frames. A chunk's first takes what is left over."""
+    stride, chunk = vae["temporal_stride"], vae.get("chunk_frames", num_frames)
+    sizes = []
+    for start in range(0, num_frames, chunk):
+        num_whole, rest = divmod(min(chunk, num_frames - start) - 1, stride)
+        sizes += [rest + 1, *[stride] * num_whole]
+    return sizes
 
 
 def _latent_size(vae: Description, clip: Shape) -> Shape:
@@ -160,6 +164,8 @@ PROMPT_EXTRAS = Kind(
         "pooled": "pooled_prompt_embeds",
         "t5_input_ids": "t5_input_ids",
         "t5_attention_mask": "t5_attention_mask",
+        "embedding_2": "prompt_embeds_2",
+        "attention_mask_2": "prompt_attention_mask_2",
     },
 )
 VIDEO_LATENT = Kind(

@@ -133,14 +133,15 @@ def _carry_out(
 
 def _introduce(rank: Rank, options: Options, resolver: Resolver) -> None:
     family = resolver.family
+    vae_dtype = "float32" if family.encodes_in_float32 else options.model.vae_dtype
     parts = f"Text: {options.model.text_encoder_dtype}."
     if not options.text_only:
         is_fast = resolver.has_fast_encoder and not options.tuning.stock_encoder
         encoder = "the fast encoder" if is_fast else "diffusers' encoder"
-        parts = f"VAE: {options.model.vae_dtype}, with {encoder}. {parts}"
+        parts = f"VAE: {vae_dtype}, with {encoder}. {parts}"
     rank.introduce(f"{resolver.model_id} ({family.name})", parts, options.device)
     has_conv3d = not options.text_only and family.vae_class not in PLANAR_VAES
-    if has_conv3d and rank.device.type == "cuda" and options.model.vae_dtype != "float32":
+    if has_conv3d and rank.device.type == "cuda" and vae_dtype != "float32":
         warn_of_conv3d()
 
 

@@ -294,6 +294,8 @@ class TextInfo(TypedDict):
     layers: NotRequired[int]  # side by side on the width, where the denoiser takes an axis for them
     leading_rows: NotRequired[int]  # of another encoder, before the `max_tokens`
     has_t5_ids: NotRequired[bool]
+    max_tokens_2: NotRequired[int]  # of a second embedding, which is among the extras
+    width_2: NotRequired[int]
 
 
 class FoldInfo(TypedDict):
@@ -307,6 +309,9 @@ class LatentsInfo(TypedDict):
     channels: int
     spatial_stride: int
     temporal_stride: int
+    chunk_frames: NotRequired[int]  # the VAE begins afresh after so many
+    pixel_mean: NotRequired[list[float]]  # of RGB in 0..1, if the VAE does not take -1..1
+    pixel_std: NotRequired[list[float]]
     shift: float | list[float]
     scale: float | list[float]
     first_frame: str
@@ -352,7 +357,7 @@ class DatasetInfo:
     @property
     def format_version(self) -> int:
         """The oldest that describes it, so that earlier releases refuse only what they must."""
-        later = {"fold", "layers", "leading_rows", "has_t5_ids"}
+        later = {"fold", "layers", "leading_rows", "has_t5_ids", "max_tokens_2", "chunk_frames"}
         is_later = any(later & encoder.keys() for encoder in self.encoders.values())
         return 2 if is_later or self.later_kinds else 1
 

@@ -12,7 +12,11 @@ from latentprep.store.checked import blaming, read_checked
 from latentprep.store.schema import FoldInfo
 
 _LOG_VARIANCE_RANGE = (-30, 20)  # as in diffusers
-_ONE_FOR_EACH_TOKEN = ("attention_mask", "t5_input_ids", "t5_attention_mask")
+# The extras that have a row for each token, and the field that gives their padded length.
+_LENGTH_FIELDS = {
+    **dict.fromkeys(("attention_mask", "t5_input_ids", "t5_attention_mask"), "max_tokens"),
+    **dict.fromkeys(("embedding_2", "attention_mask_2"), "max_tokens_2"),
+}
 
 
 def load_checked(path: Path, sha256: str | None = None) -> Any:
@@ -52,7 +56,7 @@ def with_padding(value: Any, text: Description) -> Any:
     if not isinstance(value, dict):
         return _padded(value, text["max_tokens"])
     return {
-        name: _padded(tensor, text["max_tokens"]) if name in _ONE_FOR_EACH_TOKEN else tensor
+        name: _padded(tensor, text[_LENGTH_FIELDS[name]]) if name in _LENGTH_FIELDS else tensor
         for name, tensor in value.items()
     }
 

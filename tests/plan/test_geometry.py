@@ -4,7 +4,8 @@ from fractions import Fraction
 
 import pytest
 
-from latentprep.plan.geometry import COGVIDEOX, Geometry, frame_groups
+from latentprep.plan.geometry import COGVIDEOX, Geometry
+from latentprep.plan.kinds import frames_in_each_latent
 
 IN_CHUNKS = Geometry(
     size_multiple=32,
@@ -41,8 +42,5 @@ def test_an_illegal_length_lies_between_two_legal_ones(geometry, length, below, 
         ({"chunk_frames": 17}, [1, 4, 4, 4, 4, 1, 4, 4, 4, 4, 1, 4]),
     ],
 )
-def test_the_groups_take_every_frame_in_order(chunks, sizes):
-    groups = frame_groups({"temporal_stride": 4, **chunks}, sum(sizes))
-
-    assert list(map(len, groups)) == sizes
-    assert [frame for group in groups for frame in group] == list(range(sum(sizes)))
+def test_each_chunk_begins_with_the_frames_that_are_left_over(chunks, sizes):
+    assert frames_in_each_latent(sum(sizes), {"temporal_stride": 4, **chunks}) == sizes

@@ -383,7 +383,7 @@ def for_models(*model_types):
         (["sdxl", "sdxl"], "sdxl", None),
         ([None, "flux", None], "flux", None),
         (["lumina_2", None], None, "lumina_2"),
-        (["hunyuan_video_15"], None, "hunyuan_video_15"),
+        (["hunyuan_video_15"], "hunyuanvideo-1.5", None),
         ([None], None, None),
     ],
 )

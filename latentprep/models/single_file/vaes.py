@@ -90,6 +90,13 @@ def _from_hunyuan(file: TensorFile, config: Any) -> TensorFile:
     return _from_causal_ldm(file, config).substituted([(r"\.norm_out\.", ".conv_norm_out.")])
 
 
+def _from_hunyuan15(file: TensorFile, config: Any) -> TensorFile:
+    """Its decoder's blocks are numbered as they run, and its attention keeps two names."""
+    renames: Renames = (r"\.group_norm\.", ".norm."), (r"\.to_out\.0\.", ".proj_out.")
+    file = file.substituted([(r"\.up\.", ".up_blocks.")])
+    return _from_causal_ldm(file, config).substituted(renames)
+
+
 def _from_wan(file: TensorFile, _: Any) -> TensorFile:
     from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
 
@@ -111,6 +118,7 @@ _CONVERTERS: dict[str, Callable[[TensorFile, Any], TensorFile]] = {
     "AutoencoderKLFlux2": _from_ldm,
     "AutoencoderKLCogVideoX": _from_causal_ldm,
     "AutoencoderKLHunyuanVideo": _from_hunyuan,
+    "AutoencoderKLHunyuanVideo15": _from_hunyuan15,
     "AutoencoderKLLTXVideo": _from_ltx,
     "AutoencoderKLWan": _from_wan,
     "AutoencoderKLQwenImage": _from_wan,

@@ -93,6 +93,10 @@ class DiskEstimate:
             rows = sum(num_tokens(self._prompts)) + text.get("leading_rows", 0) * len(self._prompts)
             row_bytes = text["width"] * _itemsize(text)
             self._tensor_bytes += rows * (row_bytes + _ID_BYTES * text.get("has_t5_ids", 0)) / share
+            for one in self._model.text.encoders:
+                if one.recipe.is_auxiliary:  # its embedding is among the extras
+                    rows = sum(one.count_stored_rows(self._prompts))
+                    self._tensor_bytes += rows * one.width * _itemsize(text) / share
             self._prompts = []
         return self._tensor_bytes
 

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from latentprep.core.errors import Rejected, RunError
 from latentprep.models.family import PLANAR_VAES
-from latentprep.plan.kinds import VIDEO, VIDEO_LATENT
+from latentprep.models.pixels import Vae, pixel_statistics
+from latentprep.plan.kinds import VIDEO, VIDEO_LATENT, Description, frames_in_each_latent
 from latentprep.store.checked import BadFile
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import Row
@@ -20,9 +21,6 @@ from latentprep.store.tensors import mean_and_deviation
 from latentprep.tools.recorded import recorded_source
 from latentprep.tools.report.pixels import Pixels, attempt, saved_clip, source_clip
 from latentprep.tools.report.site import Preview, Site
-
-if TYPE_CHECKING:
-    from latentprep.models.pixels import Vae
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +63,7 @@ def measure_channels(folder: FolderReader, rows: Iterable[Row]) -> Channels | No
 def round_trips(
     folder: FolderReader,
     rows: Sequence[Row],
-    vae: "Vae",
+    vae: Vae,
     device: torch.device,
     site: Site,
     fps: float,
@@ -81,7 +79,7 @@ def round_trips(
     for row, mean, _ in _readable_latents(
         folder, tqdm(rows, "decoding", leave=False, disable=None)
     ):
-        after = _decode(network, mean.to(device, dtype))
+        after = decoded(network, mean.to(device, dtype), vae.describe())
         before = attempt(source_clip, attempt(recorded_source, folder, row), row, row.clip)
         is_against_copy = False
         if isinstance(before, Rejected):
@@ -104,7 +102,13 @@ def round_trips(
 
 
 @torch.inference_mode()
-def _decode(network: Any, latent_CFHW: torch.Tensor) -> Pixels:
+def decoded(network: Any, latent_CFHW: torch.Tensor, vae: Description) -> Pixels:
+    num_frames = None
+    if chunk := vae.get("chunk_frames"):  # its decoder needs a chunk, and two latents of the next
+        sizes = frames_in_each_latent(chunk + vae["temporal_stride"] + 1, vae)
+        if (length := latent_CFHW.shape[1]) < len(sizes):
+            num_frames = sum(sizes[:length])
+            latent_CFHW = latent_CFHW[:, [min(n, length - 1) for n in range(len(sizes))]]
     is_2d = type(network).__name__ in PLANAR_VAES
     options = {}
     if network.config.get("timestep_conditioning"):  # LTX-Video's decoder asks how noisy it is
@@ -116,7 +120,10 @@ def _decode(network: Any, latent_CFHW: torch.Tensor) -> Pixels:
             f"{latent_CFHW.device} has too little memory to decode a latent. Use --device cpu."
         ) from error
     rgb = pixels.sample[0, :3].float()  # without the alpha that some VAEs give
-    pixels_CFHW = rgb[:, None] if is_2d else rgb
+    pixels_CFHW = rgb[:, None] if is_2d else rgb[:, :num_frames]
+    if statistics := pixel_statistics(vae, rgb.device):
+        centre, spread = statistics
+        pixels_CFHW = pixels_CFHW * spread + centre
     levels_FHWC = ((pixels_CFHW + 1) * 127.5).round().clamp(0, 255).permute(1, 2, 3, 0)
     return np.ascontiguousarray(levels_FHWC.to("cpu", torch.uint8).numpy())
 

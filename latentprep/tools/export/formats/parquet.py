@@ -38,6 +38,8 @@ _KEPT_TYPES: dict[frozenset[type], str] = {
     frozenset([float]): "float64",
     frozenset([int, float]): "float64",
 }
+# By the field of dataset_info.json that shows them.
+_WITHOUT_COLUMN = {"has_t5_ids": "T5 token ids", "max_tokens_2": "second embedding"}
 _ROW_GROUP_BYTES = 4_000_000  # FastVideo reads a whole row group for each sample
 # Upper bounds on what Parquet adds, for the sizes of shards.
 _BYTES_PER_ROW, _BYTES_PER_FILE, _BYTES_PER_COLUMN = 8_000, 32_000, 500
@@ -50,10 +52,10 @@ def kinds(folder: ExportSource) -> list[Kind]:
 def check(folder: ExportSource, options: ExportOptions) -> None:
     if not find_spec("pyarrow"):
         raise UsageError("--format parquet needs pyarrow. Run: pip install pyarrow")
-    if folder.description["text"].get("has_t5_ids"):
+    for field in _WITHOUT_COLUMN.keys() & folder.description["text"].keys():
         raise UsageError(
-            f"{folder.root}: {folder.family} also needs each caption's T5 token ids, and --format "
-            "parquet has no column for them. Use --format webdataset."
+            f"{folder.root}: {folder.family} also needs each caption's {_WITHOUT_COLUMN[field]}, "
+            "for which --format parquet has no column. Use --format webdataset."
         )
     if folder.family == "wan":
         Recipe(trainer="FastVideo", max_tokens=512, masked=True).check(folder)

@@ -1,0 +1,96 @@
+"""HunyuanVideo 1.5, from text or from a first frame."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+from latentprep.models.family import (
+    Chat,
+    Config,
+    Configs,
+    Family,
+    ImageRecipe,
+    Scaling,
+    Template,
+    TextRecipe,
+)
+from latentprep.plan.geometry import Geometry, lengths_up_to
+
+if TYPE_CHECKING:
+    from latentprep.models.encoder import Tensors
+
+PIPELINES = ("HunyuanVideo15Pipeline", "HunyuanVideo15ImageToVideoPipeline")
+
+# The model was trained behind this exact prompt, runs of spaces included.
+_SYSTEM = (" " * 9).join(
+    (
+        "You are a helpful assistant. Describe the video by detailing the following aspects:",
+        "1. The main content and theme of the video.",
+        "2. The color, shape, size, texture, quantity, text, and spatial relationships of the "
+        "objects.",
+        "3. Actions, events, behaviors temporal relationships, physical movement changes of the "
+        "objects.",
+        "4. background environment, light, style and atmosphere.",
+        "5. camera angles, movements, and transitions used in the video.",
+    )
+)
+_SIGLIP = ImageRecipe(architecture="Siglip", processor_folder="feature_extractor", layer=None)
+
+
+def describe(configs: Configs) -> Family:
+    byt5 = TextRecipe(
+        network="T5EncoderModel",
+        number=2,
+        max_tokens=256,
+        masked=True,
+        padding="skipped",
+        cleaning="quotations",
+        tokenizer="ByT5Tokenizer",
+        is_auxiliary=True,
+    )
+    qwen = TextRecipe(
+        network="Qwen2_5_VLTextModel",
+        max_tokens=1000,
+        masked=True,
+        padding="skipped",
+        layer=-3,
+        cleaning="space if empty",
+        template=Template(text="{}", dropped_tokens=108),
+        chat=Chat(system=_SYSTEM),
+    )
+    return Family(
+        name="hunyuanvideo-1.5",
+        geometry=Geometry(
+            size_multiple=16, temporal_stride=4, fps=Fraction(24), frame_buckets=lengths_up_to(121)
+        ),
+        vae_class="AutoencoderKLHunyuanVideo15",
+        spatial_stride=16,
+        channels=configs.vae.get("latent_channels", 32),
+        scaling=Scaling.from_config(configs.vae, 1.03682),
+        text=(byt5, qwen),
+        join_text=_join,
+        describe_join=_describe_join,
+        denoiser_takes_mask=True,
+        samples_first_frame=False,
+        has_image_encoder=any(configs.pipeline.get("image_encoder") or ()),
+        image_recipe=_SIGLIP,
+    )
+
+
+def _join(parts: Sequence["Tensors"]) -> "Tensors":
+    """The denoiser takes the two apart. Without a quotation, ByT5 gives it no row."""
+    import torch
+
+    byt5, qwen = parts
+    has_quotation = byt5["num_tokens"] > 1  # beside the end token
+    glyphs_SD = byt5["sequence"][: None if has_quotation else 0]
+    return {
+        "sequence": qwen["sequence"],
+        "embedding_2": glyphs_SD,
+        "attention_mask_2": torch.ones(len(glyphs_SD), dtype=torch.bool),
+    }
+
+
+def _describe_join(parts: Sequence[Config]) -> Config:
+    byt5, qwen = parts
+    return {"width": qwen["width"], "max_tokens_2": byt5["max_tokens"], "width_2": byt5["width"]}

@@ -1,0 +1,63 @@
+"""MiniMax-H3, from text."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+from latentprep.models.family import Configs, Family, Scaling, TextRecipe
+from latentprep.plan.geometry import Geometry
+
+if TYPE_CHECKING:
+    from latentprep.models.encoder import Tensors
+
+PIPELINES = ("MiniMaxH3ModularPipeline",)
+
+_CHUNK_FRAMES = 17
+_IMAGENET = {"pixel_mean": [0.485, 0.456, 0.406], "pixel_std": [0.229, 0.224, 0.225]}
+_UNSEEN = "its text encoder would have to see {} too, and latentprep gives it only the caption. {}."
+
+
+def describe(configs: Configs) -> Family:
+    qwen = TextRecipe(
+        network="Qwen3VLForConditionalGeneration",
+        model_types=("qwen3_vl_text",),
+        max_tokens=2048,  # the pipeline has no limit
+        masked=True,
+        padding="skipped",
+        layers=(49,),
+    )
+    return Family(
+        name="minimax-h3",
+        geometry=Geometry(
+            size_multiple=32,
+            temporal_stride=4,
+            chunk_frames=_CHUNK_FRAMES,
+            legal_remainders=(5,),  # the VAE drops the latents of a last chunk's other frames
+            fps=Fraction(24),
+            frame_buckets=tuple(range(22, 125, _CHUNK_FRAMES)),
+        ),
+        vae_class="AutoencoderKLMiniMaxH3",
+        spatial_stride=16,
+        channels=configs.vae.get("latent_channels", 24),
+        scaling=Scaling.from_config(configs.vae),
+        text=(qwen,),
+        join_text=_join,
+        denoiser_takes_mask=True,
+        is_always_tiled=True,
+        encodes_in_float32=True,
+        latent_notes=_IMAGENET,
+        refusals={
+            "save_image_latents": _UNSEEN.format("each first frame", "Remove --save_image_latents"),
+            "save_last_frame_latents": _UNSEEN.format(
+                "each last frame", "Remove --save_last_frame_latents"
+            ),
+            "reference": _UNSEEN.format("the references", "Leave them out"),
+        },
+        needs={"diffusers": "0.40", "transformers": "4.57"},
+    )
+
+
+def _join(parts: Sequence["Tensors"]) -> "Tensors":
+    """An empty caption has no token, and so no row."""
+    (qwen,) = parts
+    return {"sequence": qwen["sequence"][: qwen["num_tokens"]]}
