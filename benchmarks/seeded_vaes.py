@@ -16,6 +16,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "HunyuanVideo": ("HunyuanVideo", {}),
     "HunyuanVideo 1.5": ("HunyuanVideo15", {}),
     "LTX-Video": ("LTXVideo", {}),
+    "LTX-2": ("LTX2Video", {}),
     "Qwen-Image": ("QwenImage", {}),
     "Qwen-Image 2.1": ("QwenImage21", {}),
     "Flux": (

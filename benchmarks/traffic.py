@@ -47,6 +47,7 @@ CASES = (
     Case("HunyuanVideo", (49, 480, 832)),
     Case("HunyuanVideo 1.5", (49, 480, 832)),
     Case("LTX-Video", (121, 512, 768)),
+    Case("LTX-2", (121, 512, 768)),
     Case("Qwen-Image", (1, 1024, 1024)),
     Case("Qwen-Image 2.1", (1, 1024, 1024)),
 )

@@ -21,7 +21,7 @@ export PYTHONWARNINGS="error:The fast encoder failed"
 if compgen -G 'gpu_kit/*.whl' >/dev/null; then
     site=$(mktemp -d)
     trap 'rm -r "$site"' EXIT
-    "$python" -m pip install --quiet --no-index --no-deps --target "$site" gpu_kit/*.whl
+    "$python" -m pip install --quiet --no-index --no-deps --no-compile --target "$site" gpu_kit/*.whl
     export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
 fi
 limit=${LIMIT:-590}
