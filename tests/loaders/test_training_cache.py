@@ -310,5 +310,5 @@ def test_the_manuals_ten_lines_read_what_the_loader_reads(tmp_path):
 
     batch = next(TrainingLoader(root, latents="mean"))
     assert len([line for line in code.splitlines() if line]) <= 10
-    assert torch.equal(names["text"], batch["prompt_embeds"][0])
+    assert torch.equal(names["text"], batch["prompt_embeds"][0, :3])  # the rest is padding
     assert 0 < (names["latent"] - batch["latents"][0]).abs().max() < 6 * DEVIATION * 4
