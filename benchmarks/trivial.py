@@ -34,7 +34,7 @@ def _constant(**result: torch.Tensor) -> Callable[..., Any]:
 
 
 def _probe(location: Location) -> Source:
-    sha256 = hashlib.sha256(bytes(location.path)).hexdigest()
+    sha256 = hashlib.sha256(str(location).encode()).hexdigest()
     return Source(location=location, stamp=location.stamp(), sha256=sha256, info=_INFO)
 
 

@@ -20,6 +20,13 @@ class RunError(RuntimeError):
     """A failure with a known cause. The command prints the message and exits with status 1."""
 
 
+class Outage(OSError, RunError):
+    """Object storage gave no answer, or refused one. That says nothing about the object."""
+
+    def __str__(self) -> str:
+        return f"{self.filename}: {self.strerror}"
+
+
 class Reason(StrEnum):
     """Why an input was left out. The values are part of the format of `rejected.jsonl`."""
 
@@ -60,6 +67,8 @@ class Rejected(ValueError):
     def from_os_error(cls, error: OSError) -> "Rejected":
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             return cls("no such file. Check the path as it is listed.", Reason.MISSING)
+        if isinstance(error, Outage):
+            return cls(str(error.strerror))
         if error.errno in (errno.ENOMEM, errno.EAGAIN):
             return cls.shortage()
         return cls(f"cannot be read ({error.strerror}). Check its permissions and its disk.")

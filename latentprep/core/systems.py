@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from latentprep.core.credentials import without_credentials
 from latentprep.core.errors import UsageError
 
 _SET_PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
@@ -23,8 +24,8 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     """Refuse an address, which `Path` would take for a folder named `s3:`."""
     if re.match(r"[A-Za-z][\w+.-]+:[/\\]", os.fspath(path)):  # one letter is a drive
         raise UsageError(
-            f"{path}: is an address, where a local path is needed. Mount the storage, or use a "
-            "local folder and copy it"
+            f"{without_credentials(os.fspath(path))}: is an address, where a local path is needed. "
+            "Mount the storage, or use a local folder and copy it"
         )
     return Path(path)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from latentprep.core.errors import UsageError
 from latentprep.core.systems import local_path
+from latentprep.core.url import path_or_url
 
 
 class BadValue(ValueError):
@@ -152,3 +153,5 @@ DEVICE = Rule("a device", _device, metavar="NAME")
 ENCODING = Rule("an encoding", _encoding, metavar="NAME")
 FOLDER = Rule("a path", local_path, metavar="DIR")
 FILE = FOLDER.shown_as("FILE")
+INPUT_FOLDER = Rule("a path or an address", path_or_url, metavar="DIR")
+INPUT_FILE = INPUT_FOLDER.shown_as("FILE")

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import TypeVar
 
 import torch
 
@@ -14,7 +13,8 @@ from latentprep.engine.decode_pool import Result, WorkerPool
 from latentprep.engine.hardware_warnings import explain_cpu
 from latentprep.engine.progress import Stopwatch, show_progress
 from latentprep.engine.ranks import Ranks
-from latentprep.engine.tasks import ProbeTask, SourceTask, decode_good_samples
+from latentprep.engine.runs import RunClaimer, Task, in_runs
+from latentprep.engine.tasks import decode_good_samples
 from latentprep.media.info import Decoder
 from latentprep.media.installation import broken_installation, describe_decoders
 from latentprep.models.hardware import (
@@ -29,9 +29,6 @@ from latentprep.models.hardware import (
 logger = logging.getLogger(__name__)
 
 _SECONDS_FOR_GOOD_SAMPLES = 60
-
-
-Task = TypeVar("Task", ProbeTask, SourceTask)
 
 
 @dataclass(frozen=True)
@@ -75,6 +72,11 @@ class Rank:
         """Show all ranks' progress through these queues. Only the leader should."""
         return show_progress(totals, count_done=lambda queue: self.ranks.add(queue, 0))
 
+    def offer(self, queue: str, tasks: Iterable[Task], count: int) -> None:
+        """Leave `count` tasks for all ranks' decode workers. Only the leader should."""
+        num_workers = self.ranks.world_size * max(self.cores.decode_workers, 1)
+        self.ranks.offer(queue, in_runs(tasks, fair_share=-(-count // num_workers)))
+
     def decoders(
         self,
         work: Callable[[Task], Iterable[Result]],
@@ -91,7 +93,7 @@ class Rank:
 
         return WorkerPool(
             work,
-            partial(self.ranks.claim, queue),
+            RunClaimer(partial(self.ranks.claim, queue)),
             num_workers=self.cores.decode_workers,
             capacity=capacity,
             check=check_all,

@@ -59,7 +59,11 @@ class SourceTask:
     jobs: tuple[ClipJob, ...]
 
     def __str__(self) -> str:
-        return str(self.source.location)
+        return str(self.location)
+
+    @property
+    def location(self) -> Location:
+        return self.source.location
 
     @property
     def default_timeout(self) -> float:

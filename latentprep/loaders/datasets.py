@@ -18,6 +18,7 @@ from latentprep.plan.planner import Planner
 from latentprep.plan.settings import RESHAPE_MODES, SIZE_BUCKETS, Fit, SizeRule
 from latentprep.sources.columns import Columns
 from latentprep.sources.discover import list_items
+from latentprep.sources.item import Item
 from latentprep.store.reader import FolderReader
 
 Example = dict[str, Any]
@@ -119,7 +120,7 @@ class VideoDataset(Dataset[Any]):
         return _example(sample.caption, image_FCHW, video_FCHW, sample.clip.shape)
 
     def _load(self, index: int) -> Example:
-        path = self._planner.listing.items[index].location.path
+        path = _local_file(self._planner.listing.items[index])
         moments_CFHW = load_cached(path, VIDEO_LATENT)
         image_CFHW = load_cached(path, IMAGE_LATENT) if self.image_to_video else None
         embedding_SD, extras = load_text(path)
@@ -131,7 +132,7 @@ class VideoDataset(Dataset[Any]):
     def _shapes(self) -> Iterator[Shape | Rejected]:
         """Yield each item's shape, or why it has none, without loading it."""
         if self.load_tensors:
-            paths = (item.location.path for item in self._planner.listing.items)
+            paths = map(_local_file, self._planner.listing.items)
             yield from (pixel_shape(p, load_cached(p, VIDEO_LATENT, lazily=True)) for p in paths)
             return
         self._planner.probe_all()
@@ -160,6 +161,15 @@ class VideoDatasetWithResizeAndRectangleCrop(VideoDataset):
         self.video_reshape_mode = video_reshape_mode
         self._fit = RESHAPE_MODES[video_reshape_mode]
         super().__init__(*args, **kwargs)
+
+
+def _local_file(item: Item) -> Path:
+    location = item.location
+    if location.part or not isinstance(location.path, Path):
+        raise UsageError(
+            f"{item.source}: load_tensors needs the output folder of a run as data_root."
+        )
+    return location.path
 
 
 def _example(

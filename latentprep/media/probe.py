@@ -49,6 +49,8 @@ def try_stamp(location: Location) -> Stamp | Rejected:
         return location.stamp()
     except OSError as error:
         return Rejected.from_os_error(error)
+    except Rejected as error:
+        return error
 
 
 def _describe(location: Location, file: BinaryIO) -> MediaInfo:

@@ -16,6 +16,7 @@ from latentprep.prepare.messages.disk_estimate import DiskEstimate
 from latentprep.store.scratch import DiskDict
 
 _LONGEST = 10**7  # characters; beyond any caption
+_IN_A_SHARD = (0, 0, 0)  # one bucket for all such sources, so that they keep their shards' order
 
 # Each prompt with the kinds of its files, by key. The longest prompts come first.
 CaptionQueue = DiskDict[str, tuple[Prompt, dict[str, Kind | None]]]
@@ -37,10 +38,13 @@ class SourceQueue:
         count = len(self._first_shapes)
         number = self._numbers.setdefault(name, count)
         if number == count:
-            shape = jobs[0].clip.shape
+            shape = _IN_A_SHARD if task.location.part else jobs[0].clip.shape
             self._first_shapes.append(self._interned.setdefault(shape, shape))
         earlier = () if number == count else self._tasks[number].jobs
         self._tasks[number] = replace(task, jobs=(*earlier, *jobs))
+
+    def __len__(self) -> int:
+        return len(self._first_shapes)
 
     def in_sampler_order(self) -> Iterator[SourceTask]:
         batches = BucketSampler(self._first_shapes, shuffle=False)

@@ -72,7 +72,7 @@ def lead_encoding(
     for name, sources in sorted(backlog.sources.items(), key=lambda pair: pair[0] == VAE):
         queue = "clips" if name == VAE else f"clips, {name}"
         stages.append(Stage(queue, encoders.get(name), sources.shapes.total(), sources.shapes))
-        rank.ranks.offer(queue, sources.in_sampler_order())
+        rank.offer(queue, sources.in_sampler_order(), len(sources))
 
     rank.ranks.announce(_STAGES, (stages, bool(earlier)))
     with rank.progress({stage.queue: stage.size for stage in stages}):

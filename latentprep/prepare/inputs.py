@@ -3,6 +3,7 @@
 import logging
 from importlib.util import find_spec
 from itertools import chain
+from pathlib import Path
 
 from latentprep.core.errors import UsageError
 from latentprep.core.systems import real_path
@@ -15,22 +16,23 @@ from latentprep.sources.columns import Columns
 from latentprep.sources.configs.recognise import list_config, list_configs
 from latentprep.sources.discover import list_items
 from latentprep.sources.item import Listing
+from latentprep.sources.remembered import ListingMemo
 
 logger = logging.getLogger(__name__)
 
 
-def list_inputs(options: Options) -> Listing:
+def list_inputs(options: Options, memo: ListingMemo | None = None) -> Listing:
     if ("decoder", "decord") in options.planning and not find_spec("decord"):
         raise UsageError("--decoder decord: decord is not installed. Use --decoder auto.")
     out = real_path(options.output_dir)
     partner_folders = chain(*options.listing.partner_folders().values())
     for folder in filter(None, (options.data_root, *options.dataset_config, *partner_folders)):
-        if real_path(folder) in (out, out / "videos", out / "images"):
+        if isinstance(folder, Path) and real_path(folder) in (out, out / "videos", out / "images"):
             raise UsageError(
                 f"{folder}: is both an input and a folder of --output_dir, so the results would "
                 "mix with the inputs. Use another --output_dir."
             )
-    listing = _list(options)
+    listing = _list(options, memo)
     logger.info("Found %d inputs in %s.", len(listing.items), listing.layout)
     return listing
 
@@ -52,12 +54,14 @@ def open_planner(options: Options, listing: Listing, geometry: Geometry) -> Plan
     return planner
 
 
-def _list(options: Options) -> Listing:
+def _list(options: Options, memo: ListingMemo | None) -> Listing:
     if options.data_root is None:
-        return list_configs(options.dataset_config, options.encoding, options.listing)
+        return list_configs(options.dataset_config, options.encoding, options.listing, memo)
     if options.layout == "everydream":
+        if not isinstance(options.data_root, Path):
+            raise UsageError(f"{options.data_root}: --layout everydream needs a local folder.")
         return list_config(options.data_root, options.encoding, options.listing)
     columns = Columns.of(options.caption_column, options.video_column, default_caption="caption")
     return list_items(
-        options.data_root, options.dataset_file, columns, options.encoding, options.listing
+        options.data_root, options.dataset_file, columns, options.encoding, options.listing, memo
     )

@@ -29,6 +29,8 @@ from latentprep.prepare.receipt import Receipt
 from latentprep.prepare.setup import Setup
 from latentprep.prepare.shrink_guard import ShrinkGuard
 from latentprep.prepare.text_only.keep_latents import plan_text
+from latentprep.store.memo import MemoFile
+from latentprep.store.reader import CONTENTS_FILE
 from latentprep.store.writer import FolderWriter
 
 logger = logging.getLogger(__name__)
@@ -58,7 +60,8 @@ def run_job(options: Options, ranks: Ranks) -> int:
 
 def _lead(rank: Rank, options: Options, start: float) -> int:
     with rank.stopwatch.time("planning"):
-        listing, root = list_inputs(options), options.output_dir
+        root, contents = options.output_dir, MemoFile(options.output_dir / CONTENTS_FILE)
+        listing = list_inputs(options, contents)
         if options.strict:
             refuse_guessed_encodings(listing)
         resolver = Resolver.for_listing(options.model, listing, has_weights=options.uses_model)
@@ -68,6 +71,10 @@ def _lead(rank: Rank, options: Options, start: float) -> int:
         planner = open_planner(options, listing, family.geometry)
     with nullcontext(FolderWriter(root)) if options.dry_run else FolderWriter.open(root) as folder:
         with rank.stopwatch.time("planning"):
+            if options.prune:
+                contents.drop_unused()
+            if not options.dry_run:
+                contents.save()
             show_files(rank.ranks, options, listing)
             setup = Setup.of(options, planner, resolver, folder, rank.device.type)
             guard = ShrinkGuard(setup)

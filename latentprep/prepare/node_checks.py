@@ -67,7 +67,7 @@ def look_at_files(ranks: Ranks, options: Options) -> None:
     if stamps and all(try_stamp(path) != stamp for path, stamp in stamps.items()):
         raise UsageError(
             f"{next(iter(stamps))}: {_who(ranks)} does not see the file that rank 0 sees there. "
-            "Mount the sources under one path on all nodes, or run independent jobs with --shard."
+            "Give all nodes the same mounts and credentials, or run independent jobs with --shard."
         )
     ranks.gather("files seen", None)
 

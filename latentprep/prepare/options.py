@@ -10,6 +10,7 @@ from typing import Any
 from latentprep.core import values
 from latentprep.core.flags import flag, flags_of
 from latentprep.core.hashing import fields_for_key
+from latentprep.core.url import InputPath
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
 from latentprep.sources.item import SettingPairs
@@ -44,8 +45,10 @@ class Options:
     kind_flags: frozenset[str]  # those that were given, of plan.kinds.FLAGS
     text_only: bool  # set by encode_text.py
 
-    data_root: Path | None = _input_flag(
-        values.FOLDER, "the folder with the media; its layout is found if no flag below gives one"
+    data_root: InputPath | None = _input_flag(
+        values.INPUT_FOLDER,
+        "the folder with the media or their shards, which may be an address such as s3://; its "
+        "layout is found if no flag below gives one",
     )
     dataset_config: Sequence[Path] = _input_flag(
         values.FILE,
@@ -58,8 +61,8 @@ class Options:
         "everydream reads --data_root as EveryDream2 does",
         default="auto",
     )
-    dataset_file: Sequence[Path] | None = _input_flag(
-        values.FILE,
+    dataset_file: Sequence[InputPath] | None = _input_flag(
+        values.INPUT_FILE,
         "a CSV, TSV, JSON, JSONL or Parquet table, with paths relative to --data_root; "
         "repeatable, and may be gzipped or a quoted pattern such as 'parts/*.csv'",
         repeatable=True,

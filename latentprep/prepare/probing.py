@@ -31,11 +31,11 @@ def lead_probing(rank: Rank, setup: Setup) -> ProbeCache:
 
     with rank.stopwatch.time("planning"):
         needs_media = not options.text_only or options.model.image_template or folder.has_pixels()
-        tasks: DiskDict[str, ProbeTask] = DiskDict()
+        tasks: DiskDict[int, ProbeTask] = DiskDict()  # in listed order, which is a shard's own
         needed = cache.probes_needed(setup.locations() if needs_media else ())
-        tasks.update((str(task), task) for task in needed)
+        tasks.update(enumerate(_each_once(needed)))
         num_tasks = len(tasks)
-        rank.ranks.offer(PROBES, (task for _, task in tasks.pairs()))
+        rank.offer(PROBES, (task for _, task in tasks.pairs()), num_tasks)
     with rank.progress({PROBES: num_tasks}):
         probe_share(rank, take)
     return cache
@@ -56,6 +56,14 @@ def probe_share(rank: Rank, take: Callable[[Probes], None] | None = None) -> Non
         if take:
             for arrived in ranks.collect(_RESULTS, to_the_end=True):
                 take(arrived)
+
+
+def _each_once(tasks: Iterable[ProbeTask]) -> Iterator[ProbeTask]:
+    seen: DiskDict[str, None] = DiskDict()
+    for task in tasks:
+        if (name := str(task)) not in seen:
+            seen[name] = None
+            yield task
 
 
 def _batches(results: Iterable[tuple[ProbeTask, Source | Rejected]]) -> Iterator[Probes]:

@@ -39,7 +39,7 @@ class Receipt:
         relative = RelativePaths(setup.folder.root)
         hasher = hashlib.sha256(ascii((CODE, setup.settings())).encode())
         for item in setup.planner.listing.items:
-            hasher.update(ascii((item, item.problem or relative(item.location.path))).encode())
+            hasher.update(ascii((item, item.problem or item.location.address(relative))).encode())
         self._job = hasher.hexdigest()
 
     def outcome(self) -> Outcome | None:

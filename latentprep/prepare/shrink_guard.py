@@ -2,11 +2,13 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from functools import cache
 from itertools import chain
 from pathlib import Path
 
 from latentprep.core.errors import Reason, RunError
+from latentprep.core.url import InputPath
 from latentprep.plan.kinds import VIDEO_LATENT
 from latentprep.prepare.messages.summary import describe_rejections
 from latentprep.prepare.plan import Plan
@@ -65,6 +67,9 @@ class ShrinkGuard:
             for prefix, path in listing.folders
             if source.startswith(prefix) and is_unmounted((path / source[len(prefix) :]).parent)
         }
+        # A shard that cannot be read is rejected under its own name, and lists none of its members.
+        unread = {item.source for item in listing.items if unlisted and item.problem}
+        self._vanished |= {name for name in unlisted if not unread.isdisjoint(_above(name[0]))}
 
     def check(self, plan: Plan) -> None:
         if not self._options.allow_shrink and (problem := self._problem(plan)):
@@ -93,6 +98,11 @@ class ShrinkGuard:
             return None
         if self._drops_tensors:
             return "without --save_latents_and_embeddings, --prune would delete every tensor."
+        if waiting := self._out_of_reach(plan):
+            return (
+                f"--prune would delete the files of {len(waiting)} sources whose storage gave no "
+                f"answer, such as {min(waiting)[0]}. Run again when it is back."
+            )
         cached = self._sources_with_files()
         total = len(cached)
         _remove_those_with_a_row(cached, plan)
@@ -104,6 +114,17 @@ class ShrinkGuard:
                 "mounted."
             )
         return None
+
+    def _out_of_reach(self, plan: Plan) -> set[Name]:
+        """An earlier run may have unlisted them already, so the manifest is not enough."""
+        items = (
+            self._listing.items[position]
+            for position, error in plan.rejected.pairs()
+            if error.reason in (Reason.UNREADABLE, Reason.TIMED_OUT)
+        )
+        names = {_name_of(item) for item in items if _needs_storage(item)}
+        with_files = {one.source for _, one in self._sources_with_files().pairs()} if names else ()
+        return {name for name in names if name[0] in with_files}
 
     def _sources_with_files(self) -> DiskDict[str, CachedSource]:
         """Ask the ledger too, since an earlier run or a repair may have unlisted some sources."""
@@ -130,7 +151,20 @@ def _name_of(item: Item) -> Name:
     return item.source, item.dataset or ""
 
 
-def _is_unmounted(folder: Path) -> bool:
+def _needs_storage(item: Item) -> bool:
+    locations = item.location, *(partner.location for partner in item.partners)
+    return any(location.is_remote for location in locations if location)
+
+
+def _above(source: str) -> Iterator[str]:
+    return (source[:end] for end, letter in enumerate(source) if letter == "/")
+
+
+def _is_unmounted(folder: InputPath) -> bool:
     """A lost mount leaves a link to nowhere, or a folder with at most a file like .gitkeep."""
+    if not isinstance(folder, Path):
+        return False  # storage that is out of reach says so
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if nearest.is_file():  # a shard
+        return False
     return not nearest.is_dir() or all(path.name.startswith(".") for path in nearest.iterdir())

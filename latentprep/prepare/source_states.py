@@ -1,12 +1,10 @@
 """Take the state of many sources, without opening any."""
 
 import hashlib
-import operator
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 
 from latentprep.core.errors import Rejected
-from latentprep.core.location import Location, SourceState
+from latentprep.core.location import Location, SourceState, shared_calls
 from latentprep.store.files import in_lists, in_threads
 
 
@@ -15,7 +13,7 @@ class SourceStates:
 
     def __init__(self) -> None:
         self._seen = hashlib.sha256()
-        self._cached = lru_cache(maxsize=4096)(operator.call)
+        self._cached = shared_calls()
 
     def look_at(
         self, locations: Iterable[Location]
@@ -34,3 +32,5 @@ class SourceStates:
             return location.state(self._cached)
         except OSError as error:
             return Rejected.from_os_error(error)
+        except Rejected as error:
+            return error

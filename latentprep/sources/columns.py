@@ -4,10 +4,10 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from latentprep.core.errors import UsageError
+from latentprep.core.url import InputPath
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,10 @@ class Column:
         return [name for name in header if plain_name(name) in wanted]
 
     def choose(
-        self, table: Path, header: Sequence[str], read: Callable[[list[str]], Iterable[TableRow]]
+        self,
+        table: InputPath,
+        header: Sequence[str],
+        read: Callable[[list[str]], Iterable[TableRow]],
     ) -> list[str]:
         """Return the column's name, or several names if no row fills more than one of them."""
         found = self.candidates(header)
@@ -55,7 +58,7 @@ class Column:
             f"{table}: the columns {_quoted(found)} all fit. Pick one with {self.flag}."
         )
 
-    def not_found(self, table: Path, header: Sequence[str]) -> UsageError:
+    def not_found(self, table: InputPath, header: Sequence[str]) -> UsageError:
         wanted = repr(self.asked) if self.asked else f"of the usual {_quoted(self.usual_names)}"
         return UsageError(
             f"{table}: has no column {wanted}. Its columns are {_quoted(header)}. "

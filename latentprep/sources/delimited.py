@@ -5,9 +5,9 @@ import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice, zip_longest
-from pathlib import Path
 
 from latentprep.core.errors import UsageError
+from latentprep.core.url import InputPath
 from latentprep.sources.columns import Columns
 from latentprep.sources.rows import Rows, Table
 from latentprep.sources.split_cells import CsvRecord, SplitCells, named_width
@@ -23,7 +23,7 @@ class _BrokenQuoting(UsageError):
     pass
 
 
-def open_delimited(lines: Lines, table: Path, columns: Columns) -> Table:
+def open_delimited(lines: Lines, table: InputPath, columns: Columns) -> Table:
     """Check all rows, and hold none."""
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # captions have their own limit
     start, delimiter, header = _find_header(list(islice(lines(), _MAX_TITLE_LINES)), table, columns)
@@ -55,7 +55,11 @@ def open_delimited(lines: Lines, table: Path, columns: Columns) -> Table:
 
 
 def _check(
-    records: Iterable[CsvRecord], table: Path, delimiter: str, header: list[str], columns: Columns
+    records: Iterable[CsvRecord],
+    table: InputPath,
+    delimiter: str,
+    header: list[str],
+    columns: Columns,
 ) -> None:
     width, splits = named_width(header), SplitCells(table, delimiter, header, columns)
     num_short = first_short = first_long = 0
@@ -78,7 +82,9 @@ def _check(
     splits.refuse()
 
 
-def _find_header(lines: list[str], table: Path, columns: Columns) -> tuple[int, str, list[str]]:
+def _find_header(
+    lines: list[str], table: InputPath, columns: Columns
+) -> tuple[int, str, list[str]]:
     """Return the line number, delimiter and cells of the first line that names both columns."""
     splits = [
         (number, delimiter, [cell.strip() for cell in cells])
@@ -102,7 +108,7 @@ def _find_header(lines: list[str], table: Path, columns: Columns) -> tuple[int, 
 
 
 def _records(
-    lines: Iterable[str], table: Path, header_line: int, delimiter: str, quoting: int
+    lines: Iterable[str], table: InputPath, header_line: int, delimiter: str, quoting: int
 ) -> Iterator[CsvRecord]:
     padding = re.compile(r'(?<=[^"]") +$')  # after a closing quote, it trips the strict parser
     written: list[str] = []  # the lines of the record that is being read

@@ -2,11 +2,12 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from latentprep.core.errors import UsageError
+from latentprep.core.url import InputPath
 from latentprep.sources.alternatives import with_alternatives
 from latentprep.sources.columns import Columns
 from latentprep.sources.folders import Folder, read_folders
@@ -14,10 +15,14 @@ from latentprep.sources.item import Listing
 from latentprep.sources.lists import read_lists
 from latentprep.sources.names import stem_of
 from latentprep.sources.options import NO_OPTIONS, ListingOptions
+from latentprep.sources.parquet import is_parquet
 from latentprep.sources.partners import Pairer
+from latentprep.sources.patterns import find_files, folder_above
+from latentprep.sources.remembered import ListingMemo
 from latentprep.sources.rows import as_in_tables, list_rows
 from latentprep.sources.sets import with_files_held_out
-from latentprep.sources.tables import find_tables, open_table
+from latentprep.sources.shards import is_tar, read_shards, shards_in
+from latentprep.sources.tables import open_table
 from latentprep.sources.text import TextReader
 from latentprep.sources.tree import scan
 
@@ -29,28 +34,33 @@ _PATH_LIST_NAMES = ("videos.txt", "video.txt", "images.txt", "image.txt")
 
 
 def list_items(
-    root: Path,
-    dataset_file: Path | Sequence[Path] | None,
+    root: InputPath,
+    dataset_file: InputPath | Sequence[InputPath] | None,
     columns: Columns,
     encoding: str | None = None,
     options: ListingOptions = NO_OPTIONS,
+    memo: ListingMemo | None = None,
 ) -> Listing:
-    if not root.is_dir():
-        raise UsageError(f"{root}: is not a folder. Point --data_root at the one with your clips.")
-    reader, pairer = TextReader(encoding), Pairer(options, root)
+    """`memo` keeps what is read from shards and remote files, for the next listing."""
+    names_shards = not dataset_file and (is_tar(root.name) or is_parquet(root.name))
+    if names_shards and not root.is_dir():
+        root, dataset_file = folder_above(root), root
+    elif not root.is_dir():
+        raise UsageError(
+            f"{root}: is not a folder. Point --data_root at the one with your clips, or at shards, "
+            "as in 'shards/{00000..00099}.tar'."
+        )
+    reader, pairer = TextReader(encoding, memo), Pairer(options, root)
     if not dataset_file:
         top = Folder.open(root, listed_as="")
-        if listing := _as_lists(top, columns, reader):
+        if listing := _as_lists(top, columns, reader, options):
             options.refuse_columns(listing.layout)
         listing = listing or _as_tree(top, columns, reader, pairer)
     else:
-        paths = find_tables(
-            dataset_file if isinstance(dataset_file, Sequence) else [dataset_file], root
-        )
-        columns = as_in_tables(columns, options)
-        tables = [replace(open_table(path, columns, reader), root=root) for path in paths]
-        others = f" and {len(paths) - 1} more tables" if paths[1:] else ""
-        listing = list_rows(f"{paths[0]}{others}", tables, columns, options)
+        names = dataset_file if isinstance(dataset_file, Sequence) else [dataset_file]
+        paths = find_files(names, root)
+        listing = read_shards(names[0], paths, root, columns, reader, options)
+        listing = listing or _as_tables(paths, root, columns, reader, options)
     if not listing.items:
         raise UsageError(
             f"Found no clip or picture in {listing.layout}. Check --data_root and --dataset_file."
@@ -62,7 +72,24 @@ def list_items(
     return reader.finish(pairer.finish(listing))
 
 
-def _as_lists(top: Folder, columns: Columns, reader: TextReader) -> Listing | None:
+def _as_tables(
+    paths: list[InputPath],
+    root: InputPath,
+    columns: Columns,
+    reader: TextReader,
+    options: ListingOptions,
+) -> Listing:
+    if tar := next((path for path in paths if is_tar(path.name)), None):
+        raise UsageError(f"{tar}: is a shard among tables. Give --dataset_file only one kind.")
+    columns = as_in_tables(columns, options)
+    tables = [replace(open_table(path, columns, reader), root=root) for path in paths]
+    others = f" and {len(paths) - 1} more tables" if paths[1:] else ""
+    return list_rows(f"{paths[0]}{others}", tables, columns, options)
+
+
+def _as_lists(
+    top: Folder, columns: Columns, reader: TextReader, options: ListingOptions
+) -> Listing | None:
     """Read two list files: those that the column flags name, or else those of the usual names."""
     root = top.path
     files = {name.lower(): name for name in top.names}
@@ -83,7 +110,7 @@ def _as_lists(top: Folder, columns: Columns, reader: TextReader) -> Listing | No
         for column, path, is_there, fallback in zip(columns, named, are_there, usual, strict=True)
     )
     if caption_file and path_file:
-        items = read_lists(root, caption_file, path_file, reader)
+        items = read_lists(root, caption_file, path_file, reader, options.allow_remote)
         return Listing(layout=f"the lists {caption_file} and {path_file}", items=items)
     if found := caption_file or path_file:
         lacking, name = (
@@ -102,25 +129,37 @@ def _is_list(name: str, folder: Folder) -> bool:
     return not any(map(folder.may_be_media, twins))
 
 
-def _is_entry(path: Path) -> bool:
+def _is_entry(path: InputPath) -> bool:
     """Anything but a folder. A list that is a pipe or a broken link is refused, not overlooked."""
-    return os.path.lexists(path) and not path.is_dir()
+    return (
+        os.path.lexists(path) if isinstance(path, Path) else path.exists()
+    ) and not path.is_dir()
 
 
 def _as_tree(top: Folder, columns: Columns, reader: TextReader, pairer: Pairer) -> Listing:
     root, tree = top.path, scan(top)
     folders = (("", root),)
     if tables := _metadata_files(tree):
-        opened, columns = [], as_in_tables(columns, pairer.options)
-        for table in tables:
-            prefix = "".join(f"{part}/" for part in table.parent.relative_to(root).parts)
-            opened.append(
-                replace(open_table(table, columns, reader), root=table.parent, prefix=prefix)
-            )
+        columns = as_in_tables(columns, pairer.options)
+        prefixes = {folder.path: folder.prefix for folder in tree}
+        opened = [
+            replace(open_table(one, columns, reader), root=one.parent, prefix=prefixes[one.parent])
+            for one in tables
+        ]
         _warn_of_uncovered_media(tree, tables, pairer)
         others = f" and {len(tables) - 1} more metadata files" if tables[1:] else ""
         listing = list_rows(f"{tables[0]}{others}", opened, columns, pairer.options)
         return replace(listing, folders=folders)
+    if shards := shards_in(tree):
+        if not (media := next(_media_in(tree, pairer), None)):
+            if packed := read_shards(root, shards, root, columns, reader, pairer.options):
+                return replace(packed, folders=folders)
+        elif is_tar(shards[0].name):
+            logger.warning(
+                "%d tars, such as %s, are not read, since %s has loose media, such as %s. To read "
+                "them instead, name them, as in --dataset_file '*.tar'.",
+                *(len(shards), shards[0].name, root, media),
+            )
     for column in columns:
         if column.asked:
             raise UsageError(
@@ -133,11 +172,10 @@ def _as_tree(top: Folder, columns: Columns, reader: TextReader, pairer: Pairer) 
     return Listing(layout=layout, items=items, folders=folders, has_caption_files=True)
 
 
-def _warn_of_uncovered_media(tree: list[Folder], tables: list[Path], pairer: Pairer) -> None:
+def _warn_of_uncovered_media(tree: list[Folder], tables: list[InputPath], pairer: Pairer) -> None:
     covered = {table.parent for table in tables}
     outside = (folder for folder in tree if covered.isdisjoint((folder.path, *folder.path.parents)))
-    others = (folder for folder in outside if not pairer.holds_partners(folder.path))
-    if media := [f.prefix + name for f in others for name in f.names if f.may_be_media(name)]:
+    if media := list(_media_in(outside, pairer)):
         logger.warning(
             "%d media files, such as %s, are outside the folders of the metadata files and are "
             "not used. Give them a metadata file too.",
@@ -145,7 +183,12 @@ def _warn_of_uncovered_media(tree: list[Folder], tables: list[Path], pairer: Pai
         )
 
 
-def _metadata_files(tree: list[Folder]) -> list[Path]:
+def _media_in(folders: Iterable[Folder], pairer: Pairer) -> Iterator[str]:
+    others = (folder for folder in folders if not pairer.holds_partners(folder.path))
+    return (f.prefix + name for f in others for name in f.names if f.may_be_media(name))
+
+
+def _metadata_files(tree: list[Folder]) -> list[InputPath]:
     tables = []
     for folder in tree:
         found = [name for name in folder.names if name.lower() in _METADATA_NAMES]

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from latentprep.core.errors import UsageError
+from latentprep.core.errors import Outage, UsageError
+from latentprep.core.url import InputPath, Url
 
 _WINDOWS_CANNOT_RESOLVE = 1921
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -17,9 +18,13 @@ _SHELL_PIPES = Path("/dev/fd")
 
 
 @contextmanager
-def open_regular(path: Path, *, once: bool = False) -> Iterator[BinaryIO]:
+def open_regular(path: InputPath, *, once: bool = False) -> Iterator[BinaryIO]:
     """A file that is opened only `once` may also be a shell's `<(...)`."""
-    try:
+    with reporting_faults(path):
+        if isinstance(path, Url):
+            with path.open() as remote:
+                yield remote
+            return
         mode = path.stat().st_mode  # first, since opening a pipe waits for a writer
         is_from_shell = stat.S_ISFIFO(mode) and path.parent == _SHELL_PIPES
         if not (stat.S_ISREG(mode) or (is_from_shell and once)):
@@ -27,12 +32,21 @@ def open_regular(path: Path, *, once: bool = False) -> Iterator[BinaryIO]:
             raise UsageError(f"{path}: is {kind}. Put a regular file in its place.")
         with path.open("rb") as file:
             yield file
+
+
+@contextmanager
+def reporting_faults(path: InputPath) -> Iterator[None]:
+    """An outage is no mistake of the user's, and no fault of this one file."""
+    try:
+        yield
+    except Outage:
+        raise
     except OSError as error:
         raise UsageError(f"{path}: {why_unreadable(error)}") from error
 
 
 @contextmanager
-def open_unzipped(path: Path) -> Iterator[BinaryIO]:
+def open_unzipped(path: InputPath) -> Iterator[BinaryIO]:
     """Open a regular file, or the one inside it if it is gzipped."""
     with open_regular(path) as file:
         is_zipped = file.read(2) == _GZIP_MAGIC

@@ -4,11 +4,12 @@ import logging
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
-from latentprep.core.errors import Reason, Rejected, UsageError
+from latentprep.core.errors import Outage, Reason, Rejected, UsageError
+from latentprep.core.url import InputPath, Url
+from latentprep.sources.fetched import fetch_ahead
 from latentprep.sources.files import why_unreadable
 from latentprep.sources.item import Item
 from latentprep.sources.names import Names, fold
@@ -24,7 +25,10 @@ _MEDIA_NAME = re.compile(
     r"|arw|cr[23]|dng|nef|orf|pef|raf|rw2)",  # a camera's raw files, so that they are reported
     re.IGNORECASE | re.DOTALL,
 )
-_NEVER_MEDIA_SUFFIXES = (*_CAPTION_SUFFIXES, ".m4a", ".mka", ".part", ".crdownload", ".lrv", ".thm")
+_NEVER_MEDIA_SUFFIXES = (
+    *_CAPTION_SUFFIXES,
+    *(".m4a", ".mka", ".part", ".crdownload", ".lrv", ".thm", ".tar", ".parquet"),
+)
 _MEDIA_MAGIC = re.compile(
     rb"....ftyp|\x1aE\xdf\xa3|RIFF....(AVI |WEBP)|\xff\xd8\xff|\x89PNG|GIF8|FLV\x01", re.DOTALL
 )
@@ -34,22 +38,17 @@ _MEDIA_MAGIC = re.compile(
 class Folder:
     """One folder's visible files."""
 
-    path: Path
+    path: InputPath
     prefix: str  # goes before a file's name in its `source`
     names: list[str]  # sorted
     subfolders: list[str]
     problems: dict[str, Rejected]  # of those names that are links which cannot be followed
 
     @classmethod
-    def open(cls, path: Path, listed_as: str) -> "Folder":
-        is_folder, problems = {}, {}
-        for entry in _visible_entries(path):
-            try:
-                is_folder[entry.name] = entry.is_dir()
-            except OSError as error:
-                is_folder[entry.name] = False
-                problems[entry.name] = Rejected(why_unreadable(error))
-        names = sorted(is_folder, key=lambda name: (fold(name), name))
+    def open(cls, path: InputPath, listed_as: str) -> "Folder":
+        is_folder, problems = _entries(path)
+        visible = (name for name in is_folder if not name.startswith("."))
+        names = sorted(visible, key=lambda name: (fold(name), name))
         return cls(
             path=path,
             prefix=listed_as and listed_as.rstrip("/\\") + "/",
@@ -60,7 +59,7 @@ class Folder:
 
     def may_be_media(self, name: str) -> bool:
         """Whether a file is worth probing. A broken clip counts, so that it is reported."""
-        if _MEDIA_NAME.fullmatch(name):
+        if is_media_name(name):
             return True
         if name.lower().endswith(_NEVER_MEDIA_SUFFIXES):
             return False
@@ -71,7 +70,7 @@ class Folder:
     def index(self) -> Names:
         return Names(self.names, self.may_be_media)
 
-    def sidecar(self, media_name: str, suffixes: Sequence[str]) -> Path | None:
+    def sidecar(self, media_name: str, suffixes: Sequence[str]) -> InputPath | None:
         name = self.index.sidecar(media_name, suffixes)
         return self.path / name if name else None
 
@@ -80,27 +79,45 @@ class Folder:
         item = Item(source=self.prefix + name, folder=self.path, name=name, problem=problem)
         return item.with_caption(caption)
 
-    def captioned_item(self, name: str, caption_file: Path, reader: TextReader) -> Item:
+    def captioned_item(self, name: str, caption_file: InputPath, reader: TextReader) -> Item:
         try:
             return self.item(name, reader.read_caption(caption_file))
         except BadCaptionFile as error:
             return self.item(name, "").with_bad_caption_file(error)
 
     def uncaptioned_item(self, name: str, fix: str) -> Item:
-        problem = Rejected(
-            f"has no caption, so its trainer leaves it out. {fix}", Reason.NO_CAPTION
-        )
-        return replace(self.item(name, ""), problem=self.problems.get(name, problem))
+        return self.item(name, "").rejected(no_caption(fix))
 
 
-def _visible_entries(path: Path) -> list[os.DirEntry[str]]:
+def no_caption(fix: str) -> Rejected:
+    return Rejected(f"has no caption, so its trainer leaves it out. {fix}", Reason.NO_CAPTION)
+
+
+def is_media_name(name: str) -> bool:
+    return bool(_MEDIA_NAME.fullmatch(name))
+
+
+def _entries(path: InputPath) -> tuple[dict[str, bool], dict[str, Rejected]]:
+    """Return whether each name is a folder's, and the problems of those that cannot be told."""
     try:
-        with os.scandir(path) as entries:
-            return [entry for entry in entries if not entry.name.startswith(".")]
+        if isinstance(path, Url):
+            return {name: stamp is None for name, stamp in path.entries().items()}, {}
+        with os.scandir(path) as scanned:
+            entries = list(scanned)
+    except Outage:
+        raise
     except OSError as error:
         raise UsageError(
             f"{path}: cannot be listed ({error.strerror}). Check its path and permissions."
         ) from error
+    is_folder, problems = {}, {}
+    for entry in entries:
+        try:
+            is_folder[entry.name] = entry.is_dir()
+        except OSError as error:
+            is_folder[entry.name] = False
+            problems[entry.name] = Rejected(why_unreadable(error))
+    return is_folder, problems
 
 
 def read_folders(
@@ -108,8 +125,11 @@ def read_folders(
 ) -> list[Item]:
     items, bare = [], set()
     for folder in folders:
-        for name in filter(folder.may_be_media, folder.names):
-            if caption_file := folder.sidecar(name, _CAPTION_SUFFIXES):
+        media = filter(folder.may_be_media, folder.names)
+        caption_files = {name: folder.sidecar(name, _CAPTION_SUFFIXES) for name in media}
+        fetch_ahead(filter(None, caption_files.values()), reader.remembered)
+        for name, caption_file in caption_files.items():
+            if caption_file:
                 items.append(folder.captioned_item(name, caption_file, reader))
             else:
                 items.append(folder.item(name, ""))
@@ -124,8 +144,8 @@ def read_folders(
     return items
 
 
-def _starts_like_media(path: Path) -> bool:
-    if not path.is_file():
+def _starts_like_media(path: InputPath) -> bool:
+    if isinstance(path, Url) or not path.is_file():  # a look at each object would cost a request
         return False
     try:
         with path.open("rb") as file:

@@ -8,9 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from latentprep.core.errors import Reason, Rejected
+from latentprep.core.credentials import without_credentials
+from latentprep.core.errors import Reason, Rejected, UsageError
 from latentprep.core.location import Location
 from latentprep.core.marker import EMPTY_CAPTION_LINE
+from latentprep.core.parts import Part
+from latentprep.core.url import InputPath, Url, is_address, path_or_url
 
 MAX_CAPTION_CHARACTERS = 100_000
 MAX_NESTING = 32
@@ -70,8 +73,9 @@ class Item:
 
     source: str  # the path as listed
     # Together, its `location`. Items share their folder, which halves the memory of a long list.
-    folder: Path = Path()
+    folder: InputPath = Path()
     name: str = ""
+    part: Part | None = None  # if that file is a container
     caption: str = ""
     problem: Rejected | None = None  # why it is rejected, if the list alone shows that
     partners: tuple[Partner, ...] = ()
@@ -87,7 +91,7 @@ class Item:
 
     @property
     def location(self) -> Location:
-        return Location(self.folder / self.name)
+        return Location(self.folder / self.name, self.part)
 
     def locations(self) -> list[Location]:
         """Return its own and its partners'."""
@@ -115,7 +119,7 @@ class Listing:
     items: list[Item]
     # Each folder that was scanned, after the prefix that its sources carry. A file that vanishes
     # from these is no longer listed.
-    folders: tuple[tuple[str, Path], ...] = ()
+    folders: tuple[tuple[str, InputPath], ...] = ()
     # The model that a training config names: by our family's name, or else by the trainer's.
     family: str | None = None
     unknown_model_type: str | None = None
@@ -124,9 +128,11 @@ class Listing:
     guessed_encodings: tuple[str, ...] = ()  # the files that were not Unicode, without --encoding
 
 
-def make_item(root: Path, entry: str, caption: str) -> Item:
+def make_item(root: InputPath, entry: str, caption: str, allow_remote: bool = False) -> Item:
     """Pair a path as listed, relative to `root`, with a caption."""
-    path = locate(root, entry)
+    if is_address(entry.strip('"')):
+        return _remote_item(entry, allow_remote).with_caption(caption)
+    path = locate(root, entry) if isinstance(root, Path) else root / _portable(entry)
     folder, name = (root, entry) if _is_plain(entry) else (path.parent, path.name)
     item = Item(source=entry, folder=folder, name=name, problem=_entry_problem(entry, path))
     return item.with_caption(caption)
@@ -136,8 +142,7 @@ def locate(root: Path, entry: str) -> Path:
     """Find the file whichever system wrote the list. The entry as it stands is tried first."""
     if _is_plain(entry) or os.path.lexists(root / entry):
         return root / entry
-    portable = entry.strip('"').replace("\\", "/")  # Windows copies paths in quotes
-    path, parts = root, Path(portable).parts
+    path, parts = root, Path(_portable(entry)).parts
     for position, part in enumerate(parts):  # macOS decomposes accents in names
         spellings = (part, *(unicodedata.normalize(form, part) for form in ("NFC", "NFD")))
         found = next((name for name in spellings if os.path.lexists(path / name)), None)
@@ -147,15 +152,35 @@ def locate(root: Path, entry: str) -> Path:
     return path
 
 
+def _portable(entry: str) -> str:
+    return entry.strip('"').replace("\\", "/")  # Windows copies paths in quotes
+
+
+def _remote_item(entry: str, is_allowed: bool) -> Item:
+    """A list may come from anyone, so it sends no request unless the user allows that."""
+    source = without_credentials(entry)
+    problem = (
+        "is an address, which is not followed. Download it and list the local file, or name it in "
+        "a table or a list and add --allow_remote."
+    )
+    if is_allowed:
+        try:
+            url = path_or_url(entry.strip('"'))
+            return Item(source=source, folder=url.parent, name=url.name)
+        except UsageError as error:
+            problem = f"{str(error).partition(': ')[2]}."
+    return Item(source=source, problem=Rejected(problem, Reason.NOT_LOCAL))
+
+
 def _is_plain(entry: str) -> bool:
     return entry.isascii() and "\\" not in entry and '"' not in entry
 
 
-def _entry_problem(entry: str, path: Path) -> Rejected | None:
+def _entry_problem(entry: str, path: InputPath) -> Rejected | None:
     if "\0" in entry or not _encodes(entry, os.fsencode):
         message = "is not a possible file name here. Correct the list, or use a UTF-8 locale."
         return Rejected(message, Reason.MISSING)
-    if _PROTOCOL.match(entry) and not os.path.lexists(path):
+    if _PROTOCOL.match(entry) and not (isinstance(path, Url) or os.path.lexists(path)):
         message = "is an address, which is never followed. Download it and list the local file."
         return Rejected(message, Reason.NOT_LOCAL)
     return None

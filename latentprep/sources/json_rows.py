@@ -5,10 +5,10 @@ import re
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from latentprep.core.errors import UsageError
+from latentprep.core.url import InputPath
 from latentprep.sources.cells import Numeral
 from latentprep.sources.columns import Columns, TableRow
 from latentprep.sources.rows import Rows, Table
@@ -36,7 +36,7 @@ def looks_like_json(text: str) -> bool:
     return bool(_JSON_START.match(text))
 
 
-def json_document(text: str, file: Path) -> Any:
+def json_document(text: str, file: InputPath) -> Any:
     """Parse a file that holds one value. Numbers come as text."""
     values = [value for _, value in _values(text, file)]
     if len(values) != 1:
@@ -44,7 +44,7 @@ def json_document(text: str, file: Path) -> Any:
     return values[0]
 
 
-def open_json(lines: Lines, path: Path, columns: Columns) -> Table:
+def open_json(lines: Lines, path: InputPath, columns: Columns) -> Table:
     """An object on each line is read as it is needed. Any other form is held in memory."""
 
     def read(_: Collection[str] = ()) -> Rows:
@@ -65,7 +65,7 @@ def open_json(lines: Lines, path: Path, columns: Columns) -> Table:
     return Table.of(path, parse_json("\n".join(lines()), path, columns))
 
 
-def parse_json(text: str, table: Path, columns: Columns) -> dict[str, TableRow]:
+def parse_json(text: str, table: InputPath, columns: Columns) -> dict[str, TableRow]:
     """Return the rows under their places in the file."""
     values = list(_values(text, table))
     rows = {f"row {number} (line {line})": value for number, (line, value) in enumerate(values, 1)}
@@ -97,7 +97,7 @@ def _unwrap(document: Any, columns: Columns) -> list[Any]:
     return [document]
 
 
-def _values(text: str, table: Path) -> Iterator[tuple[int, Any]]:
+def _values(text: str, table: InputPath) -> Iterator[tuple[int, Any]]:
     """Yield each top-level value with its line number."""
     line, start, end = 1, 0, 0
     while found := _NOT_SPACE.search(text, end):

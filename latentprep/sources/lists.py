@@ -3,16 +3,23 @@
 import logging
 from collections.abc import Iterable
 from itertools import pairwise, takewhile
-from pathlib import Path
 
+from latentprep.core.credentials import without_credentials
 from latentprep.core.errors import UsageError
+from latentprep.core.url import InputPath
 from latentprep.sources.item import Item, make_item
 from latentprep.sources.text import TextReader
 
 logger = logging.getLogger(__name__)
 
 
-def read_lists(root: Path, caption_file: Path, path_file: Path, reader: TextReader) -> list[Item]:
+def read_lists(
+    root: InputPath,
+    caption_file: InputPath,
+    path_file: InputPath,
+    reader: TextReader,
+    allow_remote: bool = False,
+) -> list[Item]:
     caption_lines, path_lines = _lines(caption_file, reader), _lines(path_file, reader)
     entries = [line for line in path_lines if line]
     for captions in _readings(caption_lines, path_lines):
@@ -21,11 +28,16 @@ def read_lists(root: Path, caption_file: Path, path_file: Path, reader: TextRead
         if "" in captions:
             logger.warning(
                 "%s: %d blank lines are read as empty captions, the first for %s.",
-                *(caption_file, captions.count(""), entries[captions.index("")]),
+                *(
+                    caption_file,
+                    captions.count(""),
+                    without_credentials(entries[captions.index("")]),
+                ),
             )
         else:
             _check_skipped_lines(caption_file, caption_lines, path_file, path_lines)
-        return [make_item(root, *pair) for pair in zip(entries, captions, strict=True)]
+        pairs = zip(entries, captions, strict=True)
+        return [make_item(root, entry, caption, allow_remote) for entry, caption in pairs]
     raise UsageError(
         f"{caption_file} has {sum(map(bool, caption_lines))} captions, but {path_file} has "
         f"{len(entries)} paths. They pair line by line, so add or remove lines until they agree."
@@ -33,7 +45,7 @@ def read_lists(root: Path, caption_file: Path, path_file: Path, reader: TextRead
 
 
 def _check_skipped_lines(
-    caption_file: Path, caption_lines: list[str], path_file: Path, path_lines: list[str]
+    caption_file: InputPath, caption_lines: list[str], path_file: InputPath, path_lines: list[str]
 ) -> None:
     """Stop if skipping blank lines made the lists equally long by coincidence."""
     if all(caption_lines) and all(path_lines):
@@ -75,7 +87,7 @@ def _gaps(lines: list[str]) -> dict[int, int]:
     }
 
 
-def _lines(path: Path, reader: TextReader) -> list[str]:
+def _lines(path: InputPath, reader: TextReader) -> list[str]:
     # Not splitlines, which also splits at characters that a caption may hold.
     lines = reader.read(path).split("\n")
     return [line.strip() for line in (lines if lines[-1] else lines[:-1])]

@@ -34,6 +34,9 @@ _partner_flag = partial(flag, group=PARTNER_GROUP)
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ListingOptions:
+    allow_remote: bool = flag(
+        values.SWITCH, "follow the addresses, such as s3://, in a table or a list", group="inputs"
+    )
     mask_column: str | None = _partner_flag(
         values.NAME, "the table's column of loss masks: pictures or videos, white where trained"
     )

@@ -1,40 +1,181 @@
-"""Parquet, through the optional pyarrow."""
+"""Parquet, through the optional pyarrow: a table of paths, or a shard with its media inside."""
 
+import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from latentprep.core.errors import UsageError
+from latentprep.core.credentials import without_credentials
+from latentprep.core.errors import Rejected, UsageError
+from latentprep.core.parquet_cells import cells_of, is_damage, open_parquet
+from latentprep.core.parts import ParquetCell, read_range
+from latentprep.core.url import InputPath
+from latentprep.sources.columns import TableRow
+from latentprep.sources.files import reporting_faults
+from latentprep.sources.item import Item
+from latentprep.sources.remembered import Remembered
 from latentprep.sources.rows import Rows, Table
 
 _ROWS_AT_ONCE = 4096
 
 
-def read_parquet(table: Path) -> Table:
+def is_parquet(name: str) -> bool:
+    return name.lower().endswith(".parquet")
+
+
+def read_parquet(table: InputPath, remembered: Remembered) -> Table:
+    with _as_a_table(table):
+        shard = ParquetShard.open(table, table.name, remembered)
+    if shard.media_columns:
+        return shard.table()
+
     def read(names: Collection[str]) -> Rows:
-        with _opened(table) as parquet:
+        with _as_a_table(table), _opened(table, remembered.stamp(table)[0]) as parquet:
             batches = parquet.iter_batches(_ROWS_AT_ONCE, columns=list(dict.fromkeys(names)))
             rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield f"row {number}", row
 
-    with _opened(table) as parquet:
-        return Table(path=table, header=parquet.schema_arrow.names, read=read)
+    return Table(path=table, header=shard.header, read=read)
+
+
+@dataclass(frozen=True)
+class ParquetShard:
+    """Its small columns are remembered, and its media is read only where it is decoded."""
+
+    path: InputPath
+    source: str  # its own, as listed
+    header: list[str]
+    media_columns: list[str]
+    remembered: Remembered
+
+    @classmethod
+    def open(cls, path: InputPath, source: str, remembered: Remembered) -> "ParquetShard":
+        """Raise `OSError` or `Rejected` if none of it can be read."""
+        schema = remembered.read(path, "schema", _schema)
+        if "damage" in schema:
+            raise Rejected.damaged(schema["damage"])
+        return cls(path, source, schema["header"], schema["media_columns"], remembered)
+
+    def table(self) -> Table:
+        return Table(path=self.path, header=self.header, read=self._rows)
+
+    def _rows(self, names: Collection[str]) -> Rows:
+        names = sorted(set(names))
+        with _as_a_table(self.path):
+            groups = self.remembered.read(self.path, f"columns {names}", partial(_groups, names))
+        stamp, number = self.remembered.stamp(self.path), 0
+        for index, group in enumerate(groups):
+            for place, cells in enumerate(group["rows"]):
+                row, number = dict(cells), number + 1
+                for column, size in group["sizes"].items():
+                    has_bytes, path = row[column]
+                    name = without_credentials(path or "").replace("\\", "/").rpartition("/")[2]
+                    cell = ParquetCell(
+                        column=column, group=index, row=place, name=name, size=size, listed=stamp
+                    )
+                    row[column] = self._item(number, cell, group["damage"]) if has_bytes else path
+                yield f"row {number}", row
+
+    def _item(self, number: int, cell: ParquetCell, damage: str | None) -> Item:
+        return Item(
+            source=f"{self.source}/{number}/{cell.name}".removesuffix("/"),
+            folder=self.path.parent,
+            name=self.path.name,
+            part=cell,
+            problem=Rejected.damaged(damage) if damage else None,
+        )
+
+
+def read_schemas_ahead(paths: list[InputPath], remembered: Remembered) -> None:
+    remembered.read_ahead(paths, "schema", _schema)
+
+
+def _schema(path: InputPath, size: int) -> dict[str, Any]:
+    try:
+        with _opened(path, size) as parquet:
+            schema = parquet.schema_arrow
+    except _Damage as error:
+        return {"damage": str(error)}
+    return {"header": schema.names, "media_columns": [f.name for f in schema if _is_media(f.type)]}
+
+
+def _is_media(kind: Any) -> bool:
+    """Whether a column holds files: as bytes, or as Hugging Face's struct of bytes and path."""
+    import pyarrow
+
+    if pyarrow.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
+        kind = kind.field("bytes").type
+    return str(kind) in ("binary", "large_binary", "binary_view")
+
+
+def _groups(names: list[str], path: InputPath, size: int) -> list[dict[str, Any]]:
+    """Read these columns. A cell of media becomes whether it has bytes, and its path."""
+    with _opened(path, size) as parquet:
+        media = [name for name in names if _is_media(parquet.schema_arrow.field(name).type)]
+        others = [name for name in names if name not in media]
+        return [_group(parquet, index, others, media) for index in range(parquet.num_row_groups)]
+
+
+def _group(parquet: Any, index: int, others: list[str], media: list[str]) -> dict[str, Any]:
+    group = parquet.metadata.row_group(index)
+    chunks = {chunk.path_in_schema: chunk for chunk in map(group.column, range(group.num_columns))}
+    of_bytes = {name: chunks.get(f"{name}.bytes") or chunks[name] for name in media}
+    paths = [f"{name}.path" for name in media if f"{name}.path" in chunks]
+    rows: list[TableRow]
+    try:
+        rows, damage = parquet.read_row_group(index, others + paths).to_pylist(), None
+        for name, chunk in of_bytes.items():
+            for row, has_bytes in zip(rows, _filled(parquet, index, name, chunk), strict=True):
+                cell = row.get(name)
+                row[name] = has_bytes, cell["path"] if isinstance(cell, dict) else None
+    except Exception as error:
+        if not is_damage(error):
+            raise
+        rows = [dict.fromkeys(media, (True, None))] * group.num_rows
+        damage = f"its row group cannot be read: {error}".strip()
+    sizes = {name: chunk.total_compressed_size for name, chunk in of_bytes.items()}
+    return {"rows": json.loads(json.dumps(rows, default=_plain)), "sizes": sizes, "damage": damage}
+
+
+def _filled(parquet: Any, index: int, column: str, chunk: Any) -> list[bool]:
+    """Tell which cells have bytes. The footer says so, unless only some have."""
+    count, statistics = chunk.num_values, chunk.statistics
+    if statistics and statistics.has_null_count and statistics.null_count in (0, count):
+        return [not statistics.null_count] * count
+    return [cell is not None for cell in cells_of(parquet, column, index)]
+
+
+def _plain(value: object) -> float | str:
+    """JSON has no dates and no decimals."""
+    return float(value) if isinstance(value, Decimal) else str(value)
+
+
+class _Damage(Rejected):
+    """What pyarrow says of a file that it cannot parse."""
 
 
 @contextmanager
-def _opened(table: Path) -> Iterator[Any]:
+def _opened(path: InputPath, size: int) -> Iterator[Any]:
     if not find_spec("pyarrow"):
-        raise UsageError(f"{table}: is a Parquet file. To read it, run: pip install pyarrow")
-    import pyarrow
-    import pyarrow.parquet
-
+        raise UsageError(f"{path}: is a Parquet file. To read it, run: pip install pyarrow")
     try:
-        with table.open("rb") as file:
-            yield pyarrow.parquet.ParquetFile(file)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UsageError(
-            f"{table}: cannot be read as Parquet ({error}). Write it again."
-        ) from error
+        yield open_parquet(partial(read_range, path), size)
+    except Exception as error:
+        if not is_damage(error):
+            raise
+        raise _Damage(str(error).strip()) from error
+
+
+@contextmanager
+def _as_a_table(path: InputPath) -> Iterator[None]:
+    """A table that cannot be read stops the run."""
+    try:
+        with reporting_faults(path):
+            yield
+    except Rejected as error:
+        raise UsageError(f"{path}: cannot be read as Parquet: it {error}") from error

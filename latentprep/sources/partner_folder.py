@@ -4,10 +4,10 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from latentprep.core.errors import Reason, Rejected
+from latentprep.core.url import InputPath
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import Item, Role
 from latentprep.sources.names import distance, fold, stem_of
@@ -40,7 +40,7 @@ class _Claim(NamedTuple):
 
 
 class PartnerFolder:
-    def __init__(self, path: Path, listed_as: str, role: Role) -> None:
+    def __init__(self, path: InputPath, listed_as: str, role: Role) -> None:
         self.path, self.role = path, role
         self._entries: defaultdict[str, list[_Entry]] = defaultdict(list)  # by folded stem
         self._files: list[str] = []

@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath, PurePosixPath
 from typing import get_args
 
 from latentprep.core.errors import Reason, Rejected, UsageError
 from latentprep.core.systems import real_path
+from latentprep.core.url import InputPath
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import Item, Listing, Partner, Role
 from latentprep.sources.names import stem_of
@@ -38,7 +39,7 @@ def with_partners(item: Item, role: Role, files: Sequence[Item], lack: str = "")
 class Pairer:
     """Finds the partners of one listing."""
 
-    def __init__(self, options: ListingOptions, root: Path = Path()) -> None:
+    def __init__(self, options: ListingOptions, root: InputPath = Path()) -> None:
         self.options = options
         self._flagged = [
             (role, _find(path, root, role), path.as_posix())
@@ -47,7 +48,7 @@ class Pairer:
         ]
         self._labels: list[Item] = []
         self._open = cache(Folder.open)
-        self._folders: dict[tuple[Role, Path], PartnerFolder] = {}
+        self._folders: dict[tuple[Role, InputPath], PartnerFolder] = {}
 
     def samples_among(self, scanned: Iterable[Item]) -> list[Item]:
         """Leave out the partners among the files that a folder holds."""
@@ -58,8 +59,8 @@ class Pairer:
             samples = self._outside(path, samples) or samples  # `paired` judges the latter
         return samples
 
-    def holds_partners(self, folder: Path) -> bool:
-        return any(real_path(folder).is_relative_to(real_path(one[1])) for one in self._flagged)
+    def holds_partners(self, folder: InputPath) -> bool:
+        return any(_real(folder).is_relative_to(_real(one[1])) for one in self._flagged)
 
     def finish(self, listing: Listing) -> Listing:
         items = listing.items
@@ -73,7 +74,7 @@ class Pairer:
         self._warn_of_unpaired(items)
         return replace(listing, items=items)
 
-    def paired(self, items: list[Item], role: Role, path: Path, listed_as: str) -> list[Item]:
+    def paired(self, items: list[Item], role: Role, path: InputPath, listed_as: str) -> list[Item]:
         """Add each item's files from a folder, and drop the items that lie in it."""
         samples = self._outside(path, items)
         if items and not samples:
@@ -96,15 +97,17 @@ class Pairer:
             for item in samples
         ]
 
-    def _outside(self, folder: Path, items: list[Item]) -> list[Item]:
-        real = real_path(folder)
-        is_inside = cache(lambda parent: real_path(parent).is_relative_to(real))
+    def _outside(self, folder: InputPath, items: list[Item]) -> list[Item]:
+        real = _real(folder)
+        is_inside = cache(lambda parent: _real(parent).is_relative_to(real))
         return [item for item in items if _is_nowhere(item) or not is_inside(_parent(item))]
 
     def _with_label_or_alpha(self, item: Item) -> Item:
         if item.problem or has_mask(item):
             return item
-        if item.name and os.path.isdir(parent := _parent(item)):  # noqa: PTH112 - never raises
+        parent = _parent(item)
+        is_loose = item.name and not item.part and isinstance(parent, Path)
+        if is_loose and os.path.isdir(str(parent)):  # noqa: PTH112 - never raises
             name = Path(item.name).name
             if label := self._open(parent, "").sidecar(name, [f"{MASK_ENDING}.png"]):
                 source = item.source.removesuffix(name) if item.source.endswith(name) else ""
@@ -152,6 +155,8 @@ def _with(item: Item, *partners: Partner) -> Item:
 
 
 def _absence(file: Item) -> Rejected | None:
+    if file.part or file.location.is_remote:  # its probe tells, with no request of its own
+        return None
     try:
         file.location.stamp()
     except OSError as error:
@@ -163,12 +168,16 @@ def _is_nowhere(item: Item) -> bool:
     return item.problem is not None and item.problem.reason in (Reason.MISSING, Reason.NOT_LOCAL)
 
 
-def _parent(item: Item) -> Path:
+def _real(path: InputPath) -> PurePath:
+    return real_path(path) if isinstance(path, Path) else PurePosixPath(str(path))
+
+
+def _parent(item: Item) -> InputPath:
     return (item.folder / item.name).parent
 
 
-def _find(folder: Path, root: Path, role: Role) -> Path:
-    for path in (folder, root / folder):
+def _find(folder: Path, root: InputPath, role: Role) -> InputPath:
+    for path in (folder, root / folder.as_posix()):
         if path.is_dir():
             return path
     raise UsageError(f"{folder}: is not a folder, here or in --data_root. Correct --{role}_dir.")

@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from latentprep.core.errors import Reason, Rejected, UsageError
+from latentprep.core.url import InputPath
 from latentprep.core.values import NON_NEGATIVE, BadValue
 from latentprep.sources.cells import as_list, is_empty
 from latentprep.sources.columns import Column, Columns, Header, TableRow
@@ -29,22 +30,28 @@ Rows = Iterable[tuple[str, TableRow]]
 
 @dataclass(frozen=True, kw_only=True)
 class Table:
-    path: Path  # for messages
+    path: InputPath  # for messages
     header: Sequence[str]
     # Goes through the rows, anew at each call. It may leave out the columns that are not named.
     read: Callable[[Collection[str]], Rows]
     has_types: bool = True  # False where numbers are written as text is, as in a CSV
-    root: Path = Path()  # what its paths are relative to
+    root: InputPath = Path()  # what its paths are relative to
     prefix: str = ""  # goes before each path in its `source`
+    # The columns of its files and of its captions, where its format has settled them.
+    media: list[str] | None = None
+    captions: list[str] | None = None
 
     @classmethod
-    def of(cls, path: Path, rows: Mapping[str, TableRow]) -> "Table":
+    def of(cls, path: InputPath, rows: Mapping[str, TableRow]) -> "Table":
         header = list(dict.fromkeys(name for row in rows.values() for name in row))
         return cls(path=path, header=header, read=lambda _: rows.items())
 
     def cells(self, names: Collection[str]) -> Iterator[TableRow]:
         for _, row in self.read(names):
             yield row
+
+    def names_for(self, column: Column, settled: list[str] | None) -> list[str]:
+        return column.choose(self.path, self.header, self.cells) if settled is None else settled
 
 
 def list_rows(
@@ -88,10 +95,8 @@ class _RowReader:
         self._header = header = Header(table.path, table.header)
         template = fields_of(options.path_template or "")
         self._fields = {name: header.find("--path_template", name) for name in template}
-        self._media = (
-            [] if template else columns.media.choose(table.path, table.header, table.cells)
-        )
-        self._captions = columns.caption.choose(table.path, table.header, table.cells)
+        self._media = [] if template else table.names_for(columns.media, table.media)
+        self._captions = table.names_for(columns.caption, table.captions)
         self._extra_captions = [
             header.find("--extra_caption_columns", name) for name in options.extra_caption_columns
         ]
@@ -132,7 +137,8 @@ class _RowReader:
             return
         with closing(Condition(self._options.where, self._header)) as condition:
             for place, row in self._clips(names + condition.names):
-                if condition.holds(row, place):
+                file = _cell(row, self._media)  # a damaged shard may have lost the other cells
+                if (isinstance(file, Item) and file.problem) or condition.holds(row, place):
                     yield place, row
                 else:
                     self.num_left_out += 1
@@ -156,10 +162,12 @@ class _RowReader:
             entry = filled(
                 template, lambda name: _as_text(row.get(self._fields[name]), table, place).strip()
             )
-        item = _file(entry, table, place)
+        item = _file(entry, table, place, self._options)
         for role, names in self._partners.items():
             cells = (one for name in names for one in _members(row.get(name)))
-            files = [_file(cell, table, place) for cell in cells if not is_empty(cell)]
+            files = [
+                _file(cell, table, place, self._options) for cell in cells if not is_empty(cell)
+            ]
             item = with_partners(item, role, files, f"in {table.path}, {place}. Fill in the cell.")
         return item
 
@@ -207,7 +215,7 @@ def _training(cells: dict[str, object]) -> SettingPairs:
     return tuple(pairs)
 
 
-def _file(cell: object, table: Table, place: str) -> Item:
+def _file(cell: object, table: Table, place: str, options: ListingOptions) -> Item:
     if isinstance(cell, Item):
         return cell
     entry = _as_text(cell, table, place).strip()
@@ -215,8 +223,8 @@ def _file(cell: object, table: Table, place: str) -> Item:
         problem = Rejected("names no file. Fill in or remove the row.", Reason.MISSING)
         source = f"{table.prefix}{table.path.name}, {place}"
         return Item(source=source, folder=table.root, problem=problem)
-    item = make_item(table.root, entry, "")
-    return replace(item, source=table.prefix + entry) if table.prefix else item
+    item = make_item(table.root, entry, "", options.allow_remote)
+    return replace(item, source=table.prefix + item.source) if table.prefix else item
 
 
 def _members(cell: object) -> list[object]:
@@ -234,8 +242,9 @@ def _as_text(value: object, table: Table, place: str) -> str:
     if isinstance(value, bool | int | float):
         return str(value).lower()
     if not isinstance(value, str):
+        kind = "bytes" if isinstance(value, Item) else type(value).__name__
         raise UsageError(
-            f"{table.path}: {place} holds a {type(value).__name__} where a path or a caption "
+            f"{table.path}: {place} holds a {kind} where a path or a caption "
             "belongs. Pick text columns with --video_column and --caption_column."
         )
     return value

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Iterator
 from itertools import pairwise
-from pathlib import Path
 from typing import NamedTuple
 
 from latentprep.core.errors import UsageError
+from latentprep.core.url import InputPath
 from latentprep.sources.columns import Columns
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,9 @@ class CsvRecord(NamedTuple):
 class SplitCells:
     """Sees each row once, and keeps the first of each pattern."""
 
-    def __init__(self, table: Path, delimiter: str, header: list[str], columns: Columns) -> None:
+    def __init__(
+        self, table: InputPath, delimiter: str, header: list[str], columns: Columns
+    ) -> None:
         self._table, self._delimiter, self._header = table, delimiter, header
         media, self._captions = (
             [header.index(name) for name in column.candidates(header)]

@@ -3,16 +3,17 @@
 import codecs
 import io
 import logging
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from latentprep.core.errors import UsageError
+from latentprep.core.url import InputPath
+from latentprep.sources.fetched import fetched
 from latentprep.sources.files import open_regular, open_unzipped
 from latentprep.sources.item import MAX_CAPTION_CHARACTERS, Listing
+from latentprep.sources.remembered import ListingMemo, Remembered
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ _CODE_PAGES = (
 # caption in 25 is read in another.
 _WEIGHTS = {"cp1252": 8}
 _WARNINGS_PER_ENCODING = 3
+_MAX_CAPTION_BYTES = 4 * MAX_CAPTION_CHARACTERS + 8  # no character takes over four
 _ADVICE = "Save it as UTF-8, or name its encoding with --encoding."
 
 
@@ -39,30 +41,37 @@ class BadCaptionFile(UsageError):
 class TextReader:
     """Reads the text files of one listing, with "\\n" for every line ending."""
 
-    def __init__(self, encoding: str | None) -> None:
+    def __init__(self, encoding: str | None, memo: ListingMemo | None = None) -> None:
+        self.remembered = Remembered(memo)
         self._encoding = encoding  # of files that are not Unicode, so a folder may mix the two
         self._guessed: dict[str, None] = {}  # the files' names, in order
         self._counts = Counter[str]()  # of those files, by encoding
 
-    def read(self, path: Path) -> str:
-        with open_regular(path, once=True) as file:
+    def read(self, path: InputPath) -> str:
+        with open_regular(fetched(path, self.remembered), once=True) as file:
             return self._as_text(file.read(), path)
 
-    def lines(self, path: Path) -> Lines:
+    def lines(self, path: InputPath) -> Lines:
         """A file in UTF-8 is never held in memory. It may be gzipped."""
         if _is_utf8(path):
             return partial(_utf8_lines, path)
         with open_unzipped(path) as file:
             return self._as_text(file.read(), path).split("\n").__iter__
 
-    def read_caption(self, path: Path) -> str:
-        max_bytes = 4 * MAX_CAPTION_CHARACTERS + 8  # four bytes are the most that a character takes
+    def read_caption(self, path: InputPath) -> str:
         try:
-            with open_regular(path) as file:
-                if os.fstat(file.fileno()).st_size > max_bytes:
-                    limit = f"{MAX_CAPTION_CHARACTERS:,} characters"
-                    raise UsageError(f"{path}: is over the limit of {limit}. Shorten it.")
-                return self._as_text(file.read(), path)
+            with open_regular(fetched(path, self.remembered)) as file:
+                data = file.read(_MAX_CAPTION_BYTES + 1)
+        except UsageError as error:
+            raise BadCaptionFile(str(error)) from error
+        if len(data) > _MAX_CAPTION_BYTES:
+            limit = f"{MAX_CAPTION_CHARACTERS:,} characters"
+            raise BadCaptionFile(f"{path}: is over the limit of {limit}. Shorten it.")
+        return self.decode_caption(data, path)
+
+    def decode_caption(self, data: bytes, name: object) -> str:
+        try:
+            return self._as_text(data, name)
         except UsageError as error:
             raise BadCaptionFile(str(error)) from error
 
@@ -73,7 +82,7 @@ class TextReader:
             logger.warning("Of the files that are not Unicode, we read %s.", counts)
         return replace(listing, guessed_encodings=tuple(self._guessed))
 
-    def _as_text(self, data: bytes, path: Path) -> str:
+    def _as_text(self, data: bytes, path: object) -> str:
         try:
             # UTF-16 without a byte order mark may be valid UTF-8, with a null in each letter.
             text = self._decode(data, path) if b"\0" in data else data.decode("utf-8")
@@ -82,7 +91,7 @@ class TextReader:
         # Joining files leaves byte order marks in the middle.
         return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
-    def _decode(self, data: bytes, path: Path) -> str:
+    def _decode(self, data: bytes, path: object) -> str:
         detected = _detect(data)
         encoding = detected if detected in _UNICODE else self._encoding or detected
         try:
@@ -105,7 +114,7 @@ class TextReader:
         return text
 
 
-def _is_utf8(path: Path) -> bool:
+def _is_utf8(path: InputPath) -> bool:
     with open_unzipped(path) as file:
         try:
             texts = codecs.iterdecode(iter(partial(file.read, 1 << 20), b""), "utf-8")
@@ -114,7 +123,7 @@ def _is_utf8(path: Path) -> bool:
             return False
 
 
-def _utf8_lines(path: Path) -> Iterator[str]:
+def _utf8_lines(path: InputPath) -> Iterator[str]:
     with open_unzipped(path) as file, io.TextIOWrapper(file, "utf-8") as lines:
         for line in lines:
             yield line.removesuffix("\n").replace("\ufeff", "")

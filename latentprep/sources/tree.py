@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from latentprep.core.errors import UsageError
-from latentprep.core.marker import is_output_folder
+from latentprep.core.marker import INDEX_FILE, INFO_FILE, is_output_folder
+from latentprep.core.url import InputPath, Url
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import MAX_NESTING
 
@@ -25,6 +26,8 @@ def scan(top: Folder) -> list[Folder]:
     A folder is listed once: in its own place, or else through the fewest links. The exception is
     an outside folder to which the tree itself has several links, as that is a way to repeat it.
     """
+    if isinstance(top.path, Url):
+        return list(_walk_storage(top, depth=0))
     tree = _Tree(top)
     folders = list(tree.walk(tree.root, top.path, top.prefix))
     for pairs, message in (
@@ -44,11 +47,28 @@ def scan(top: Folder) -> list[Folder]:
     return folders
 
 
+def _walk_storage(folder: Folder, depth: int) -> Iterator[Folder]:
+    """Object storage has no links."""
+    _check_depth(folder.path, depth)
+    yield folder
+    for name in folder.subfolders:
+        if name not in _LITTER_FOLDERS:
+            inner = Folder.open(folder.path / name, listed_as=folder.prefix + name)
+            if not (INFO_FILE in inner.names and (inner.path / INDEX_FILE).exists()):
+                yield from _walk_storage(inner, depth + 1)
+
+
+def _check_depth(path: InputPath, depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise UsageError(f"{path}: lies over {MAX_NESTING} folders deep. Move it up.")
+
+
 class _Tree:
     def __init__(self, top: Folder) -> None:
-        self.root = os.path.realpath(top.path)
-        self.skipped: list[tuple[Path, Path]] = []  # a link, and where its folder is listed
-        self.repeated: list[tuple[Path, Path]] = []
+        self.root = os.path.realpath(str(top.path))
+        # Each link, and where its folder is listed.
+        self.skipped: list[tuple[InputPath, InputPath]] = []
+        self.repeated: list[tuple[InputPath, InputPath]] = []
         self._folders: dict[RealPath, Folder] = {}
         self._targets: dict[Entry, RealPath] = {}
         self._followed: set[Entry] = set()
@@ -60,7 +80,7 @@ class _Tree:
             links.sort(key=lambda link: self._targets[link[0]].count(os.sep))
             links = [further for link in links for further in self._enter(*link)]
 
-    def walk(self, real: RealPath, path: Path, prefix: str) -> Iterator[Folder]:
+    def walk(self, real: RealPath, path: InputPath, prefix: str) -> Iterator[Folder]:
         folder = self._folders[real]
         yield replace(folder, path=path, prefix=prefix)
         for name in folder.subfolders:
@@ -92,10 +112,9 @@ class _Tree:
             return []
         parent, name = self._folders[entry[0]], entry[1]
         path = parent.path / name
-        if depth > MAX_NESTING:
-            raise UsageError(f"{path}: lies over {MAX_NESTING} folders deep. Move it up.")
+        _check_depth(path, depth)
         folder = Folder.open(path, listed_as=parent.prefix + name)
-        if is_output_folder(path):
+        if is_output_folder(Path(self._targets[entry])):
             return []
         self._followed.add(entry)
         return self._add(self._targets[entry], folder, depth)

@@ -89,7 +89,7 @@ class Draft:
 def _origin_of(excerpt: Excerpt, relative: RelativePaths) -> Origin:
     source, clip, decoder = excerpt
     return Origin(
-        path=relative(source.location.path),
+        path=source.location.address(relative),
         sha256=source.sha256,
         kind=source.info.kind,
         decoder=decoder,

@@ -10,6 +10,7 @@ from typing import Any
 from latentprep.core.console import printable
 from latentprep.core.errors import RunError, UsageError
 from latentprep.core.hashing import hash_file
+from latentprep.core.location import Location
 from latentprep.plan.kinds import FLAGS, TEXT, VAE
 from latentprep.store.index import DAMAGED_FOLDER, Wanted
 from latentprep.store.ledger import Ledger
@@ -85,7 +86,7 @@ class _Joined:
             for path, text in texts_of(row, folder.info.fan_out).items():
                 yield Wanted.with_text(path, text)
             for origin in filter(None, [row.origin, *(one.origin for one in row.partners)]):
-                origin.path = self._relative(root / origin.path)
+                origin.path = Location.at(root, origin.path).address(self._relative)
             self.rows[self._sort_key(row)] = replace(row, position=None)
         for rejected in folder.rejected_rows():
             self.rejected[self._sort_key(rejected)] = replace(rejected, position=None)

@@ -12,6 +12,7 @@ from latentprep.media.probe import probe
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
 from latentprep.sources.item import locate
+from latentprep.sources.patterns import folder_above
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import DatasetInfo, PartnerOrigin, Row
 
@@ -53,12 +54,10 @@ def text_options(info: DatasetInfo) -> dict[str, Any]:
 def recorded_source(folder: FolderReader, row: Row | PartnerOrigin) -> Source:
     """Return the file that a row or its partner was made from, or raise `Rejected`."""
     assert row.origin
-    # The listed path serves a folder that has moved away from its sources.
-    listed = locate(Path(folder.info.options["data_root"] or ""), row.source)
-    problems = []
-    for path in dict.fromkeys([folder.root / row.origin.path, listed]):
+    recorded, problems = Location.at(folder.root, row.origin.path), []
+    for location in dict.fromkeys([recorded, _as_listed(folder, row, recorded)]):
         try:
-            source = probe(Location(path))
+            source = probe(location)
         except Rejected as error:
             problems.append(error)
             continue
@@ -73,6 +72,17 @@ def recorded_source(folder: FolderReader, row: Row | PartnerOrigin) -> Source:
 def recorded_excerpt(folder: FolderReader, row: Row | PartnerOrigin) -> Excerpt:
     assert row.origin
     return Excerpt(recorded_source(folder, row), row.clip, row.origin.decoder)
+
+
+def _as_listed(folder: FolderReader, row: Row | PartnerOrigin, recorded: Location) -> Location:
+    """The listed path serves a folder that has moved away from its sources."""
+    root, entry = Path(folder.info.options["data_root"] or ""), row.source
+    if recorded.is_remote:
+        return recorded
+    if recorded.part:  # its container's path starts its own, and --data_root may be a pattern
+        entry = "".join(entry.partition(recorded.path.name)[:2])
+        root = root if root.is_dir() else Path(str(folder_above(root)))
+    return Location(locate(root, entry), recorded.part)
 
 
 def _pinned_options(info: DatasetInfo) -> dict[str, Any]:

@@ -6,11 +6,12 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
 from latentprep.core.errors import Rejected, UsageError
 from latentprep.core.flags import build, flags_of
+from latentprep.core.systems import local_path
+from latentprep.core.url import path_or_url
 from latentprep.core.values import checked, list_of, one_of
 from latentprep.loaders.training.cache import AnyPath
 from latentprep.loaders.training.corpus import Corpus, Table, Traits, check_dataset
@@ -90,19 +91,25 @@ def list_sources(
     dataset: str | None,
 ) -> Listing:
     if data_root is not None and not dataset_config:
-        listing = list_items(Path(data_root), _paths(dataset_file), columns, None, options)
+        listing = list_items(
+            path_or_url(data_root),
+            list(map(path_or_url, _each(dataset_file))),
+            columns,
+            None,
+            options,
+        )
     elif dataset_config and data_root is None and dataset_file is None:
-        listing = list_configs(_paths(dataset_config), None, options)
+        listing = list_configs(list(map(local_path, _each(dataset_config))), None, options)
     else:
         raise UsageError("Give either data_root, with or without dataset_file, or dataset_config.")
     check_dataset(dataset, (item.dataset for item in listing.items), listing.layout)
     return replace(listing, items=[i for i in listing.items if dataset in (None, i.dataset)])
 
 
-def _paths(given: AnyPath | Sequence[AnyPath] | None) -> list[Path]:
+def _each(given: AnyPath | Sequence[AnyPath] | None) -> Sequence[AnyPath]:
     if isinstance(given, Sequence) and not isinstance(given, str):
-        return list(map(Path, given))
-    return [Path(given)] if given else []
+        return given
+    return [given] if given else []
 
 
 def planning_flags(keywords: Mapping[str, Any]) -> SettingPairs:

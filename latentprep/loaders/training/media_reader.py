@@ -152,7 +152,7 @@ def _save(folder: Path, draw: Draw, pixels_CFHW: torch.Tensor, caption: str) -> 
     sample: Sample = draw.record
     levels = pixels_CFHW.float().add(1).mul(127.5).round().clamp(0, 255).byte()
     pixels_FHWC = levels.permute(1, 2, 3, 0).contiguous().numpy()
-    name = f"{sample.source.location.path.stem[:40]}-{draw.seed:012x}"
+    name = f"{sample.source.location.stem[:40]}-{draw.seed:012x}"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.txt").write_text(caption, encoding="utf-8")
     if len(pixels_FHWC) == 1:

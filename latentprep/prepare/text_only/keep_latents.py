@@ -166,7 +166,7 @@ def _are_shared(rows: Sequence[Row]) -> bool:
 
 def _has_a_still_name(item: Item) -> bool:
     """A wrong guess costs little: the run that sees the file encodes its caption again."""
-    return item.location.path.suffix.lower() in _STILL_SUFFIXES
+    return item.location.name.lower().endswith(_STILL_SUFFIXES)
 
 
 def _with_pixels(text: Draft, rows: Sequence[Row], folder: FolderReader) -> list[Draft]:

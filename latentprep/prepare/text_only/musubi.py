@@ -94,7 +94,7 @@ def _captions_by_path(items: list[Item]) -> tuple[dict[Path, str], list[str]]:
                 "musubi-tuner. For a latentprep folder, give --output_dir."
             )
         path = (
-            local_path(item.cache_directory) / HUNYUAN_VIDEO.text_name(item.location.path.stem)
+            local_path(item.cache_directory) / HUNYUAN_VIDEO.text_name(item.location.stem)
         ).absolute()
         if item.problem:
             problems.append(str(item.problem.about(item.source)))

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from latentprep.core.errors import Reason, Rejected, UsageError
+from latentprep.core.errors import Rejected, UsageError
+from latentprep.core.url import InputPath
 from latentprep.core.values import (
     COUNT,
     POSITIVE,
@@ -19,14 +21,17 @@ from latentprep.core.values import (
     one_of,
 )
 from latentprep.sources.configs import keys
-from latentprep.sources.folders import Folder
+from latentprep.sources.folders import Folder, no_caption
 from latentprep.sources.item import Item, Listing, Role, SettingPairs
 from latentprep.sources.json_rows import json_document
-from latentprep.sources.names import distance
+from latentprep.sources.names import distance, stem_of
 from latentprep.sources.partners import Pairer, has_mask, with_partners
-from latentprep.sources.text import TextReader
+from latentprep.sources.shards import is_tar, try_shard
+from latentprep.sources.tars import Tar
+from latentprep.sources.text import BadCaptionFile, TextReader
 
 _NOT_MEDIA = (".txt", ".npz", ".json", ".parquet", ".bak", ".db", ".toml")
+_NO_CAPTION_FIX = "Add one, or set skip_empty_caption = false."
 _RATIO_RANGE = ("min_ar", "max_ar", "num_ar_buckets")
 _SHARED: dict[str, Reader] = {
     "resolutions": list_of(keys.number_or_pair(POSITIVE, lambda w, h: math.sqrt(w * h))),
@@ -169,17 +174,48 @@ def _items(folder: Folder, needs_caption: bool, reader: TextReader) -> Iterator[
     for name in folder.names:
         if name.lower().endswith(_NOT_MEDIA):
             continue
-        if name.lower().endswith(".tar"):
-            problem = Rejected("is an archive. Unpack it into its folder.", Reason.UNSUPPORTED)
-            yield replace(folder.item(name, ""), problem=problem)
+        if is_tar(name):
+            yield from _members(folder, name, listed, needs_caption, reader)
         elif listed is not None and listed.get(name):
             yield from (folder.item(name, caption) for caption in listed[name])
         elif listed is None and (caption_file := folder.sidecar(name, (".txt",))):
             yield folder.captioned_item(name, caption_file, reader)
         elif needs_caption:
-            yield folder.uncaptioned_item(name, "Add one, or set skip_empty_caption = false.")
+            yield folder.uncaptioned_item(name, _NO_CAPTION_FIX)
         else:
             yield folder.item(name, "")
+
+
+def _members(
+    folder: Folder,
+    name: str,
+    listed: dict[str, list[str]] | None,
+    needs_caption: bool,
+    reader: TextReader,
+) -> Iterator[Item]:
+    """A tar's members count as the folder's files. captions.json names them by their paths."""
+    tar = try_shard(partial(Tar.open, reader=reader), folder.path / name, folder.prefix + name)
+    if isinstance(tar, Rejected):
+        yield folder.item(name, "").rejected(tar)
+        return
+    by_name = {entry.name: entry for entry in tar.entries}  # the last counts, as in unpacking
+    for entry in by_name.values():
+        if entry.name.lower().endswith(_NOT_MEDIA):
+            continue
+        item, caption_file = tar.item(entry), by_name.get(f"{stem_of(entry.name)}.txt")
+        if listed and (captions := listed.get(entry.name) or listed.get(f"./{entry.name}")):
+            yield from map(item.with_caption, captions)
+        elif listed is None and caption_file:
+            try:
+                yield item.with_caption(tar.text(caption_file))
+            except BadCaptionFile as error:
+                yield item.with_bad_caption_file(error)
+        elif listed is None and tar.damage:
+            yield item.rejected(Rejected.damaged("its caption may be lost from its tar"))
+        else:
+            yield item.rejected(no_caption(_NO_CAPTION_FIX)) if needs_caption else item
+    if tar.damage:
+        yield folder.item(name, "").rejected(tar.damage)
 
 
 def _read_captions(folder: Folder, reader: TextReader) -> dict[str, list[str]]:
@@ -193,11 +229,11 @@ def _read_captions(folder: Folder, reader: TextReader) -> dict[str, list[str]]:
         captions[key] = value if isinstance(value, list) else [value]
         if not all(isinstance(text, str) for text in captions[key]):
             raise UsageError(f"{file}: the captions of {key} are not text. {example}")
-    return _by_file_name(captions, folder, file)
+    return captions | _by_file_name(captions, folder, file)
 
 
 def _by_file_name(
-    captions: dict[str, list[str]], folder: Folder, file: Path
+    captions: dict[str, list[str]], folder: Folder, file: InputPath
 ) -> dict[str, list[str]]:
     """Give each file its closest key's captions, where case or accents are all that differ."""
     found = {name: captions[name] for name in folder.names if name in captions}

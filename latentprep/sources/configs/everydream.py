@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from latentprep.core.errors import UsageError
+from latentprep.core.url import InputPath
 from latentprep.core.values import NON_NEGATIVE, SHARE, SIZE, SWITCH, TEXT, BadValue, list_of
 from latentprep.sources.configs import keys
 from latentprep.sources.folders import Folder
@@ -86,7 +87,7 @@ def read_list(rows: list[Any], file: Path, reader: TextReader) -> Listing:
 
 
 def _scanned(root: Path, reader: TextReader) -> Iterator[Item]:
-    inherited: dict[Path, Overrides] = {}
+    inherited: dict[InputPath, Overrides] = {}
     for folder in scan(Folder.open(root, listed_as="")):
         files = (
             folder.path / name for name in ("global.yaml", "global.yml") if name in folder.names
@@ -136,7 +137,7 @@ def _local_layers(folder: Folder, reader: TextReader) -> Iterator[Overrides]:
             yield _read_file(file, reader)
 
 
-def _read_file(file: Path, reader: TextReader, depth: int = 0) -> Overrides:
+def _read_file(file: InputPath, reader: TextReader, depth: int = 0) -> Overrides:
     text = reader.read_caption(file)
     if file.suffix.lower() not in (".yml", ".yaml"):
         return _read_caption(text)
@@ -149,7 +150,7 @@ def _read_file(file: Path, reader: TextReader, depth: int = 0) -> Overrides:
 
 
 def _with_caption(
-    layer: Overrides, file: Path, where: str, reader: TextReader, depth: int = 0
+    layer: Overrides, file: InputPath, where: str, reader: TextReader, depth: int = 0
 ) -> Overrides:
     """Replace the layer's `caption` by what it holds or names."""
     if depth > MAX_NESTING:
@@ -190,7 +191,7 @@ def _merge(*layers: Overrides) -> Overrides:
 
 def _finish(item: Item, layer: Overrides) -> Item:
     if not layer.get("main_prompt"):
-        layer = _merge(layer, _read_caption(item.location.path.stem.partition("_")[0]))
+        layer = _merge(layer, _read_caption(item.location.stem.partition("_")[0]))
     by_weight = sorted(dict.fromkeys(layer["tags"]), key=lambda tag: -tag.weight)
     tags = (Tag(layer.get("main_prompt", "")), *(tag for tag in by_weight if tag.text))
     choices = {

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.core.errors import UsageError
+from latentprep.core.url import InputPath
 from latentprep.core.values import SIZE, Reader, checked, list_of
 from latentprep.sources.item import locate
 
@@ -57,8 +58,9 @@ def number_or_pair(single: Reader, combine: Callable[[int, int], Any]) -> Reader
     )
 
 
-def base_of(entry: str, config: Path) -> Path:
+def base_of(entry: str, config: InputPath) -> Path:
     """Return what a path is relative to: the working directory, or failing that the config's."""
+    assert isinstance(config, Path), "configs and their folders are local"
     is_here, is_beside = (os.path.lexists(locate(base, entry)) for base in (Path(), config.parent))
     return config.parent if is_beside and not is_here else Path()
 

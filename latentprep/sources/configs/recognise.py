@@ -15,13 +15,17 @@ from latentprep.sources.item import Item, Listing
 from latentprep.sources.json_rows import json_document, looks_like_json
 from latentprep.sources.options import NO_OPTIONS, ListingOptions
 from latentprep.sources.partners import Pairer
+from latentprep.sources.remembered import ListingMemo
 from latentprep.sources.text import TextReader
 
 logger = logging.getLogger(__name__)
 
 
 def list_configs(
-    configs: Sequence[Path], encoding: str | None, options: ListingOptions = NO_OPTIONS
+    configs: Sequence[Path],
+    encoding: str | None,
+    options: ListingOptions = NO_OPTIONS,
+    memo: ListingMemo | None = None,
 ) -> Listing:
     """List each config's inputs, under the config's stem as their dataset's name."""
     real_paths = [real_path(config) for config in configs]
@@ -35,7 +39,7 @@ def list_configs(
         if real_paths.count(real) > 1:
             raise UsageError(f"{config}: is given twice. Remove one --dataset_config.")
         name = stem if stems.count(stem) == 1 else config.with_suffix("").as_posix()
-        listing = _read(config, encoding, pairer)
+        listing = _read(config, TextReader(encoding, memo), pairer)
         items += [replace(item, dataset=name) for item in listing.items]
         listings[config] = replace(listing, items=[])
     family, unknown_model_type = _agreed_model(listings)
@@ -54,16 +58,15 @@ def list_config(
     config: Path, encoding: str | None, options: ListingOptions = NO_OPTIONS
 ) -> Listing:
     pairer = Pairer(options, config)
-    return pairer.finish(_read(config, encoding, pairer))
+    return pairer.finish(_read(config, TextReader(encoding), pairer))
 
 
-def _read(config: Path, encoding: str | None, pairer: Pairer) -> Listing:
+def _read(config: Path, reader: TextReader, pairer: Pairer) -> Listing:
     pairer.options.refuse_columns(f"those of the config {config}")
     if pairer.options.holdout:
         raise UsageError(
             "--holdout has no meaning beside a config, which names its set. Remove it."
         )
-    reader = TextReader(encoding)
     listing = reader.finish(_recognise(config, reader, pairer))
     if not listing.items:
         raise UsageError(f"{config}: names no clip or picture. Check its paths.")

@@ -1,0 +1,92 @@
+"""What earlier runs read from shards and remote files, so that an unchanged one is not opened."""
+
+from collections.abc import Callable, Iterable, MutableMapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from latentprep.core.errors import Rejected
+from latentprep.core.hashing import Stamp
+from latentprep.core.location import Location, SourceState, shared_calls
+from latentprep.core.url import InputPath, Url
+
+ListingMemo = MutableMapping[str, Any]
+Read = Callable[[InputPath, int], Any]  # from a file and its size, to a JSON value
+
+_VERSION = 1  # raise this when any `Read` comes to give something else
+_REQUESTS_AT_ONCE = 32
+
+
+class Remembered:
+    """Serves one listing, which sees each file in one state. It fills `memo` as it reads."""
+
+    def __init__(self, memo: ListingMemo | None = None) -> None:
+        self._memo = {} if memo is None else memo
+        self._cached = shared_calls()
+        self._states: dict[InputPath, SourceState] = {}
+        self._failures: dict[str, OSError | Rejected] = {}
+
+    def stamp(self, file: InputPath) -> Stamp:
+        return self._state(file).stamp
+
+    def read(self, file: InputPath, what: str, read: Read) -> Any:
+        """Return what `read` gives, or raise `OSError` or `Rejected`. `what` names that."""
+        key = _key(file, what)
+        if key not in self._failures:
+            if known := self._known(file, key):
+                return known["value"]
+            self._keep(key, self._attempt(file, read))
+        if key in self._failures:
+            raise self._failures[key]
+        return self._memo[key]["value"]
+
+    def read_ahead(self, files: Iterable[InputPath], what: str, read: Read) -> None:
+        """Fetch the remote ones among these side by side, since each request mostly waits."""
+        unknown = (file for file in files if isinstance(file, Url) and self._lacks(file, what))
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            while some := list(islice(unknown, _REQUESTS_AT_ONCE)):
+                results = list(pool.map(lambda file: self._attempt(file, read), some))
+                for file, result in zip(some, results, strict=True):
+                    self._keep(_key(file, what), result)
+                if any(isinstance(result, OSError) for result in results):
+                    return  # it may be an outage, for which the caller stops
+
+    def _lacks(self, file: Url, what: str) -> bool:
+        try:
+            return not self._known(file, _key(file, what))
+        except FileNotFoundError:
+            return False  # `read` reports it
+
+    def _state(self, file: InputPath) -> SourceState:
+        if file not in self._states:
+            self._states[file] = Location(file).state(self._cached)
+        return self._states[file]
+
+    def _identity(self, file: InputPath) -> list[object]:
+        stamp, real_path, inode, _ = self._state(file)
+        return [_VERSION, *stamp, real_path, inode]
+
+    def _known(self, file: InputPath, key: str) -> dict[str, Any] | None:
+        identity, known = self._identity(file), self._memo.get(key)
+        return known if known and known["identity"] == identity else None
+
+    def _attempt(self, file: InputPath, read: Read) -> dict[str, Any] | OSError | Rejected:
+        stamp = self.stamp(file)
+        try:
+            value = read(file, stamp[0])
+            if Location(file).stamp() != stamp:
+                return Rejected.changed()
+        except (OSError, Rejected) as error:
+            return error
+        return {"identity": self._identity(file), "value": value}
+
+    def _keep(self, key: str, result: dict[str, Any] | OSError | Rejected) -> None:
+        if isinstance(result, dict):
+            self._memo[key] = result
+        else:
+            self._failures[key] = result
+
+
+def _key(file: InputPath, what: str) -> str:
+    return f"{what} of {file.absolute() if isinstance(file, Path) else file}"
