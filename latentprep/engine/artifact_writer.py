@@ -47,7 +47,7 @@ class ArtifactWriter:
 def _share_of(kind: Kind, result: Tensors) -> torch.Tensor | Tensors:
     if not kind.shape:
         return {name: tensor for name, tensor in result.items() if name in (kind.batch_key or ())}
-    if kind.output:
+    if kind.output and len(result) > 1:
         return result[kind.output]
     (only,) = result.values()
     return only

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from latentprep.core.errors import Rejected
 from latentprep.engine.artifact_writer import ArtifactWriter, Target
@@ -12,7 +13,8 @@ from latentprep.engine.prefixes import Prefixes
 from latentprep.engine.rank import Rank
 from latentprep.engine.tasks import DecodedClip, SourceTask, decode_source
 from latentprep.media.clips import Excerpt
-from latentprep.plan.inputs import Frames
+from latentprep.models.masked_clip import MaskedClip
+from latentprep.plan.inputs import ControlPart, Frames
 from latentprep.plan.keys import Artifact
 from latentprep.plan.kinds import VAE
 
@@ -81,11 +83,15 @@ def _member(name: str, decoded: DecodedClip, artifacts: list[Artifact], num_jobs
         for one in pixels
     )
     inputs = tuple(next(arrays) if isinstance(one, Frames) else prompt for one in kind.inputs)
+    inputs += tuple(arrays)  # the references, where a text encoder sees them
+    value: Any = inputs if len(inputs) > 1 else inputs[0]
+    if isinstance(kind.frames, ControlPart):
+        value = MaskedClip.of(value, under_white=kind.frames.under_white)
     kinds = {artifact.key: artifact.kind for artifact in artifacts}
     is_whole = type(kind.frames) is Frames
     return Member(
         name=name,
-        value=inputs if len(inputs) > 1 else inputs[0],
+        value=value,
         shape=(num_frames, *decoded.job.clip.size_hw),
         lengths=(num_frames,) if kind.encoder == VAE else (),
         targets=(Target({**kinds}, decoded.statistics if is_whole else None),),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from latentprep.engine.batching import Member
 from latentprep.engine.tasks import SourceTask
+from latentprep.plan.inputs import ControlPart
 from latentprep.plan.kinds import VAE
 
 _MAX_HELD_CLIPS = 4  # for each source under way
@@ -60,7 +61,8 @@ def _longest_by_key(task: SourceTask) -> dict[str, str]:
         clip = latent.excerpts[0].clip
         grey = [None] * (latent.num_frames - len(clip.frames))
         frames = (clip.frames[0], *grey, *clip.frames[1:])
-        longer = by_start[clip.frames[0], clip.scaling, clip.crop_yx, clip.size_hw, clip.flip]
+        start = clip.frames[0], clip.scaling, clip.crop_yx, clip.size_hw, clip.flip
+        longer = by_start[latent.key if isinstance(latent.kind.frames, ControlPart) else start]
         matches = (key for key, others in longer.items() if others[: len(frames)] == frames)
         longest[latent.key] = next(matches, latent.key)
         longer.setdefault(longest[latent.key], frames)

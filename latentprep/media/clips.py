@@ -36,7 +36,7 @@ class Clip:
     fps: Fraction | None  # the rate at which the frames were taken
     resized_hw: Size
     resampling: Resampling
-    crop_yx: tuple[int, int]  # the top left corner
+    crop_yx: tuple[int, int]  # the top left corner; what lies outside the picture is white
     size_hw: Size
     flip: bool
     plane: Plane = "colour"
@@ -128,6 +128,10 @@ def _assemble(clip: Clip, frames_HWC: list[NDArray[np.uint8]]) -> NDArray[np.uin
     (top, left), (height, width) = clip.crop_yx, clip.size_hw
     pixels_FHWC = np.empty((*clip.shape, frames_HWC[0].shape[2]), np.uint8)
     for slot_HWC, frame_HWC in zip(pixels_FHWC, frames_HWC, strict=True):
-        cropped_HWC = frame_HWC[top : top + height, left : left + width]
+        cropped_HWC = frame_HWC[max(top, 0) : top + height, max(left, 0) : left + width]
+        if cropped_HWC.shape != slot_HWC.shape:
+            rows, columns, _ = cropped_HWC.shape
+            margins = (-top, top + height - rows), (-left, left + width - columns), (0, 0)
+            cropped_HWC = np.pad(cropped_HWC, margins, constant_values=255)
         slot_HWC[...] = cropped_HWC[:, ::-1] if clip.flip else cropped_HWC
     return pixels_FHWC

@@ -124,7 +124,8 @@ def _read_jpeg(
     """Decode at a fraction of the size, which is faster. Twice the target keeps the detail."""
     height, width = info.orientation.swap(scaling[0])
     with _open(file) as image:
-        draft = image.draft(None, (2 * width, 2 * height))
+        follows_a_pipeline = scaling[1] in ("lanczos", "vace")  # and those decode it whole
+        draft = None if follows_a_pipeline else image.draft(None, (2 * width, 2 * height))
         try:
             image.load()
         except OSError as error:
@@ -147,8 +148,23 @@ def _resize(
     box: tuple[float, float, float, float] | None = None,
 ) -> NDArray[np.uint8]:
     height, width = info.orientation.swap(scaling[0])
+    if scaling[1] == "vace":
+        return info.orientation.apply(_resize_as_vace(image, width, height))
     resized = image.resize((width, height), Image.Resampling[scaling[1].upper()], box)
     return info.orientation.apply(np.atleast_3d(np.asarray(resized)))
+
+
+def _resize_as_vace(image: Image.Image, width: int, height: int) -> NDArray[np.uint8]:
+    """Lanczos to multiples of 8, and then bilinear with no filter against aliasing."""
+    across, down = (max(8, side - side % 8) for side in image.size)
+    steps = across / width, 0, 0, 0, down / height, 0
+    bands = [
+        band.convert("F").transform(
+            (width, height), Image.Transform.AFFINE, steps, Image.Resampling.BILINEAR
+        )
+        for band in image.resize((across, down), Image.Resampling.LANCZOS).split()
+    ]
+    return np.dstack(list(map(np.asarray, bands))).round().astype(np.uint8)
 
 
 @cache

@@ -121,6 +121,19 @@ class ImageRecipe:
     layer: int | None = -2  # of hidden_states, or None for the last after its norm
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Vision:
+    """How an editing pipeline shows the references to its text encoder."""
+
+    slot: str  # stands before the caption for each one, with {} for its number from 1
+    separator: str = ""
+    marks_rows: bool = False  # the denoiser is told which rows are of pictures
+    token_side: int  # in pixels, of the square that becomes one token
+    # In diffusers and in transformers. Their versions decide where a picture's tokens are placed.
+    pipeline_file: str
+    network_file: str
+
+
 @dataclass(frozen=True, slots=True)
 class Scaling:
     """The denoiser takes (z - shift) * scale. A list has a value for each channel."""
@@ -164,6 +177,7 @@ class Family:
     join_text: Callable[[Sequence["Tensors"]], "Tensors"] | None = None
     # From each one's description to what that join changes in the row's.
     describe_join: Callable[[Sequence[Config]], Config] | None = None
+    vision: Vision | None = None
     takes_chunks: bool = False  # whether its trainers give CLIP long captions in pieces
     denoiser_takes_mask: bool = False
     fold: Fold | None = None
@@ -175,6 +189,7 @@ class Family:
     has_image_encoder: bool = False
     image_recipe: ImageRecipe = field(default_factory=ImageRecipe)
     refusals: Mapping[str, str] = field(default_factory=dict)  # why, by a kind's `flag`
+    takes_masked_control: bool = False  # as VACE does: in two parts, and with the mask
     token_doubt: str | None = None  # why the recipe's token count is only a guess
     latent_notes: Config = field(default_factory=dict)  # further facts for dataset_info.json
     text_notes: Config = field(default_factory=dict)
@@ -208,7 +223,9 @@ def still_family(name: str, configs: Configs, *, patch: int, **fields: Any) -> F
     """Describe a family whose VAE is AutoencoderKL."""
     stride = 2 ** (len(configs.vae.get("block_out_channels", range(4))) - 1)
     geometry = Geometry(
-        size_multiple=stride * patch, conditions_on_size=fields.pop("conditions_on_size", False)
+        size_multiple=stride * patch,
+        conditions_on_size=fields.pop("conditions_on_size", False),
+        references=fields.pop("references", None),
     )
     return Family(
         name=name,

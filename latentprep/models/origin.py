@@ -91,16 +91,17 @@ def _from_all_in_one(request: ModelRequest, path: Path) -> ModelRequest:
 
 
 def _from_wan_folder(request: ModelRequest, folder: Path) -> ModelRequest:
-    _check_family(request, "wan")
+    family = "wan-vace" if request.family == "wan-vace" else "wan"
+    _check_family(request, family)
     request = replace(
         request,
-        family="wan",
+        family=family,
         vae=request.vae or _only_file(folder, _WAN_VAE, "--vae"),
         text_encoder1=request.text_encoder1 or _only_file(folder, _WAN_TEXT, "--text_encoder1"),
     )
     if any(folder.glob(_WAN_CLIP)):
         return replace(request, model_id=_WAN_WITH_CLIP)
-    return replace(request, model_id=repository_of("wan", request))
+    return replace(request, model_id=repository_of(family, request))
 
 
 def _only_file(folder: Path, pattern: str, flag: str) -> str:

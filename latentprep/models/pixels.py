@@ -11,6 +11,7 @@ from latentprep.models.devices import Copier, Pixels
 from latentprep.models.fast.choice import Choice
 from latentprep.models.fast.encoder import VaeEncoder
 from latentprep.models.fast.registry import find_fast_encoder
+from latentprep.models.masked_clip import MaskedClip, upload
 from latentprep.models.request import DtypeName
 from latentprep.models.weights import Weights, without_decoder
 from latentprep.plan.kinds import Description
@@ -103,9 +104,9 @@ class LoadedVae:
         return self.start(clips, *lengths)()
 
     @torch.inference_mode()
-    def start(self, clips: Sequence[Pixels], *lengths: int) -> Callable[[], Results]:
+    def start(self, clips: Sequence[Pixels | MaskedClip], *lengths: int) -> Callable[[], Results]:
         """Queue a call on the device, and return what waits for its results."""
-        pixels = self._copier.upload(clips).to(self._dtype)
+        pixels = upload(self._copier, clips).to(self._dtype)
         if lacking := max(0, max(lengths) - pixels.shape[2]):
             first = torch.nn.functional.pad(pixels[:, :, :1], (0, 0, 0, 0, 0, lacking))
             pixels = torch.cat([first, pixels[:, :, 1:]], dim=2)

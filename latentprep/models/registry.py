@@ -20,10 +20,12 @@ from latentprep.models.families import (
     pixart,
     qwen_image,
     qwen_image21,
+    qwen_image_edit,
     sd3,
     sd15,
     sdxl,
     wan,
+    wan_vace,
     z_image,
 )
 from latentprep.models.family import Configs, Family
@@ -33,6 +35,7 @@ FAMILIES = {
     for module in (
         cogvideox,
         wan,
+        wan_vace,
         hunyuan_video,
         hunyuan_video15,
         minimax_h3,
@@ -42,6 +45,7 @@ FAMILIES = {
         chroma,
         z_image,
         qwen_image,
+        qwen_image_edit,
         qwen_image21,
         krea2,
         anima,

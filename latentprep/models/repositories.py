@@ -49,6 +49,7 @@ REPOSITORIES: dict[str, str | Variants] = {
         },
         told_by="vae",
     ),
+    "wan-vace": "Wan-AI/Wan2.1-VACE-1.3B-diffusers",
     "hunyuanvideo": "hunyuanvideo-community/HunyuanVideo",
     "hunyuanvideo-1.5": "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v",
     "minimax-h3": "MiniMaxAI/MiniMax-H3",
@@ -62,6 +63,11 @@ REPOSITORIES: dict[str, str | Variants] = {
     ),
     "flux": "black-forest-labs/FLUX.1-dev",
     "qwen-image": "Qwen/Qwen-Image",
+    "qwen-image-edit": Variants(
+        dict.fromkeys(
+            ("Qwen/Qwen-Image-Edit", "Qwen/Qwen-Image-Edit-2509", "Qwen/Qwen-Image-Edit-2511")
+        )
+    ),
     "sd15": "stable-diffusion-v1-5/stable-diffusion-v1-5",
     "sdxl": "stabilityai/stable-diffusion-xl-base-1.0",
     "pixart": Variants(

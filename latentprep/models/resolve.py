@@ -18,6 +18,7 @@ from latentprep.models.checkpoint import (
     only,
     tokenizer_files,
 )
+from latentprep.models.control_mask import MaskFolder
 from latentprep.models.encoder import Encoder
 from latentprep.models.family import CHUNKED_LENGTHS, Config, Configs, Family, TextRecipe
 from latentprep.models.fast.registry import find_fast_encoder
@@ -33,8 +34,9 @@ from latentprep.models.request import DEFAULT_MODEL_ID, ModelRequest
 from latentprep.models.single_file.weights import SingleFileWeights
 from latentprep.models.text import TextEncoder
 from latentprep.models.tokenizer import Tokenizer
+from latentprep.models.vision_text import VisionText
 from latentprep.models.weights import StoredWeights, Weights
-from latentprep.plan.kinds import IMAGE_ENCODER, KINDS, MASK_POOLER
+from latentprep.plan.kinds import IMAGE_ENCODER, KINDS, MASK_FOLDER, MASK_POOLER
 from latentprep.sources.item import Listing
 
 logger = logging.getLogger(__name__)
@@ -44,6 +46,7 @@ _CLIP_TOKENS = 77
 OPTIONAL_ENCODERS: dict[str, Callable[["Resolver", Memo], Encoder | None]] = {
     IMAGE_ENCODER: ImageEncoder.open,
     MASK_POOLER: MaskPooler.open,
+    MASK_FOLDER: MaskFolder.open,
 }
 
 
@@ -131,11 +134,14 @@ class Resolver:
         needed = {kind.encoder for kind in asked if pixels or not kind.frames}
         encoders = tuple(self.text_encoder(recipe, memo) for recipe in family.text)
         self._warn_of_misfits(encoders)
+        text = JoinedText(family, encoders)
+        if family.vision and "reference" in flags:
+            text = VisionText.open(text, family.vision, self.base, memo)
         return Model(
             model_id=self.model_id,
             revision=self.base.commit,
             family=family,
-            text=JoinedText(family, encoders),
+            text=text,
             vae=self._vae(family, memo) if pixels else None,
             vae_scaling_factor=self._vae_config.get("scaling_factor", 1.0),
             optional_encoders={

@@ -34,10 +34,16 @@ class InLargeBatches:
 
 
 def load_network(
-    recipe: TextRecipe, weights: Weights, fp8: bool, dtype: torch.dtype, device: torch.device
+    recipe: TextRecipe,
+    weights: Weights,
+    fp8: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    with_tower: bool = False,
 ) -> tuple[Any, bool]:
-    """Return the network, and whether it runs layer by layer."""
-    load = partial(_trimmed, recipe, weights, fp8, dtype)
+    """Return the network, and whether it runs layer by layer. The tower is for pictures."""
+    load = partial(_trimmed, recipe, weights, fp8, dtype, with_tower=with_tower)
     if device.type == "cpu":
         return load(device), False
     if not fp8 and (network := _if_it_fits(partial(load, device))) is not None:
@@ -95,22 +101,31 @@ def _with_room_to_run(network: Any) -> Any:
 
 
 def _trimmed(
-    recipe: TextRecipe, weights: Weights, fp8: bool, dtype: torch.dtype, device: torch.device
+    recipe: TextRecipe,
+    weights: Weights,
+    fp8: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    with_tower: bool,
 ) -> Any:
     import transformers
 
     def trim(network: Any) -> Any:
         network = getattr(network, "model", network)  # without the vocabulary head
-        network = getattr(network, "language_model", network)  # and the vision tower
         if (last := recipe.last_layer) is not None:
-            _cut_after(network, last)
-        return network
+            _cut_after(_without_tower(network), last)
+        return network if with_tower else _without_tower(network)
 
     network = load_trimmed(weights, getattr(transformers, recipe.network), dtype, device, trim)
-    network.config.use_cache = False
+    _without_tower(network).config.use_cache = False
     if fp8:
-        hold_in_fp8(network)
+        hold_in_fp8(_without_tower(network))
     return network
+
+
+def _without_tower(network: Any) -> Any:
+    return getattr(network, "language_model", network)
 
 
 def _cut_after(network: Any, last: int) -> None:

@@ -18,7 +18,12 @@ def check(settings: Settings, origin: str) -> None:
 def idle_flags(settings: Settings, flags: Collection[str]) -> dict[str, str]:
     """Return why each of these flags has no effect, for those that have none."""
     mode = settings.clip_mode
+    references = settings.geometry.references
     conditions = {
+        "reference_resolution": (
+            references and references.fit == "canvas",
+            "this model's references have the target's size",
+        ),
         "frame_stride": (mode != "slide", "it needs --clip_mode slide"),
         "frame_sample": (mode != "uniform", "it needs --clip_mode uniform"),
         "frame_buckets": (mode == "full", "the clip mode full takes the longest length that fits"),

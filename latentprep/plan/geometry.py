@@ -5,6 +5,8 @@ from fractions import Fraction
 from itertools import count
 from typing import Any
 
+from latentprep.plan.references import ReferenceRule
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Geometry:
@@ -17,6 +19,7 @@ class Geometry:
     without_config: tuple[tuple[str, Any], ...] = ()  # defaults that a dataset config switches off
     conditions_on_size: bool = False  # the denoiser is told the source's size and the crop
     chunk_frames: int | None = None  # if the VAE begins afresh after so many
+    references: ReferenceRule | None = None  # if its pipeline takes any
 
     @property
     def takes_video(self) -> bool:

@@ -74,7 +74,38 @@ class Every(Frames):
         return sample.partners_as(self.role)
 
 
+@dataclass(frozen=True)
+class MaskOrWhite(Frames):
+    """The sample's mask, which is white all over if it has none."""
+
+    role: Role | None = "mask"
+
+    def resolve(self, sample: Sample, encoder: Description) -> Excerpt:
+        return next(iter(sample.partners_as("mask")), _white(sample))
+
+
+@dataclass(frozen=True)
+class ControlPart(Frames):
+    """The VAE gets a clip and a mask, and sees mid grey wherever the mask has the other colour.
+
+    Without a control, the target gives the part under black, and nothing is under white.
+    """
+
+    role: Role | None = "control"
+    under_white: bool = False
+
+    def resolve(self, sample: Sample, encoder: Description) -> tuple[Excerpt, ...]:
+        mask, controls = MaskOrWhite().resolve(sample, encoder), sample.partners_as("control")
+        is_empty = not controls if self.under_white else mask.clip.plane == "white"
+        # An empty part is a white mask alone, so that all samples of a shape share it.
+        return (_white(sample),) if is_empty else (*(controls or [sample.excerpt]), mask)
+
+
 Input = Caption | Frames
+
+
+def _white(sample: Sample) -> Excerpt:
+    return sample.excerpt._replace(clip=replace(sample.clip, plane="white"))
 
 
 def _takes_grey_clip(encoder: Description) -> bool:

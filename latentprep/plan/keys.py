@@ -1,6 +1,6 @@
 """The files that a sample needs, and the cache key of each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from latentprep.core.errors import UsageError
@@ -8,7 +8,7 @@ from latentprep.core.hashing import digest
 from latentprep.media.clips import Clip, Excerpt
 from latentprep.media.info import Decoder, Source
 from latentprep.plan.inputs import Caption, Frames
-from latentprep.plan.kinds import MIRRORED, TEXT, Kind, Outputs, tag_order
+from latentprep.plan.kinds import MIRRORED, NO_CAPTION, TEXT, Kind, Outputs, mirrored, tag_order
 from latentprep.plan.sample import Sample
 
 # Raise this when the same clip of the same file gives other pixels, so that caches are redone.
@@ -59,6 +59,28 @@ def caption_artifacts(
             identity = outputs.encoders[kind.encoder]["identity"]
             key = artifact_key(kind, identity, *_prompt_fields(kind, prompt, outputs))
             yield Artifact(kind, key, tag_order(number), prompt)
+
+
+def artifacts_of(sample: Sample, outputs: Outputs) -> Iterator[Artifact]:
+    captions = (sample.caption, *sample.other_captions)
+    text = caption_artifacts(captions, sample.source.info.kind == "still", outputs)
+    yield from _with_references(text, sample, outputs) if outputs.text_sees_references else text
+    yield from pixel_artifacts(sample, outputs)
+
+
+def _with_references(
+    text: Iterable[Artifact], sample: Sample, outputs: Outputs
+) -> Iterator[Artifact]:
+    """Show the references beside each caption and the empty one, and mirrored too if need be."""
+    empty = (one._replace(variant=NO_CAPTION) for one in caption_artifacts([""], True, outputs))
+    references = sample.viewed_references()
+    flipped = tuple(one.mirrored() for one in references)
+    for one in (*text, *empty):
+        views = {one.variant: references}
+        views |= {mirrored(one.variant): flipped} if sample.settings.flip_chance else {}
+        for variant, pixels in views.items():
+            key = digest(one.key, _key_of(pixels))
+            yield Artifact(one.kind, key, variant, one.prompt, pixels, num_frames=1)
 
 
 def pixel_artifacts(sample: Sample, outputs: Outputs) -> Iterator[Artifact]:

@@ -14,13 +14,25 @@ from numpy.typing import NDArray
 
 from latentprep.media.clips import Shape
 from latentprep.media.write import mp4_bytes, png_bytes
-from latentprep.plan.inputs import Caption, FirstFrame, Frames, Input, LastFrame
+from latentprep.plan.inputs import (
+    Caption,
+    ControlPart,
+    FirstFrame,
+    Frames,
+    Input,
+    LastFrame,
+    MaskOrWhite,
+)
 from latentprep.plan.inputs import Description as Description
 from latentprep.plan.partners import MAX_REFERENCES
 
 # Names in a model's encoders.
 TEXT, VAE, IMAGE_ENCODER, MASK_POOLER = "text", "vae", "image_encoder", "mask"
+MASK_FOLDER = "control_mask"
 MIRRORED = "mirrored"  # the variant of a kind that is made from pixels
+# In the description of a text encoder that sees the references. A row then has its own empty
+# caption, as a variant, and each of its captions may be mirrored.
+SEEN_PICTURES, NO_CAPTION = "pictures", "no_caption"
 
 Extents = tuple[int | range, ...]  # the length of each axis, or the lengths that it may have
 ANY_LENGTH = range(1, 2**31)
@@ -29,6 +41,10 @@ ANY_LENGTH = range(1, 2**31)
 def tag_order(number: int) -> str:
     """Name a variant of a kind that is made from a caption. Number 0 is the caption itself."""
     return f"tags_{number}" if number else ""
+
+
+def mirrored(variant: str) -> str:
+    return f"{variant}_{MIRRORED}" if variant else MIRRORED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +69,10 @@ class Outputs:
     image_template: bool = False
     # Names the faults of earlier releases that spoilt a caption's text. They enter its key.
     text_corrections: Callable[[str], list[str]] = field(default=lambda _: [], repr=False)
+
+    @property
+    def text_sees_references(self) -> bool:
+        return SEEN_PICTURES in self.encoders.get(TEXT, {})
 
     @cached_property
     def kinds(self) -> dict[bool, list["Kind"]]:
@@ -132,6 +152,8 @@ def _latent_shape(vae: Description, clip: Shape) -> Extents:
 
 
 def _embedding_shape(text: Description, _clip: Shape) -> Extents:
+    if SEEN_PICTURES in text:  # their rows come on top of `max_tokens`
+        return ANY_LENGTH, text["width"]
     most = text.get("leading_rows", 0) + text["max_tokens"]
     return most if text["padding_stored"] else range(most + 1), text["width"]
 
@@ -166,6 +188,7 @@ PROMPT_EXTRAS = Kind(
         "t5_attention_mask": "t5_attention_mask",
         "embedding_2": "prompt_embeds_2",
         "attention_mask_2": "prompt_attention_mask_2",
+        "image_pad_mask": "image_pad_mask",
     },
 )
 VIDEO_LATENT = Kind(
@@ -256,6 +279,7 @@ CONTROL_LATENT = Kind(
     inputs=(Frames("control"),),
     encoder=VAE,
     flag="control",
+    only_if=lambda outputs, _: MASK_FOLDER not in outputs.encoders,
     shape=_latent_shape,
     batch_key="control_latents",
     is_moments=True,
@@ -274,6 +298,29 @@ REFERENCE_LATENTS = [
     )
     for number in range(MAX_REFERENCES)
 ]
+# What VACE takes in place of CONTROL_LATENT. A batch has the three joined.
+INACTIVE_LATENT, REACTIVE_LATENT = (
+    Kind(
+        name=f"{part}_latent",
+        folder=f"{part}_latents",
+        inputs=(ControlPart(under_white=part == "reactive"),),
+        encoder=VAE,
+        output=part,
+        only_if=lambda outputs, _: MASK_FOLDER in outputs.encoders,
+        shape=_latent_shape,
+        batch_key=f"{part}_latents",
+        is_moments=True,
+    )
+    for part in ("inactive", "reactive")
+)
+CONTROL_MASK = Kind(
+    name="control_mask",
+    folder="control_masks",
+    inputs=(MaskOrWhite(),),
+    encoder=MASK_FOLDER,
+    shape=lambda folder, clip: (folder["spatial_stride"] ** 2, *_latent_size(folder, clip)),
+    batch_key="control_mask",
+)
 
 FIRST_KINDS = PROMPT_EMBED, PROMPT_EXTRAS, VIDEO_LATENT, IMAGE_LATENT, IMAGE_EMBED, VIDEO, IMAGE
 # A loader draws its noise in this order, so add to the end.
@@ -284,6 +331,9 @@ KINDS = [
     LOSS_MASK,
     CONTROL_LATENT,
     *REFERENCE_LATENTS,
+    INACTIVE_LATENT,
+    REACTIVE_LATENT,
+    CONTROL_MASK,
 ]
 
 

@@ -12,6 +12,7 @@ from latentprep.media.info import MediaInfo, Size, Source, check_frame_size
 from latentprep.media.read import choose_decoder
 from latentprep.plan.clip import cover
 from latentprep.plan.ranges import cut, start_of
+from latentprep.plan.references import ReferenceRule
 from latentprep.plan.settings import Settings
 from latentprep.plan.sizes import log_distance
 from latentprep.plan.timeline import retime
@@ -101,9 +102,12 @@ def _same_instants(frames: Sequence[int], target: MediaInfo, partner: MediaInfo)
 def _reference_clip(info: MediaInfo, target: Clip, settings: Settings) -> Clip:
     """A video is taken from its start, for as long as the target."""
     geometry = settings.geometry
-    if info.kind != "still" and not geometry.takes_video:
-        message = "is a video, and the model takes stills. Use one of its frames."
+    if info.kind != "still" and (geometry.references or not geometry.takes_video):
+        message = "is a video, and the model's references are stills. Use one of its frames."
         raise Rejected(message, Reason.NOT_A_STILL)
+    rule = geometry.references
+    if rule and (rule.fit == "canvas" or settings.reference_sizing == "area"):
+        return clip_by_rule(info, target, rule, settings.reference_resolution)
     timeline = retime(info, replace(settings, clip_mode="head"))
     length = geometry.round_down(max(1, min(len(timeline.frames), len(target.frames))))
     size_hw = reference_size(info.size_hw, target.size_hw, settings)
@@ -120,6 +124,32 @@ def _reference_clip(info: MediaInfo, target: Clip, settings: Settings) -> Clip:
         size_hw=size_hw,
         flip=target.flip,
     )
+
+
+def clip_by_rule(info: MediaInfo, target: Clip, rule: ReferenceRule, side: float | None) -> Clip:
+    """Return a reference as the model's own pipeline takes it."""
+    resized_hw, size_hw = rule.sizes_for(info.size_hw, target.size_hw, side)
+    check_frame_size(*resized_hw)
+    top, left = (int((whole - kept) / 2) for whole, kept in zip(resized_hw, size_hw, strict=True))
+    return Clip(
+        frames=(0,),
+        start=0,
+        fps=None,
+        resized_hw=resized_hw,
+        resampling="vace" if rule.fit == "canvas" else "lanczos",
+        crop_yx=(top, left),
+        size_hw=size_hw,
+        flip=target.flip,
+    )
+
+
+def check_reference_count(count: int, rule: ReferenceRule | None) -> None:
+    most = MAX_REFERENCES if rule is None or rule.takes_several else 1
+    if count > most:
+        message = f"has {count} references, and {most} is the most. Remove some."
+        raise Rejected(message, Reason.TOO_LARGE)
+    if rule and rule.is_required and not count:
+        raise Rejected("has no reference, and the model edits one. Add it.", Reason.MISSING)
 
 
 def reference_size(source_hw: Size, target_hw: Size, settings: Settings) -> Size:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from latentprep.core.errors import Reason, Rejected
+from latentprep.core.errors import Rejected
 from latentprep.core.location import Location
 from latentprep.media.clips import Excerpt
 from latentprep.media.info import Source
@@ -14,7 +14,7 @@ from latentprep.plan.captions import final_caption, other_captions
 from latentprep.plan.checks import check
 from latentprep.plan.clip import plan_clips
 from latentprep.plan.geometry import Geometry
-from latentprep.plan.partners import MAX_REFERENCES, check_uncut, plan_partner
+from latentprep.plan.partners import check_reference_count, check_uncut, plan_partner
 from latentprep.plan.sample import Sample
 from latentprep.plan.settings import Settings, resolve
 from latentprep.sources.item import Item, Listing, SettingPairs
@@ -95,9 +95,8 @@ def _plan_partners(
     item: Item, targets: list[Excerpt], probe: Probe, settings: Settings
 ) -> list[tuple[Excerpt, ...]]:
     """Return the excerpts of the item's partners, for each of its clips."""
-    if (count := sum(partner.role == "reference" for partner in item.partners)) > MAX_REFERENCES:
-        message = f"has {count} references, and {MAX_REFERENCES} is the most. Remove some."
-        raise Rejected(message, Reason.TOO_LARGE)
+    count = sum(partner.role == "reference" for partner in item.partners)
+    check_reference_count(count, settings.geometry.references)
     found: list[tuple[Excerpt, ...]] = [()] * len(targets)
     for partner in item.partners:
         source = probe(partner.location or item.location)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from latentprep.media.clips import Clip, Excerpt
 from latentprep.media.info import Decoder, Source
+from latentprep.plan.partners import clip_by_rule
 from latentprep.plan.settings import Settings
 from latentprep.sources.item import Item, Role
 
@@ -28,6 +29,16 @@ class Sample:
     def partners_as(self, role: Role) -> tuple[Excerpt, ...]:
         pairs = zip(self.item.partners, self.partners, strict=True)
         return tuple(excerpt for partner, excerpt in pairs if partner.role == role)
+
+    def viewed_references(self) -> tuple[Excerpt, ...]:
+        """Return them at the size at which a text encoder sees them."""
+        rule, references = self.settings.geometry.references, self.partners_as("reference")
+        if not (rule and rule.viewed_side):
+            return references
+        return tuple(
+            one._replace(clip=clip_by_rule(one.source.info, one.clip, rule, rule.viewed_side))
+            for one in references
+        )
 
     def mirrored(self) -> "Sample":
         partners = tuple(excerpt.mirrored() for excerpt in self.partners)

@@ -86,6 +86,8 @@ class Backlog:
                     # One whose lists are all empty still needs a task.
                     excerpt = (one.excerpts or [sample.excerpt])[0]
                     name = f"{excerpt.decoder} {excerpt.clip.plane} {excerpt.source.location}"
+                    if one.prompt:  # many may share a reference, and each needs the encoder
+                        name += f" {sample.source.location}"
                     files[name] = excerpt
                     groups[one.kind.encoder or VAE, name].append((excerpt.clip, one))
             for place, group in groups.items():

@@ -73,8 +73,10 @@ class Plan:
             yield CachedSource.of(row, keys_by_path.get(main_file(row)))
 
     def empty_caption(self) -> list[Artifact]:
-        """Return what trainers swap in for caption dropout."""
-        return list(caption_artifacts([""], False, self.setup.outputs)) if self.accepted else []
+        """Return what trainers swap in for caption dropout, unless each row has its own."""
+        outputs = self.setup.outputs
+        is_shared = self.accepted and not outputs.text_sees_references
+        return list(caption_artifacts([""], False, outputs)) if is_shared else []
 
     def rejected_rows(self) -> Iterator[RejectedRow]:
         for position, error in self.rejected.pairs():

@@ -8,7 +8,7 @@ from latentprep.core.errors import Reason, Rejected, RunError
 from latentprep.engine.artifact_writer import Failures
 from latentprep.media.info import Source
 from latentprep.media.probe import try_stamp
-from latentprep.plan.keys import pixel_artifacts
+from latentprep.plan.keys import artifacts_of
 from latentprep.plan.kinds import IMAGE, PROMPT_EMBED, VIDEO, VIDEO_LATENT, Outputs
 from latentprep.plan.sample import Sample
 from latentprep.prepare.messages.plan_warnings import PlanWarnings
@@ -122,7 +122,7 @@ def _samples_at(plan: Plan, position: int, probes: ProbeCache) -> list[Sample]:
 def _blamed(samples: list[Sample], outputs: Outputs, key: str, failure: Rejected) -> Rejected:
     """Name the partner, if it was one that failed."""
     for sample in samples:
-        for artifact in pixel_artifacts(sample, outputs):
+        for artifact in artifacts_of(sample, outputs):
             if artifact.key != key or not artifact.excerpts:
                 continue
             source = artifact.excerpts[0].source

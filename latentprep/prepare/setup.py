@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
+from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
 from latentprep.core.location import Location
 from latentprep.models.model import Model
 from latentprep.models.resolve import Resolver
-from latentprep.plan.kinds import FIRST_KINDS, FLAGS, KINDS, VAE, Outputs
+from latentprep.plan.kinds import FIRST_KINDS, FLAGS, KINDS, SEEN_PICTURES, VAE, Outputs
 from latentprep.plan.planner import Planner
+from latentprep.plan.references import ReferenceRule
 from latentprep.prepare.options import Options
 from latentprep.prepare.shard import Shard
 from latentprep.prepare.text_only.earlier_run import check_text_flags, keeping_layout
@@ -62,6 +64,7 @@ class Setup:
     ) -> "Setup":
         old, listing, flags = folder.info, planner.listing, options.kind_flags
         flags |= {partner.role for item in listing.items for partner in item.partners}
+        _check_references(options, planner.geometry.references, "reference" in flags, old)
         if options.text_only:
             if folder.has_pixels():
                 folder.require_info()
@@ -133,3 +136,20 @@ class Setup:
             info.text_options, info.encoders = self.options.recorded(), old.encoders | info.encoders
             info.later_kinds = list(dict.fromkeys([*old.later_kinds, *info.later_kinds]))
         return info
+
+
+def _check_references(
+    options: Options, rule: ReferenceRule | None, are_listed: bool, old: DatasetInfo
+) -> None:
+    if not (rule and rule.is_viewed):
+        return
+    if options.text_only and (are_listed or rule.is_required or SEEN_PICTURES in (old.text or ())):
+        raise UsageError(
+            "This model's text is made from the references too, and encode_text.py reads no "
+            "pictures. Run prepare_dataset.py, which redoes only the text that has changed."
+        )
+    if rule.is_required and not are_listed:
+        raise UsageError(
+            "This model edits a reference, and no sample has one. Add --reference_dir or "
+            "--reference_column."
+        )

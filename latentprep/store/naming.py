@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from latentprep.core.hashing import digest
 from latentprep.core.systems import real_path
 from latentprep.media.clips import Excerpt
-from latentprep.plan.keys import Artifact, caption_artifacts, pixel_artifacts
+from latentprep.plan.keys import Artifact, artifacts_of
 from latentprep.plan.kinds import IMAGE, VIDEO, Kind, Outputs
 from latentprep.plan.sample import Sample
 from latentprep.sources.item import Item
@@ -66,10 +66,7 @@ class Draft:
         return cls(
             item=sample.item,
             captions=captions,
-            artifacts=(
-                *caption_artifacts(captions, info.kind == "still", outputs),
-                *pixel_artifacts(sample, outputs),
-            ),
+            artifacts=tuple(artifacts_of(sample, outputs)),
             metadata=metadata,
             origin=_origin_of(sample.excerpt, relative),
             partners=[

@@ -1,5 +1,6 @@
 """What data.jsonl, rejected.jsonl and dataset_info.json hold, as types."""
 
+import re
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, NamedTuple, NotRequired, TypedDict, TypeVar
@@ -31,6 +32,8 @@ _ROW_FIELDS = _TEXT_FIELDS | dict.fromkeys(
 _MIRRORED_FIELDS = dict.fromkeys(
     kind.name for kind in (kinds.VIDEO_LATENT, kinds.IMAGE_LATENT, kinds.IMAGE_EMBED)
 )
+# The further variants of a text that sees references.
+_OF_TEXT = re.compile(rf"{kinds.NO_CAPTION}|\w+_{MIRRORED}")
 
 
 @dataclass(kw_only=True)
@@ -183,6 +186,7 @@ class Row:
         orders = variants.get("tag_orders", ())
         holders = {"": fields, MIRRORED: dict(variants.get(MIRRORED) or {})}
         holders |= {tag_order(number): dict(order) for number, order in enumerate(orders, 1)}
+        holders |= {name: dict(variants[name]) for name in variants if _OF_TEXT.fullmatch(name)}
         metadata, origin = fields.pop("metadata", None), fields.pop("origin")
         return cls(
             id=fields.pop("id"),
@@ -226,6 +230,7 @@ class Row:
                     for number, caption in enumerate(self.tag_orders, 1)
                 ],
                 MIRRORED: _MIRRORED_FIELDS | paths[MIRRORED] if MIRRORED in paths else None,
+                **{name: paths[name] for name in filter(_OF_TEXT.fullmatch, paths)},
             },
             "training": self.training,
             "origin": self.origin and _flat(self.origin),
@@ -296,6 +301,7 @@ class TextInfo(TypedDict):
     has_t5_ids: NotRequired[bool]
     max_tokens_2: NotRequired[int]  # of a second embedding, which is among the extras
     width_2: NotRequired[int]
+    pictures: NotRequired[Json]  # how it sees the references, if it does
 
 
 class FoldInfo(TypedDict):

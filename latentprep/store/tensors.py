@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from latentprep.plan.kinds import Description, Extents
+from latentprep.plan.kinds import SEEN_PICTURES, Description, Extents
 from latentprep.store.checked import blaming, read_checked
 from latentprep.store.schema import FoldInfo
 
@@ -51,7 +51,7 @@ def with_padding(value: Any, text: Description) -> Any:
     """
     if "layers" in text and not isinstance(value, dict):
         value = value.unflatten(1, (text["layers"], -1))
-    if text.get("padding_stored", True):
+    if text.get("padding_stored", True) or SEEN_PICTURES in text:  # that has no fixed length
         return value
     if not isinstance(value, dict):
         return _padded(value, text["max_tokens"])

@@ -11,6 +11,7 @@ from latentprep.media.info import Source
 from latentprep.media.probe import probe
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
+from latentprep.plan.kinds import SEEN_PICTURES
 from latentprep.sources.item import locate
 from latentprep.sources.patterns import folder_above
 from latentprep.store.reader import FolderReader
@@ -94,9 +95,10 @@ def _resolve(folder: FolderReader, options: dict[str, Any], *, pixels: bool) -> 
     from latentprep.models.resolve import Resolver  # imports torch
 
     resolver = Resolver(build(ModelRequest, options))
+    roles = ["reference"] * (SEEN_PICTURES in (folder.info.text or ()))
     try:
         # The memo saves hashing tens of gigabytes of weights that have not changed.
-        return resolver.model(folder.memo, pixels=pixels)
+        return resolver.model(folder.memo, pixels=pixels, flags=frozenset(roles))
     except UsageError as error:
         raise UsageError(
             f"{folder.root}: its model is out of reach. If a relative path named it, run this "

@@ -5,9 +5,21 @@ from random import Random
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from latentprep.loaders.training.corpus import Batch, Draw
-from latentprep.plan.kinds import KINDS, MIRRORED, Kind, tag_order
+from latentprep.plan.kinds import (
+    CONTROL_MASK,
+    INACTIVE_LATENT,
+    KINDS,
+    MIRRORED,
+    NO_CAPTION,
+    REACTIVE_LATENT,
+    Kind,
+    mirrored,
+    tag_order,
+)
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import Row
 
@@ -21,15 +33,33 @@ def read_batch(draws: Sequence[Draw], *, samples: bool) -> Batch:
             continue
         values = [choice.load(kind) for choice in choices]
         if isinstance(kind.batch_key, str):
-            key, stacked = kind.batch_key, torch.stack(values)
+            key, stacked = kind.batch_key, _stacked(values)
             batch[key] = [*batch.get(key, ()), stacked] if kind.is_listed else stacked
             continue
         for name, key in kind.batch_key.items():
             if name in values[0]:
-                batch[key] = torch.stack([value[name] for value in values])
+                batch[key] = _stacked([value[name] for value in values])
+    if CONTROL_MASK.batch_key in batch:
+        _join_control(batch)
     batch["prompts"] = [choice.prompt for choice in choices]
     batch["metadata"] = [choice.metadata() for choice in choices]
     return batch
+
+
+def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Text that sees references differs in length, and is padded to the batch's longest."""
+    is_ragged = any(one.shape != tensors[0].shape for one in tensors)
+    return pad_sequence(tensors, batch_first=True) if is_ragged else torch.stack(tensors)
+
+
+def _join_control(batch: Batch) -> None:
+    """Give VACE its `control_hidden_states`, [B, 96, references + f, h, w], for the parts."""
+    parts = [batch.pop(str(kind.batch_key)) for kind in (INACTIVE_LATENT, REACTIVE_LATENT)]
+    joined_BCFHW = torch.cat([*parts, batch.pop(str(CONTROL_MASK.batch_key)) / 255], dim=1)
+    for reference_BCFHW in batch.get("reference_latents", ()):  # each goes before the last
+        zeros = joined_BCFHW.shape[1] - reference_BCFHW.shape[1]
+        joined_BCFHW = torch.cat([pad(reference_BCFHW, (0,) * 7 + (zeros,)), joined_BCFHW], dim=2)
+    batch["control_hidden_states"] = joined_BCFHW
 
 
 class _Choice:
@@ -51,6 +81,9 @@ class _Choice:
         self.generator = torch.Generator().manual_seed(draw.seed) if samples else None
 
     def load(self, kind: Kind) -> Any:
+        if kind.reads_caption and self.row.path(kind, NO_CAPTION):
+            text = NO_CAPTION if self.drops_caption else self.order
+            return self.folder.load(self.row, kind, mirrored(text) if self.is_mirrored else text)
         if kind.reads_caption and self.drops_caption:
             return self.folder.load(None, kind)
         variant = (MIRRORED if self.is_mirrored else "") if kind.frames else self.order

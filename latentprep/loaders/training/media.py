@@ -42,6 +42,7 @@ class MediaCorpus(Corpus):
         self._planner = planner = Planner(
             listing=listing, geometry=geometry, flags=flags, seed=None
         )
+        _check_references(listing, geometry)
         self._content = hashlib.sha256()
         for settings in planner.checked_settings():
             self._content.update(spell_out(settings).encode())
@@ -72,6 +73,15 @@ class MediaCorpus(Corpus):
                 pairs = zip(item.partners, sample.partners, strict=True)
                 shapes = tuple((partner.role, one.clip.shape) for partner, one in pairs)
                 yield Traits.of(sample.clip.shape, dict(item.training), shapes)
+
+
+def _check_references(listing: Listing, geometry: Geometry) -> None:
+    roles = (partner.role for item in listing.items for partner in item.partners)
+    if (rule := geometry.references) and rule.is_viewed and "reference" in roles:
+        raise UsageError(
+            "This model's text encoder sees the references, in a form that from_sources does not "
+            "give. Run prepare_dataset.py with --save_latents_and_embeddings, and load its folder."
+        )
 
 
 def geometry_of(listing: Listing, model_id: AnyPath | None, family: str | None) -> Geometry:

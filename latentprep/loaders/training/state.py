@@ -59,6 +59,7 @@ def spell_out(value: Any) -> str:
         return repr(value)
     name = type(value).__name__
     values = fields_for_key(value, _RELEASED_FIELDS[name])
+    values.pop("references", None)  # a model's rule shows in the clips of those who have any
     return f"{name}({', '.join(f'{key}={spell_out(one)}' for key, one in values.items())})"
 
 

@@ -1,6 +1,7 @@
 """FLUX.2 dev and klein."""
 
 from latentprep.models.family import Chat, Configs, Family, TextRecipe, folded_family
+from latentprep.plan.references import ReferenceRule
 
 PIPELINES = (
     "Flux2Pipeline",
@@ -41,4 +42,5 @@ def describe(configs: Configs) -> Family:
     is_klein = "Klein" in configs.pipeline.get("_class_name", "") or (
         configs.read("text_encoder/config.json").get("model_type") == "qwen3"
     )
-    return folded_family("flux2", configs, text=(_KLEIN if is_klein else _DEV,))
+    text = (_KLEIN if is_klein else _DEV,)
+    return folded_family("flux2", configs, text=text, references=ReferenceRule(fit="cap"))

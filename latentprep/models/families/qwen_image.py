@@ -11,6 +11,7 @@ TURNS = (
     "quantity, text, spatial relationships of the objects and background:<|im_end|>\n"
     "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 )
+PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
 def describe(configs: Configs) -> Family:

@@ -1,13 +1,24 @@
-"""Qwen-Image 2.1, from text."""
+"""Qwen-Image 2.1, from text and from references."""
 
-from latentprep.models.family import Configs, Family, Scaling, Template, TextRecipe
+from latentprep.models.families.qwen_image import PICTURE
+from latentprep.models.family import Configs, Family, Scaling, Template, TextRecipe, Vision
 from latentprep.plan.geometry import Geometry
+from latentprep.plan.references import ReferenceRule
 
 PIPELINES = ("QwenImage21Pipeline", "QwenImage21TurboModularPipeline")
 
 # The model was trained behind this exact prompt.
 _SYSTEM_TURN = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
 _TURNS = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+_REFERENCES = ReferenceRule(fit="area", multiple=32, is_viewed=True)
+_VISION = Vision(
+    slot="<image{}>" + PICTURE,
+    separator=" ",
+    marks_rows=True,
+    token_side=32,
+    pipeline_file="pipelines/qwenimage21/pipeline_qwenimage21.py",
+    network_file="models/qwen3_vl/modeling_qwen3_vl.py",
+)
 
 
 def describe(configs: Configs) -> Family:
@@ -24,12 +35,13 @@ def describe(configs: Configs) -> Family:
     )
     return Family(
         name="qwen-image-2.1",
-        geometry=Geometry(size_multiple=32),
+        geometry=Geometry(size_multiple=32, references=_REFERENCES),
         vae_class="AutoencoderKLQwenImage21",
         spatial_stride=16,
         channels=configs.vae.get("z_dim", 64),
         scaling=Scaling.from_config(configs.vae),
         text=(qwen,),
+        vision=_VISION,
         denoiser_takes_mask=True,
         needs={"diffusers": "0.41", "transformers": "4.57"},
     )

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from latentprep.engine.writer_pool import tensor_bytes
 from latentprep.models.model import Model
 from latentprep.plan.keys import Artifact, Prompt
-from latentprep.plan.kinds import TEXT, Description
+from latentprep.plan.kinds import SEEN_PICTURES, TEXT, Description
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,9 @@ class DiskEstimate:
         encoder = self._encoders[kind.encoder]
         if kind.encoder == TEXT and kind.shape and artifact.prompt:
             self._keep_a_fair_sample(artifact.prompt)  # its length is that of its tokens
+            for excerpt in excerpts:
+                rows = math.prod(excerpt.clip.size_hw) / encoder[SEEN_PICTURES]["token_side"] ** 2
+                self._tensor_bytes += rows * encoder["width"] * _itemsize(encoder)
         elif kind.encoder == TEXT:
             pooled = (one.width for one in self._model.text.encoders if one.recipe.pooled)
             self._tensor_bytes += sum(pooled) * _itemsize(encoder)

@@ -1,0 +1,54 @@
+"""The mask of VACE's control video, which keeps every pixel by moving it into the channels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch.nn.functional import pixel_unshuffle
+
+from latentprep.core.hashing import digest
+from latentprep.models.checkpoint import Memo
+from latentprep.models.devices import Pixels
+from latentprep.models.encoder import Tensors
+from latentprep.models.request import DtypeName
+from latentprep.plan.kinds import Description
+
+if TYPE_CHECKING:
+    from latentprep.models.resolve import Resolver
+
+
+@dataclass(frozen=True)
+class MaskFolder:
+    """It has no weights, and runs on the CPU."""
+
+    spatial_stride: int
+    temporal_stride: int
+    dtype: DtypeName = "float32"  # of no result, since the levels stay uint8
+    title = "control mask"
+
+    @classmethod
+    def open(cls, resolver: "Resolver", _memo: Memo) -> "MaskFolder | None":
+        family = resolver.family
+        strides = family.spatial_stride, family.geometry.temporal_stride
+        return cls(*strides) if family.takes_masked_control else None
+
+    @property
+    def identity(self) -> str:
+        return digest("folded mask", self.describe())
+
+    def describe(self) -> Description:
+        return {"spatial_stride": self.spatial_stride, "temporal_stride": self.temporal_stride}
+
+    def load(
+        self, _device: torch.device, _dtype: torch.dtype
+    ) -> Callable[[Sequence[Pixels]], list[Tensors]]:
+        return lambda masks: [{"mask": self._folded(mask)} for mask in masks]
+
+    def _folded(self, mask_FHW1: Pixels) -> torch.Tensor:
+        """Return uint8 [stride * stride, f, h, w], from the frame nearest each latent frame."""
+        length = (len(mask_FHW1) - 1) // self.temporal_stride + 1
+        numbers = torch.arange(len(mask_FHW1), dtype=torch.float32)[None, None]
+        nearest = torch.nn.functional.interpolate(numbers, length, mode="nearest-exact")
+        kept_F1HW = torch.from_numpy(mask_FHW1).movedim(3, 1)[nearest.flatten().long()]
+        return pixel_unshuffle(kept_F1HW, self.spatial_stride).transpose(0, 1).contiguous()

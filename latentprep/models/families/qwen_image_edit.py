@@ -1,0 +1,60 @@
+"""Qwen-Image-Edit, and its dated versions, which take several references."""
+
+from dataclasses import replace
+
+from latentprep.core.errors import UsageError
+from latentprep.models.families import qwen_image
+from latentprep.models.family import Configs, Family, Template, Vision
+from latentprep.plan.references import ReferenceRule
+
+_FIRST = ("QwenImageEditPipeline", "QwenImageEditInpaintPipeline")
+PIPELINES = (*_FIRST, "QwenImageEditPlusPipeline")
+
+# The model was trained behind this exact prompt.
+_TURNS = (
+    "<|im_start|>system\nDescribe the key features of the input image (color, shape, size, "
+    "texture, objects, background), then explain how the user's text instruction should alter or "
+    "modify the image. Generate a new image that meets the user's requirements while maintaining "
+    "consistency with the original input where appropriate.<|im_end|>\n"
+    "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+)
+
+
+def describe(configs: Configs) -> Family:
+    pipeline = configs.pipeline.get("_class_name")
+    if configs.vae and pipeline not in PIPELINES:
+        raise UsageError(
+            "The versions of qwen-image-edit encode text differently, and this model's "
+            "model_index.json names none of them. Give --model_id Qwen/Qwen-Image-Edit or a dated "
+            "version, with your own files as --vae and --text_encoder1."
+        )
+    is_dated = pipeline not in _FIRST
+    family = qwen_image.describe(configs)
+    qwen = replace(
+        family.text[0],
+        max_tokens=2048,  # the pipeline has no limit
+        template=Template(text=_TURNS, dropped_tokens=64),
+        tokenizer_folder="processor",
+    )
+    vision = Vision(
+        slot="Picture {}: " * is_dated + qwen_image.PICTURE,
+        token_side=28,
+        pipeline_file=f"pipelines/qwenimage/pipeline_qwenimage_edit{'_plus' * is_dated}.py",
+        network_file="models/qwen2_5_vl/modeling_qwen2_5_vl.py",
+    )
+    references = ReferenceRule(
+        fit="area",
+        multiple=32,
+        is_required=True,
+        takes_several=is_dated,
+        is_viewed=True,
+        viewed_side=384 if is_dated else None,
+    )
+    return replace(
+        family,
+        name="qwen-image-edit",
+        geometry=replace(family.geometry, references=references),
+        text=(qwen,),
+        vision=vision,
+        is_told_by_vae=False,
+    )
