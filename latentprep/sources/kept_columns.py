@@ -1,6 +1,8 @@
 """--keep_columns: cells become JSON values, of one type throughout a column."""
 
+import logging
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 
@@ -9,14 +11,18 @@ from latentprep.sources.cells import TRUTHS, Numeral, as_number, is_empty
 from latentprep.sources.columns import TableRow
 from latentprep.sources.item import Item, SettingPairs
 
-_MISSING = ("nan", "na", "n/a", "null", "none")  # as programs write it in a column of numbers
+logger = logging.getLogger(__name__)
+
+# As programs write them in a column of numbers. JSON has no infinity.
+_MISSING = ("nan", "na", "n/a", "#n/a", "null", "none", "inf", "-inf", "infinity", "-infinity")
 
 
 class KeptColumns:
     """Tables without types, such as CSV, must all be surveyed before any row is converted."""
 
     def __init__(self) -> None:
-        self._types: dict[str, set[type]] = {}
+        self._types: defaultdict[str, Counter[type]] = defaultdict(Counter)
+        self._words: dict[str, str] = {}  # a column's first text that is no name like 007
 
     def survey(self, names: Mapping[str, str], rows: Iterable[TableRow]) -> None:
         """`names` gives the table's spelling of each name that the flag has."""
@@ -24,7 +30,20 @@ class KeptColumns:
             for name, spelling in names.items():
                 cell = row.get(spelling)
                 if not is_empty(cell) and str(cell).lower() not in _MISSING:
-                    self._types.setdefault(name, set()).add(type(_guessed(cell)))
+                    value = _guessed(cell)
+                    self._types[name][type(value)] += 1
+                    if isinstance(value, str) and not value.isdigit():
+                        self._words.setdefault(name, value)
+
+    def warn_of_strays(self) -> None:
+        for name, word in self._words.items():
+            counts = self._types[name]
+            if counts[int] + counts[float] > counts[str]:
+                logger.warning(
+                    "The column %r is kept as text, although most of its cells are numbers, "
+                    "because of %r. Correct such cells to keep it as numbers.",
+                    *(name, word[:40]),
+                )
 
     def values(self, names: Mapping[str, str], row: TableRow, has_types: bool) -> SettingPairs:
         return tuple(
@@ -38,7 +57,7 @@ class KeptColumns:
         )
 
     def _typed(self, cell: object, name: str) -> object:
-        types = self._types.get(name, {str})
+        types = set(self._types[name]) or {str}
         if is_empty(cell) or not (types <= {int, float} or types == {bool}):
             return None if is_empty(cell) else _as_json(cell, name)
         value = _guessed(cell)

@@ -62,6 +62,7 @@ def list_rows(
     readers = [_RowReader(table, columns, options, times) for table in tables if table.header]
     for reader in readers:
         reader.survey(kept)
+    kept.warn_of_strays()
     items = [item for reader in readers for item in reader.items(kept)]
     num_left_out = sum(reader.num_left_out for reader in readers)
     if num_left_out and not items:

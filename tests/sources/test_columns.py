@@ -105,6 +105,14 @@ def test_a_kept_column_has_one_type():
     )
 
 
+def test_a_stray_word_among_kept_numbers_is_named(caplog):
+    items = items_of("video,text,n,m\na,x,1,1\nb,x,2,inf\nc,x,#REF!,NA", "--keep_columns n m")
+
+    assert [dict(item.columns) for item in items[:2]] == [{"n": "1", "m": 1}, {"n": "2", "m": None}]
+    assert "'n' is kept as text" in caplog.text
+    assert "'#REF!'" in caplog.text
+
+
 @pytest.mark.parametrize("form", ["jsonl", "parquet"])
 def test_a_typed_table_keeps_its_types(form):
     cells = {"n": 5, "id": "12", "tags": [1.5], "gap": float("nan")}
