@@ -11,7 +11,7 @@ from latentprep.engine.artifact_writer import ArtifactWriter, Target
 from latentprep.engine.batching import Member
 from latentprep.engine.prefixes import Prefixes
 from latentprep.engine.rank import Rank
-from latentprep.engine.tasks import DecodedClip, SourceTask, decode_source
+from latentprep.engine.tasks import Decoded, DecodedClip, DecodedSound, SourceTask, decode_source
 from latentprep.media.clips import Excerpt
 from latentprep.models.masked_clip import MaskedClip
 from latentprep.plan.inputs import ControlPart, Frames
@@ -35,7 +35,7 @@ def _members(
     rank: Rank,
     queue: str,
     writer: ArtifactWriter,
-    results: Iterable[tuple[SourceTask, DecodedClip | Rejected]],
+    results: Iterable[tuple[SourceTask, Decoded | Rejected]],
 ) -> Iterator[Member]:
     under_way: dict[int, tuple[set[int], Prefixes]] = {}  # with the jobs that are still to come
     for task, result in results:
@@ -47,6 +47,11 @@ def _members(
             rank.ranks.add(queue, len(positions))
             positions.clear()
             yield from prefixes.abandon()
+        elif isinstance(result, DecodedSound):
+            positions.remove(result.position)
+            target = Target({one.key: one.kind for one in result.job.artifacts})
+            shape = 1, 2, result.sound.samples_CT.shape[1]
+            yield Member(str(task), result.sound, (target,), shape)
         else:
             positions.remove(result.position)
             _save_media(result, writer)
@@ -77,7 +82,7 @@ def _members_of(name: str, decoded: DecodedClip) -> list[Member]:
 
 
 def _member(name: str, decoded: DecodedClip, artifacts: list[Artifact], num_jobs: int) -> Member:
-    kind, _, _, prompt, pixels, num_frames = artifacts[0]
+    kind, _, _, prompt, pixels, num_frames, _ = artifacts[0]
     arrays = (
         decoded.pixels_of(one) if isinstance(one, Excerpt) else list(map(decoded.pixels_of, one))
         for one in pixels

@@ -15,6 +15,7 @@ from latentprep.core.location import Location, SourceState
 from latentprep.media.clips import Clip, Excerpt, read_clips
 from latentprep.media.info import Decoder, Source
 from latentprep.media.installation import check_decoders, try_probe
+from latentprep.media.sound import Sound, read_sound
 from latentprep.media.statistics import Statistics, measure
 from latentprep.plan.keys import Artifact
 
@@ -94,6 +95,16 @@ class DecodedClip:
         return self.pixels_FHWC[list(map(frames.index, excerpt.clip.frames))]
 
 
+@dataclass(frozen=True, slots=True)
+class DecodedSound:
+    position: int  # among its task's jobs
+    job: ClipJob
+    sound: Sound
+
+
+Decoded = DecodedClip | DecodedSound
+
+
 def decode_good_samples(decoder: Decoder) -> tuple[()]:
     check_decoders(decoder)
     return ()
@@ -103,10 +114,15 @@ def probe_file(task: ProbeTask) -> Iterator[Source | Rejected]:
     yield try_probe(task.location)
 
 
-def decode_source(task: SourceTask, threads: int) -> Iterator[DecodedClip | Rejected]:
-    """Yield the task's clips. A `Rejected` stands for all that have not come yet."""
+def decode_source(task: SourceTask, threads: int) -> Iterator[Decoded | Rejected]:
+    """Yield the task's clips, or their sound. A `Rejected` stands for all that are yet to come."""
     clips = [job.clip for job in task.jobs]
+    spans = [span for job in task.jobs if (span := job.artifacts[0].span)]
     try:
+        if spans:  # a task is for one encoder
+            for position, (job, span) in enumerate(zip(task.jobs, spans, strict=True)):
+                yield DecodedSound(position, job, read_sound(task.source, span))
+            return
         for position, pixels_FHWC in read_clips(task.source, clips, task.decoder, threads):
             job = task.jobs[position]
             statistics = measure(pixels_FHWC) if job.clip.plane == "colour" else None

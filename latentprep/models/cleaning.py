@@ -23,6 +23,8 @@ def clean(caption: str, kind: str | None) -> str:
     if kind == "quotations":  # the words that are to be drawn, each once
         texts = dict.fromkeys(quoted[1:-1] for quoted in _QUOTATION.findall(caption))
         return "".join(f'Text "{text}". ' for text in texts)
+    if kind == "strip":
+        return caption.strip()
     if not kind:
         return caption
     from diffusers import PixArtAlphaPipeline as pipeline

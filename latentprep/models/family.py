@@ -8,6 +8,8 @@ from latentprep.core.hashing import fields_for_key
 from latentprep.plan.geometry import Geometry
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from latentprep.models.encoder import Tensors
 
 Config = Mapping[str, Any]
@@ -57,7 +59,8 @@ class TextRecipe:
     layer: int | None = -1  # of hidden_states, with -1 after the final norm; None takes no sequence
     pooled: Literal["pooler_output", "text_embeds"] | None = None
     cleaning: (
-        Literal["wan", "pixart", "llamagen", "flux2", "space if empty", "quotations"] | None
+        Literal["wan", "pixart", "llamagen", "flux2", "space if empty", "quotations", "strip"]
+        | None
     ) = None
     template: Template | None = None
     image_template: Template | None = None
@@ -72,6 +75,7 @@ class TextRecipe:
     t5_tokenizer: str | None = None  # the folder of a second tokenizer, whose ids are stored
     model_types: tuple[str, ...] = ()  # of its text config, if `network` is not named after that
     is_auxiliary: bool = False  # so --max_sequence_length and --fp8_llm leave it alone
+    connectors: str | None = None  # the folder of LTX-2's, which project all of its layers
 
     def for_key(self) -> dict[str, Any]:
         values = fields_for_key(
@@ -165,6 +169,20 @@ class Fold:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AudioRecipe:
+    """How a pipeline uses the VAE in `audio_vae`."""
+
+    vae_class: str  # in diffusers
+    sample_rate: int
+    latents_per_second: float
+    axes: Mapping[str, int | None]  # of the stored moments, with their lengths; None is for time
+    scaling: Scaling | None  # None if the VAE's weights hold it
+    scaling_shape: tuple[int, ...]  # in which the scaling's values lie over a latent
+    # From the VAE and stereo samples on the CPU, [B, 2, T] in -1..1, to a batch of moments.
+    encode: Callable[[Any, "Tensor"], "Tensor"]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
     geometry: Geometry
@@ -187,6 +205,7 @@ class Family:
     is_always_tiled: bool = False
     encodes_in_float32: bool = False  # whatever the dtype in which its latents are stored
     has_image_encoder: bool = False
+    audio: AudioRecipe | None = None
     image_recipe: ImageRecipe = field(default_factory=ImageRecipe)
     refusals: Mapping[str, str] = field(default_factory=dict)  # why, by a kind's `flag`
     takes_masked_control: bool = False  # as VACE does: in two parts, and with the mask

@@ -15,7 +15,7 @@ from latentprep.models.request import DtypeName
 from latentprep.models.text import TextEncoder
 from latentprep.models.text_network import InLargeBatches
 from latentprep.plan.keys import Prompt
-from latentprep.plan.kinds import PROMPT_EMBED, PROMPT_EXTRAS, Description
+from latentprep.plan.kinds import AUDIO_PROMPT_EMBED, PROMPT_EMBED, PROMPT_EXTRAS, Description
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ class JoinedText:
     def _join(self, parts: Sequence[Tensors]) -> Tensors:
         joined = (self.family.join_text or _join_on_width)(parts)
         embedding_SD = joined.pop("sequence")
-        if unknown := joined.keys() - {"num_tokens", *(PROMPT_EXTRAS.batch_key or ())}:
+        stored = {"num_tokens", AUDIO_PROMPT_EMBED.name, *(PROMPT_EXTRAS.batch_key or ())}
+        if unknown := joined.keys() - stored:
             raise ValueError(f"{self.family.name} gives {unknown}, which no kind would store.")
         if self.family.denoiser_takes_mask:
             joined.setdefault("attention_mask", torch.ones(len(embedding_SD), dtype=torch.bool))

@@ -4,18 +4,20 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Any
 
 import torch
 from safetensors import safe_open
 
 from latentprep.core.hashing import digest
+from latentprep.models.audio import AudioVae
 from latentprep.models.checkpoint import Memo
 from latentprep.models.encoder import Encoder
 from latentprep.models.family import Family, Scaling
 from latentprep.models.joined_text import JoinedText
 from latentprep.models.pixels import Vae
-from latentprep.models.weights import StoredWeights, without_decoder
-from latentprep.plan.kinds import TEXT, VAE, Description
+from latentprep.models.weights import StoredWeights, Weights, without_decoder
+from latentprep.plan.kinds import AUDIO, TEXT, VAE, Description
 
 _STATISTICS = ("latents_mean", "latents_std")
 _FOLDED_STATISTICS = ("bn.running_mean", "bn.running_var")
@@ -48,23 +50,40 @@ class Model:
         if self.family.scaling:
             return self.family.scaling
         assert self.vae
-        key, fold = digest("latent statistics", self.vae.weights.identity), self.family.fold
-        if key not in memo:  # remembered, so that a finished folder needs no download
-            memo[key] = _read_statistics(self.vae, _FOLDED_STATISTICS if fold else _STATISTICS)
-        if fold:
-            mean, variance = memo[key]
+        weights, name = self.vae.weights, self.vae.class_name
+        if fold := self.family.fold:
+            mean, variance = _statistics(weights, name, _FOLDED_STATISTICS, memo)
             return Scaling.per_channel(mean, [math.sqrt(one + fold.epsilon) for one in variance])
-        mean, std = memo[key]
+        mean, std = _statistics(weights, name, _STATISTICS, memo)
         return Scaling.per_channel(mean, std, self.vae_scaling_factor)
 
+    def audio_scaling(self, memo: Memo) -> Scaling | None:
+        """Return None if no sound is cached."""
+        audio = self.optional_encoders.get(AUDIO)
+        if not isinstance(audio, AudioVae):
+            return None
+        if audio.recipe.scaling:
+            return audio.recipe.scaling
+        mean, std = _statistics(audio.weights, audio.recipe.vae_class, _STATISTICS, memo)
+        return Scaling.per_channel(mean, std)
 
-def _read_statistics(vae: Vae, statistics: tuple[str, ...]) -> list[list[float]]:
+
+def _statistics(weights: Weights, class_name: str, names: tuple[str, ...], memo: Memo) -> Any:
+    key = digest("latent statistics", weights.identity)
+    if key not in memo:  # remembered, so that a finished folder needs no download
+        memo[key] = _read_statistics(weights, class_name, names)
+    return memo[key]
+
+
+def _read_statistics(
+    weights: Weights, class_name: str, statistics: tuple[str, ...]
+) -> list[list[float]]:
     """Read them at full precision, which a VAE loaded in half precision has lost."""
     name = "diffusion_pytorch_model.safetensors"
-    if isinstance(vae.weights, StoredWeights) and name in vae.weights.part.hashes:
-        with safe_open(vae.weights.part.fetch() / name, "pt") as file:
+    if isinstance(weights, StoredWeights) and name in weights.part.hashes:
+        with safe_open(weights.part.fetch() / name, "pt") as file:
             stored = file.keys()
             if all(statistic in stored for statistic in statistics):
                 return [file.get_tensor(statistic).tolist() for statistic in statistics]
-    network = vae.weights.load(without_decoder(vae.class_name), torch.float32)
+    network = weights.load(without_decoder(class_name), torch.float32)
     return [attrgetter(statistic)(network).tolist() for statistic in statistics]

@@ -61,6 +61,11 @@ REPOSITORIES: dict[str, str | Variants] = {
         },
         told_by="vae",
     ),
+    "ltx-2": Variants(
+        dict.fromkeys(
+            ("Lightricks/LTX-2", "diffusers/LTX-2.3-Diffusers", "Lightricks/LTX-2.5-Diffusers")
+        )
+    ),
     "flux": "black-forest-labs/FLUX.1-dev",
     "qwen-image": "Qwen/Qwen-Image",
     "qwen-image-edit": Variants(

@@ -4,11 +4,12 @@ import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from latentprep.core.errors import UsageError
 from latentprep.models import demo
+from latentprep.models.audio import AudioVae
 from latentprep.models.checkpoint import (
     Checkpoint,
     Memo,
@@ -29,6 +30,7 @@ from latentprep.models.model import Model
 from latentprep.models.origin import spelled_out
 from latentprep.models.pipeline_index import LANDMARKS, home_of, read_index
 from latentprep.models.pixels import Vae
+from latentprep.models.projected_text import ProjectedText
 from latentprep.models.registry import FAMILIES, recognise
 from latentprep.models.request import DEFAULT_MODEL_ID, ModelRequest
 from latentprep.models.single_file.weights import SingleFileWeights
@@ -36,7 +38,7 @@ from latentprep.models.text import TextEncoder
 from latentprep.models.tokenizer import Tokenizer
 from latentprep.models.vision_text import VisionText
 from latentprep.models.weights import StoredWeights, Weights
-from latentprep.plan.kinds import IMAGE_ENCODER, KINDS, MASK_FOLDER, MASK_POOLER
+from latentprep.plan.kinds import AUDIO, IMAGE_ENCODER, KINDS, MASK_FOLDER, MASK_POOLER
 from latentprep.sources.item import Listing
 
 logger = logging.getLogger(__name__)
@@ -47,6 +49,7 @@ OPTIONAL_ENCODERS: dict[str, Callable[["Resolver", Memo], Encoder | None]] = {
     IMAGE_ENCODER: ImageEncoder.open,
     MASK_POOLER: MaskPooler.open,
     MASK_FOLDER: MaskFolder.open,
+    AUDIO: AudioVae.open,
 }
 
 
@@ -130,7 +133,7 @@ class Resolver:
         family = self.family
         for flag in sorted(flags & family.refusals.keys()):
             raise UsageError(f"{self.model_id}: {family.refusals[flag]}")
-        asked = (kind for kind in KINDS if kind.flag in (None, *flags))
+        asked = (kind for kind in KINDS if kind.is_asked_for(flags))
         needed = {kind.encoder for kind in asked if pixels or not kind.frames}
         encoders = tuple(self.text_encoder(recipe, memo) for recipe in family.text)
         self._warn_of_misfits(encoders)
@@ -179,7 +182,15 @@ class Resolver:
         if folder := recipe.t5_tokenizer:
             home, subfolder = self._home(folder)
             t5_tokenizer = Tokenizer.for_t5_ids(home.part(subfolder, tokenizer_files, memo), memo)
-        return TextEncoder(
+        encoder_class: Callable[..., TextEncoder] = TextEncoder
+        if recipe.connectors:
+            checkpoint, folder = self._home(recipe.connectors)
+            encoder_class = partial(
+                ProjectedText,
+                connectors=checkpoint.part(folder, model_files, memo),
+                config=checkpoint.read_json(Path(folder, "config.json").as_posix()),
+            )
+        return encoder_class(
             recipe=recipe,
             max_tokens=max_tokens,
             width=_width_of(config),

@@ -15,6 +15,22 @@ def check(settings: Settings, origin: str) -> None:
     check_resolutions(settings)
 
 
+def check_keeps_speed(settings: Settings) -> None:
+    """Sound is never stretched, so the frames must play at their own speed."""
+    if settings.clip_mode == "stride":
+        cause, fix = "--clip_mode stride", "Use another mode, such as head"
+    elif settings.retiming == "musubi" and shortest_length(settings):
+        cause = "musubi-tuner's way of taking frames"
+        fix = "Remove source_fps from the config and add" if settings.source_fps else "Add"
+        fix += f" --target_fps {settings.target_fps}"
+    else:
+        return
+    raise UsageError(
+        f"{cause} can change a video's speed, which would put its sound out of step. {fix}, or "
+        "give --no_audio."
+    )
+
+
 def idle_flags(settings: Settings, flags: Collection[str]) -> dict[str, str]:
     """Return why each of these flags has no effect, for those that have none."""
     mode = settings.clip_mode

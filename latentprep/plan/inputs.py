@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, ClassVar
 
 from latentprep.media.clips import Excerpt
+from latentprep.media.sound import Span
+from latentprep.plan.ranges import cut, start_of
 from latentprep.plan.sample import Sample
 from latentprep.sources.item import Role
 
@@ -99,6 +102,25 @@ class ControlPart(Frames):
         is_empty = not controls if self.under_white else mask.clip.plane == "white"
         # An empty part is a white mask alone, so that all samples of a shape share it.
         return (_white(sample),) if is_empty else (*(controls or [sample.excerpt]), mask)
+
+
+@dataclass(frozen=True)
+class Audio(Frames):
+    """The encoder gets the `Sound` that plays during the clip, at its own `sample_rate`.
+
+    Where others count frames, as in a kind's `shape`, this counts samples.
+    """
+
+    @staticmethod
+    def span(sample: Sample, encoder: Description) -> Span:
+        clip, info, time_range = sample.clip, sample.source.info, sample.item.time_range
+        fps, rate = clip.fps or Fraction(encoder["default_fps"]), encoder["sample_rate"]
+        num_samples = round(len(clip.frames) * rate / fps)
+        # Not the first frame's own instant, which may be long past if that frame is held.
+        start = clip.start / fps
+        if time_range and info.fps:  # the clip's start counts from the range's
+            start += start_of(cut(info, time_range)[0], info)
+        return Span(start=start, num_samples=num_samples, sample_rate=rate, flip=clip.flip)
 
 
 Input = Caption | Frames

@@ -7,7 +7,8 @@ from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
 from latentprep.media.clips import Clip, Excerpt
 from latentprep.media.info import Decoder, Source
-from latentprep.plan.inputs import Caption, Frames
+from latentprep.media.sound import SOUND_VERSION, Span
+from latentprep.plan.inputs import Audio, Caption, Frames
 from latentprep.plan.kinds import MIRRORED, NO_CAPTION, TEXT, Kind, Outputs, mirrored, tag_order
 from latentprep.plan.sample import Sample
 
@@ -28,6 +29,7 @@ class Artifact(NamedTuple):
     prompt: Prompt | None = None
     pixels: tuple[Excerpts, ...] = ()  # for each of the kind's inputs of frames
     num_frames: int = 0  # that the encoder sees of the first, grey ones included
+    span: Span | None = None  # of a kind that reads the first one's sound in place of its frames
 
     @property
     def excerpts(self) -> list[Excerpt]:
@@ -41,6 +43,13 @@ def pixel_key(source: Source, clip: Clip, decoder: Decoder) -> str:
     layout = clip.frames, clip.resized_hw, clip.resampling, clip.crop_yx, clip.size_hw, clip.flip
     corrections = [name for name, first in source.info.corrections if first <= clip.frames[-1]]
     return digest("pixels", PIXEL_VERSION, source.sha256, decoder, *layout, *corrections, *plane)
+
+
+def sound_key(source: Source, span: Span) -> str:
+    if source.info.kind != "video":
+        return digest("silence", span.num_samples)
+    place = str(span.start), span.num_samples, span.sample_rate, span.flip
+    return digest("sound", SOUND_VERSION, source.sha256, *place)
 
 
 def artifact_key(kind: Kind, encoder_identity: str, *inputs: object) -> str:
@@ -101,6 +110,11 @@ def pixel_artifacts(sample: Sample, outputs: Outputs) -> Iterator[Artifact]:
         identity = kind.media.identity(fps) if kind.media else encoder["identity"]
         text = _prompt_fields(kind, prompt, outputs) if kind.reads_caption else ()
         for variant, one in variants.items():
+            if kind.reads_sound:
+                span = Audio.span(one, encoder)
+                key = artifact_key(kind, identity, sound_key(one.source, span))
+                yield Artifact(kind, key, variant, None, (one.excerpt,), span.num_samples, span)
+                continue
             found = [i.resolve(one, encoder) for i in kind.inputs if isinstance(i, Frames)]
             pixels = tuple(excerpts for excerpts in found if excerpts is not None)
             if len(pixels) < len(found) or (variant and kind.media):

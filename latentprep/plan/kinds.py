@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from latentprep.media.clips import Shape
 from latentprep.media.write import mp4_bytes, png_bytes
 from latentprep.plan.inputs import (
+    Audio,
     Caption,
     ControlPart,
     FirstFrame,
@@ -28,7 +29,7 @@ from latentprep.plan.partners import MAX_REFERENCES
 
 # Names in a model's encoders.
 TEXT, VAE, IMAGE_ENCODER, MASK_POOLER = "text", "vae", "image_encoder", "mask"
-MASK_FOLDER = "control_mask"
+MASK_FOLDER, AUDIO = "control_mask", "audio"
 MIRRORED = "mirrored"  # the variant of a kind that is made from pixels
 # In the description of a text encoder that sees the references. A row then has its own empty
 # caption, as a variant, and each of its captions may be mirrored.
@@ -89,6 +90,7 @@ class Kind:
     media: MediaFormat | None = None
     output: str | None = None  # which of the encoder's results it is, if there are several
     flag: str | None = None  # makes it optional: a key of `FLAGS`, or a role that some item has
+    unless: str | None = None  # a key of `FLAGS` that turns it off
     only_if: Callable[[Outputs, bool], bool] = lambda _outputs, _is_still: True
     # From the encoder's description and the frames that it sees. None is for a dict of tensors.
     shape: Callable[[Description, Shape], Extents] | None = None
@@ -120,10 +122,16 @@ class Kind:
     def reads_caption(self) -> bool:
         return Caption() in self.inputs
 
+    @cached_property
+    def reads_sound(self) -> bool:
+        return Audio() in self.inputs
+
+    def is_asked_for(self, flags: frozenset[str]) -> bool:
+        return self.flag in (None, *flags) and self.unless not in flags
+
     def is_wanted(self, outputs: Outputs, is_still: bool) -> bool:
         can_be_made = bool(self.media) or self.encoder in outputs.encoders
-        is_asked_for = self.flag is None or self.flag in outputs.flags
-        return can_be_made and is_asked_for and self.only_if(outputs, is_still)
+        return can_be_made and self.is_asked_for(outputs.flags) and self.only_if(outputs, is_still)
 
     def extents(self, encoder: Description, clip: Shape) -> Extents | None:
         """Return the shape of the stored tensor, if its first clip has the shape `clip`."""
@@ -158,11 +166,23 @@ def _embedding_shape(text: Description, _clip: Shape) -> Extents:
     return most if text["padding_stored"] else range(most + 1), text["width"]
 
 
+def _audio_embedding_shape(text: Description, clip: Shape) -> Extents:
+    return _embedding_shape(text, clip)[0], text["audio_width"]
+
+
+def audio_latent_shape(audio: Description, num_samples: int) -> tuple[int, ...]:
+    """The length is rounded as the pipelines round it."""
+    length = max(1, round(num_samples / audio["sample_rate"] * audio["latents_per_second"]))
+    return tuple(side or length for side in audio["shape"])
+
+
+NO_AUDIO = "no_audio"
 _FIRST_FRAMES, _LAST_FRAMES = "save_image_latents", "save_last_frame_latents"
 # The command line's switches for optional kinds, with their help.
 FLAGS = {
     _FIRST_FRAMES: "also save each first frame as a PNG, and its latent",
     _LAST_FRAMES: "also save the latent that conditions a clip on its last frame",
+    NO_AUDIO: "for a model that has sound: cache none",
 }
 
 PROMPT_EMBED = Kind(
@@ -321,6 +341,37 @@ CONTROL_MASK = Kind(
     shape=lambda folder, clip: (folder["spatial_stride"] ** 2, *_latent_size(folder, clip)),
     batch_key="control_mask",
 )
+AUDIO_LATENT = Kind(
+    name="audio_latent",
+    folder="audio_latents",
+    inputs=(Audio(),),
+    encoder=AUDIO,
+    output="audio_latent",
+    unless=NO_AUDIO,
+    shape=lambda audio, sound: audio_latent_shape(audio, sound[0]),
+    batch_key="audio_latents",
+    is_moments=True,
+)
+HAS_AUDIO = Kind(
+    name="has_audio",
+    folder="has_audio",
+    inputs=(Audio(),),
+    encoder=AUDIO,
+    output="has_audio",
+    unless=NO_AUDIO,
+    shape=lambda _audio, _sound: (),
+    batch_key="has_audio",
+)
+AUDIO_PROMPT_EMBED = Kind(
+    name="audio_prompt_embed",
+    folder="audio_prompt_embeds",
+    inputs=(Caption(),),
+    encoder=TEXT,
+    output="audio_prompt_embed",
+    only_if=lambda outputs, _: "audio_width" in outputs.encoders[TEXT],
+    shape=_audio_embedding_shape,
+    batch_key="audio_prompt_embeds",
+)
 
 FIRST_KINDS = PROMPT_EMBED, PROMPT_EXTRAS, VIDEO_LATENT, IMAGE_LATENT, IMAGE_EMBED, VIDEO, IMAGE
 # A loader draws its noise in this order, so add to the end.
@@ -334,6 +385,9 @@ KINDS = [
     INACTIVE_LATENT,
     REACTIVE_LATENT,
     CONTROL_MASK,
+    AUDIO_LATENT,
+    HAS_AUDIO,
+    AUDIO_PROMPT_EMBED,
 ]
 
 

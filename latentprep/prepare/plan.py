@@ -107,7 +107,7 @@ def plan_samples(setup: Setup, probes: ProbeCache) -> Plan:
         except Rejected as error:
             plan.rejected[position] = error
             continue
-        if failure := probes.failure_of(samples):
+        if failure := probes.failure_of(samples, setup.outputs):
             plan.rejected[position] = failure.about(item.source)
         else:
             plan.accept(position, [Draft.of(s, setup.outputs, relative) for s in samples], samples)

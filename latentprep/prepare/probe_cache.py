@@ -15,7 +15,9 @@ from latentprep.core.location import Location, SourceState
 from latentprep.engine.tasks import ProbeTask
 from latentprep.media.info import MediaInfo, Source
 from latentprep.media.probe import PROBE_VERSION
+from latentprep.media.sound import SOUND_VERSION
 from latentprep.plan.keys import pixel_key
+from latentprep.plan.kinds import AUDIO, Outputs
 from latentprep.plan.sample import Sample
 from latentprep.prepare.source_states import SourceStates
 from latentprep.store.memo import MemoFile
@@ -110,17 +112,22 @@ class ProbeCache:
                 media[known["sha256"]] = MediaInfo.from_json(known["info"])
         return media
 
-    def failure_of(self, samples: Sequence[Sample]) -> Rejected | None:
+    def failure_of(self, samples: Sequence[Sample], outputs: Outputs) -> Rejected | None:
         """Return why these very clips could not be decoded before."""
         key = _failure_key(samples)
         if not self._trust:
             self._memo.pop(key, None)
         known = self._memo.get(key)
-        return _rejection(known) if known and known["clips"] == _identify(samples) else None
+        if known and known["clips"] == _identify(samples, outputs):
+            return _rejection(known)
+        return None
 
-    def remember_failure(self, samples: Sequence[Sample], error: Rejected) -> None:
+    def remember_failure(
+        self, samples: Sequence[Sample], outputs: Outputs, error: Rejected
+    ) -> None:
         if error.reason in _LASTING_REASONS:
-            self._memo[_failure_key(samples)] = {"clips": _identify(samples), **_fields_of(error)}
+            clips = _identify(samples, outputs)
+            self._memo[_failure_key(samples)] = {"clips": clips, **_fields_of(error)}
         else:
             self._has_retries = True
 
@@ -157,9 +164,10 @@ def _failure_key(samples: Sequence[Sample]) -> str:
     return f"failure {samples[0].source.sha256} {samples[0].item.dataset}{partners}"
 
 
-def _identify(samples: Sequence[Sample]) -> str:
+def _identify(samples: Sequence[Sample], outputs: Outputs) -> str:
     excerpts = (one for sample in samples for one in (sample.excerpt, *sample.partners))
-    return digest(_readers(), [pixel_key(*one) for one in excerpts])
+    sound = [SOUND_VERSION] if AUDIO in outputs.encoders else []  # it may be the track that failed
+    return digest(_readers(), [pixel_key(*one) for one in excerpts], *sound)
 
 
 @cache

@@ -47,7 +47,7 @@ def reject_failed(plan: Plan, failures: Failures, probes: ProbeCache) -> None:
             if has_pixels:
                 samples = _samples_at(plan, position, probes)
                 failure = _blamed(samples, plan.setup.outputs, failed, failure)
-                probes.remember_failure(samples, failure)
+                probes.remember_failure(samples, plan.setup.outputs, failure)
             plan.reject(position, failure)
         elif absent:
             raise RunError(

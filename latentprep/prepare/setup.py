@@ -10,7 +10,8 @@ from latentprep.core.hashing import digest
 from latentprep.core.location import Location
 from latentprep.models.model import Model
 from latentprep.models.resolve import Resolver
-from latentprep.plan.kinds import FIRST_KINDS, FLAGS, KINDS, SEEN_PICTURES, VAE, Outputs
+from latentprep.plan.checks import check_keeps_speed
+from latentprep.plan.kinds import AUDIO, FIRST_KINDS, FLAGS, KINDS, SEEN_PICTURES, VAE, Outputs
 from latentprep.plan.planner import Planner
 from latentprep.plan.references import ReferenceRule
 from latentprep.prepare.options import Options
@@ -83,6 +84,8 @@ class Setup:
                 image_template=options.model.image_template,
                 text_corrections=partial(model.text.corrections, memo=folder.memo),
             )
+        for settings in planner.checked_settings() if AUDIO in outputs.encoders else ():
+            check_keeps_speed(settings)
         fps = float(planner.settings_of(listing.items[0]).target_fps)
         if shard := options.shard and Shard.of(listing, *options.shard):
             shard.check_fits(folder)
@@ -131,6 +134,8 @@ class Setup:
             }
             if model.vae:
                 info.encoders[VAE] = info.encoders[VAE] | asdict(model.scaling(self.folder.memo))
+            if scaling := model.audio_scaling(self.folder.memo):
+                info.encoders[AUDIO] = info.encoders[AUDIO] | asdict(scaling)
         if self.options.text_only and old.latents:  # they are still those of the last full run
             info = replace(info, fps=old.fps, model=old.model, options=old.options)
             info.text_options, info.encoders = self.options.recorded(), old.encoders | info.encoders

@@ -63,10 +63,12 @@ class Draft:
         metadata = Metadata(num_frames=num_frames, height=height, width=width, fps=fps)
         if sample.settings.geometry.conditions_on_size:
             metadata.further = {"original_size": info.size_hw, "crop_top_left": clip.crop_top_left}
+        artifacts = tuple(artifacts_of(sample, outputs))
+        metadata.num_audio_samples = next((a.span.num_samples for a in artifacts if a.span), None)
         return cls(
             item=sample.item,
             captions=captions,
-            artifacts=tuple(artifacts_of(sample, outputs)),
+            artifacts=artifacts,
             metadata=metadata,
             origin=_origin_of(sample.excerpt, relative),
             partners=[

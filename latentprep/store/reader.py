@@ -100,6 +100,8 @@ class FolderReader:
         clip = row.metadata.shape if row and row.metadata else (1, 0, 0)
         if row and (partner := row.partner_of(kind)):
             clip = partner.clip.shape
+        if row and row.metadata and kind.reads_sound:
+            clip = row.metadata.num_audio_samples or 0, 0, 0
         try:
             extents = kind.extents(encoder, clip)
         except KeyError as error:
@@ -147,7 +149,8 @@ class FolderReader:
         vae = self.info.encoder_of(kind)
         if "fold" in vae:
             raw_CFHW = tensors.folded(raw_CFHW, vae["fold"])
-        shift, scale = (raw_CFHW.new_tensor(vae[k]).view(-1, 1, 1, 1) for k in ("shift", "scale"))
+        shape = vae.get("scaling_shape", (-1, 1, 1, 1))  # sound has other axes
+        shift, scale = (raw_CFHW.new_tensor(vae[k]).view(shape) for k in ("shift", "scale"))
         if _is_keyframe(kind) and vae.get("invert_scale_latents"):
             scale = 1 / scale
         return (raw_CFHW - shift).mul_(scale)

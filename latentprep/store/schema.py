@@ -42,6 +42,7 @@ class Metadata:
     height: int
     width: int
     fps: float | None  # the rate at which frames were really taken
+    num_audio_samples: int | None = None  # behind its audio latent; a row without one has no field
     further: Json = field(default_factory=dict)  # such as SDXL's original_size and crop_top_left
 
     @property
@@ -52,10 +53,11 @@ class Metadata:
     def from_json(cls, fields: Json) -> "Metadata":
         further = dict(fields)
         sides = {name: int(further.pop(name)) for name in ("num_frames", "height", "width")}
-        return cls(**sides, fps=further.pop("fps", None), further=further)
+        fps, num_samples = further.pop("fps", None), further.pop("num_audio_samples", None)
+        return cls(**sides, fps=fps, num_audio_samples=num_samples, further=further)
 
     def to_json(self) -> Json:
-        return _flat(self)
+        return {k: v for k, v in _flat(self).items() if k != "num_audio_samples" or v}
 
 
 @dataclass(kw_only=True)
@@ -255,9 +257,11 @@ class RowOutline(NamedTuple):
     def from_json(cls, line: Json) -> "RowOutline":
         if not line[kinds.VIDEO_LATENT.name]:
             raise ValueError("it names no latent")
-        shape = Metadata.from_json(line["metadata"]).shape
+        metadata = Metadata.from_json(line["metadata"])
         partners = tuple((one["role"], tuple(one["shape"])) for one in line.get("partners", ()))
-        return cls(line.get("dataset"), shape, line.get("training") or {}, partners)
+        if metadata.num_audio_samples:  # clips of one shape differ in it if their rates do
+            partners += (("sound", (metadata.num_audio_samples,)),)
+        return cls(line.get("dataset"), metadata.shape, line.get("training") or {}, partners)
 
 
 @dataclass(kw_only=True)
@@ -299,6 +303,7 @@ class TextInfo(TypedDict):
     layers: NotRequired[int]  # side by side on the width, where the denoiser takes an axis for them
     leading_rows: NotRequired[int]  # of another encoder, before the `max_tokens`
     has_t5_ids: NotRequired[bool]
+    audio_width: NotRequired[int]  # of a second embedding, for the sound
     max_tokens_2: NotRequired[int]  # of a second embedding, which is among the extras
     width_2: NotRequired[int]
     pictures: NotRequired[Json]  # how it sees the references, if it does

@@ -11,7 +11,7 @@ from latentprep.media.info import Source
 from latentprep.media.probe import probe
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
-from latentprep.plan.kinds import SEEN_PICTURES
+from latentprep.plan.kinds import NO_AUDIO, SEEN_PICTURES
 from latentprep.sources.item import locate
 from latentprep.sources.patterns import folder_above
 from latentprep.store.reader import FolderReader
@@ -96,9 +96,10 @@ def _resolve(folder: FolderReader, options: dict[str, Any], *, pixels: bool) -> 
 
     resolver = Resolver(build(ModelRequest, options))
     roles = ["reference"] * (SEEN_PICTURES in (folder.info.text or ()))
+    flags = frozenset(roles) | ({NO_AUDIO} & options.keys())
     try:
         # The memo saves hashing tens of gigabytes of weights that have not changed.
-        return resolver.model(folder.memo, pixels=pixels, flags=frozenset(roles))
+        return resolver.model(folder.memo, pixels=pixels, flags=flags)
     except UsageError as error:
         raise UsageError(
             f"{folder.root}: its model is out of reach. If a relative path named it, run this "

@@ -24,6 +24,7 @@ def video_vae(**options):
         layers_per_block=(1,) * 5,
         decoder_block_out_channels=(16, 32, 64),
         decoder_layers_per_block=(1,) * 4,
+        decoder_spatial_padding_mode="zeros",  # a latent of one row cannot be reflected
         spatial_compression_ratio=32,
         temporal_compression_ratio=8,
         **options,

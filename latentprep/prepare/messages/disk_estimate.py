@@ -14,7 +14,7 @@ from tqdm import tqdm
 from latentprep.engine.writer_pool import tensor_bytes
 from latentprep.models.model import Model
 from latentprep.plan.keys import Artifact, Prompt
-from latentprep.plan.kinds import SEEN_PICTURES, TEXT, Description
+from latentprep.plan.kinds import PROMPT_EMBED, SEEN_PICTURES, TEXT, Description
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class DiskEstimate:
         assert self._model
         self._tensor_bytes += _TENSOR_FILE_OVERHEAD
         encoder = self._encoders[kind.encoder]
-        if kind.encoder == TEXT and kind.shape and artifact.prompt:
+        if kind is PROMPT_EMBED and artifact.prompt:
             self._keep_a_fair_sample(artifact.prompt)  # its length is that of its tokens
             for excerpt in excerpts:
                 rows = math.prod(excerpt.clip.size_hw) / encoder[SEEN_PICTURES]["token_side"] ** 2
@@ -94,7 +94,7 @@ class DiskEstimate:
             share = len(self._prompts) / self._num_prompts
             text, num_tokens = self._encoders[TEXT], self._model.text.last.count_stored_rows
             rows = sum(num_tokens(self._prompts)) + text.get("leading_rows", 0) * len(self._prompts)
-            row_bytes = text["width"] * _itemsize(text)
+            row_bytes = (text["width"] + text.get("audio_width", 0)) * _itemsize(text)
             self._tensor_bytes += rows * (row_bytes + _ID_BYTES * text.get("has_t5_ids", 0)) / share
             for one in self._model.text.encoders:
                 if one.recipe.is_auxiliary:  # its embedding is among the extras

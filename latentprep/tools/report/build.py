@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from latentprep.core.console import printable
 from latentprep.core.errors import Rejected, RunError
 from latentprep.core.hashing import stamp_of
+from latentprep.plan.kinds import AUDIO
 from latentprep.store.reader import MANIFEST_FILE, FolderReader
 from latentprep.store.schema import Json, Row
 from latentprep.tools.recorded import recorded_model
@@ -17,6 +18,7 @@ from latentprep.tools.report.exhibits import Exhibit, add_pictures, mark_cuts
 from latentprep.tools.report.page import render_page
 from latentprep.tools.report.plots import histograms
 from latentprep.tools.report.site import Site
+from latentprep.tools.report.sound import SilenceFinder
 from latentprep.tools.report.survey import Rejections, Survey, draw
 
 if TYPE_CHECKING:
@@ -38,7 +40,9 @@ def write_report(
     vae = recorded_model(folder).vae if num_decoded else None  # first, since it may be refused
 
     assert info.fps
-    survey = Survey(folder.rows(), info.fps, info.text["max_tokens"] if info.text else None)
+    max_tokens = info.text["max_tokens"] if info.text else None
+    lacks_sound = SilenceFinder(folder) if AUDIO in info.encoders else None
+    survey = Survey(folder.rows(), info.fps, max_tokens, lacks_sound)
     shown = survey.choose_for_gallery(num_samples)
     measured = draw(survey.with_latents, _MEASURED_LATENTS)
     to_decode = sorted(draw(survey.with_latents, num_decoded))

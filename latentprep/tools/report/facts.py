@@ -18,6 +18,7 @@ class Fault(StrEnum):
     DUPLICATE = "duplicate"
     EMPTY_CAPTION = "empty_caption"
     CUT_CAPTION = "cut_caption"
+    NO_SOUND = "no_sound"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,7 @@ def reshaping_of(row: Row, target_fps: float) -> Reshaping:
 
 
 def faults_of(row: Row, max_tokens: int | None) -> list[Fault]:
-    """Return every fault but DUPLICATE, which takes other rows to find."""
+    """Return every fault but DUPLICATE and NO_SOUND, which take more than the row to find."""
     found = {
         Fault.EMPTY_CAPTION: not row.prompt.strip(),
         Fault.CUT_CAPTION: max_tokens and (row.prompt_tokens or 0) > max_tokens,

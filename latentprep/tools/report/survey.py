@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from itertools import chain, islice, zip_longest
 from random import Random
 
@@ -30,7 +30,13 @@ class Rejections:
 class Survey:
     """A row is known by its number in the manifest, from 0."""
 
-    def __init__(self, rows: Iterable[Row], target_fps: float, max_tokens: int | None) -> None:
+    def __init__(
+        self,
+        rows: Iterable[Row],
+        target_fps: float,
+        max_tokens: int | None,
+        lacks_sound: Callable[[Row], bool] | None = None,  # None for a folder without sound
+    ) -> None:
         self.target_fps, self.max_tokens = target_fps, max_tokens
         self.num_rows = 0
         self.totals: Counter[str] = Counter()
@@ -42,8 +48,12 @@ class Survey:
         duplicates, sources = DuplicateFinder(), set()
         for number, row in enumerate(rows):
             self._add(number, row)
+            if lacks_sound and lacks_sound(row):
+                self.faults[Fault.NO_SOUND].add(number)
             sources.add(hash((row.dataset, row.source)))
             duplicates.add(number, row, is_black=number in self.faults[Fault.BLACK])
+        if not lacks_sound:
+            del self.faults[Fault.NO_SOUND]
         self.num_sources = len(sources)
         self.originals = duplicates.originals()  # for each duplicate, the row that it repeats
         self.faults[Fault.DUPLICATE].update(self.originals)
@@ -61,7 +71,7 @@ class Survey:
 
     def was_checked(self, fault: Fault) -> bool:
         """Tell whether any row has what it takes to show this fault."""
-        if fault is Fault.EMPTY_CAPTION:
+        if fault in (Fault.EMPTY_CAPTION, Fault.NO_SOUND):
             return True
         if fault is Fault.CUT_CAPTION:
             return bool(self.max_tokens)

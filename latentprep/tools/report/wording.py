@@ -16,6 +16,7 @@ FAULTS: dict[Fault, tuple[str, str]] = {
         "Trains without text. Check that its caption was found.",
     ),
     Fault.CUT_CAPTION: ("Cut caption", "The encoder never saw its end. Shorten it."),
+    Fault.NO_SOUND: ("No sound", "Silence stands in. Keep it out of the loss, by has_audio."),
 }
 
 REJECTIONS: dict[str, tuple[str, str]] = {

@@ -1,0 +1,122 @@
+"""LTX-2's text: all of Gemma's layers, after the projection that begins the connectors.
+
+Before it, a caption takes 385 MB. After it come transformers that a trainer runs itself.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from latentprep.core.errors import RunError
+from latentprep.core.hashing import digest
+from latentprep.models.checkpoint import Part
+from latentprep.models.encoder import Tensors
+from latentprep.models.family import Config
+from latentprep.models.single_file.formats import open_file
+from latentprep.models.text import Encode, TextEncoder
+from latentprep.models.text_network import InLargeBatches, load_network
+from latentprep.models.token_ids import PromptTokenizer
+from latentprep.plan.keys import Prompt
+from latentprep.plan.kinds import AUDIO_PROMPT_EMBED, Description
+
+_EPSILON = 1e-6
+_RANGE = 8  # of each layer's states, in LTX-2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProjectedText(TextEncoder):
+    """Gives `sequence` [S, D], and from LTX-2.3 on a second one for sound."""
+
+    connectors: Part
+    config: Config  # theirs
+
+    @property
+    def identity(self) -> str:
+        return digest(super().identity, self.connectors.identity)
+
+    def describe(self) -> Description:
+        widths = (width for _, width in self._projections.values())
+        named = dict(zip(("width", "audio_width"), widths, strict=False))
+        return {"max_tokens": self.max_tokens, **named}
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Encode:
+        # These go first, so that Gemma finds out whether it fits beside them.
+        weights = {name: one.to(device, dtype) for name, one in self._read_weights().items()}
+        network, is_offloaded = load_network(self.recipe, self.weights, self.fp8, dtype, device)
+        encode = partial(self._project, self._prepared(self.tokenizer), network, weights, device)
+        return InLargeBatches(encode) if is_offloaded else encode
+
+    @property
+    def _is_per_modality(self) -> bool:
+        return bool(self.config.get("per_modality_projections"))
+
+    @property
+    def _projections(self) -> dict[str, tuple[str, int]]:
+        """For each result, its layer in the connectors and its width."""
+        get = self.config.get
+        if not self._is_per_modality:
+            return {"sequence": ("text_proj_in", get("caption_channels", 3840))}
+        return {
+            "sequence": ("video_text_proj_in", get("video_hidden_dim", 4096)),
+            AUDIO_PROMPT_EMBED.name: ("audio_text_proj_in", get("audio_hidden_dim", 2048)),
+        }
+
+    def _read_weights(self) -> Tensors:
+        """Read those of the projections alone."""
+        folder = self.connectors.fetch()
+        ends = ("weight", "bias") if self.config.get("proj_bias") else ("weight",)
+        names = {f"{layer}.{end}" for layer, _ in self._projections.values() for end in ends}
+        files = [open_file(folder / n) for n in self.connectors.hashes if not n.endswith(".json")]
+        weights = {name: file.read(name) for file in files for name in names & file.shapes.keys()}
+        if missing := names - weights.keys():
+            raise RunError(f"{folder}: lacks {min(missing)}. Check that it is the right model.")
+        return weights
+
+    @torch.inference_mode()
+    def _project(
+        self,
+        tokenize: PromptTokenizer,
+        network: Any,
+        weights: Tensors,
+        device: torch.device,
+        prompts: Sequence[Prompt],
+    ) -> list[Tensors]:
+        rows = list(map(tokenize, prompts))
+        ids_BS, mask_BS = (one.to(device) for one in self._padded(rows, tokenize.tokenizer))
+        outputs = network(input_ids=ids_BS, attention_mask=mask_BS, output_hidden_states=True)
+        results = []
+        for number, row in enumerate(rows):
+            layers = [states_BSD[number, : len(row.ids)] for states_BSD in outputs.hidden_states]
+            projected = self._project_one(torch.stack(layers, dim=2), weights)
+            results.append({"num_tokens": torch.tensor(row.num_uncut), **projected})
+        return results
+
+    def _project_one(self, states_SDL: Tensor, weights: Tensors) -> Tensors:
+        shape = (
+            self.config.get("caption_channels", 3840),
+            self.config.get("text_proj_in_factor", 49),
+        )
+        if states_SDL.shape[1:] != shape:
+            raise RunError(
+                f"The connectors take {shape[1]} states of width {shape[0]}, and the text encoder "
+                f"gives {states_SDL.shape[2]} of {self.width}. Check --model_id and "
+                "--text_encoder1."
+            )
+        normalised_SN, results = self._normalised(states_SDL.float()).flatten(1), {}
+        for name, (layer, width) in self._projections.items():
+            inputs_SN = (normalised_SN * math.sqrt(width / self.width)).to(states_SDL.dtype)
+            weight, bias = weights[f"{layer}.weight"], weights.get(f"{layer}.bias")
+            results[name] = linear(inputs_SN, weight, bias).cpu()
+        return results
+
+    def _normalised(self, states_SDL: Tensor) -> Tensor:
+        if self._is_per_modality:
+            return states_SDL * (states_SDL.square().mean(1, keepdim=True) + _EPSILON).rsqrt()
+        range_L = states_SDL.amax((0, 1)) - states_SDL.amin((0, 1))
+        return _RANGE * (states_SDL - states_SDL.mean((0, 1))) / (range_L + _EPSILON)

@@ -1,0 +1,241 @@
+"""LTX-2 gives its pipeline's tensors, with the sound of each clip."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from dataset import TrainingLoader
+from latentprep.models.fast.ltx_video import LtxVideo
+from latentprep.models.fast.registry import find_fast_encoder
+from latentprep.models.request import ModelRequest
+from latentprep.models.resolve import Resolver
+from tests.support.commands import REPOSITORY, read_rows, relative_error, tool, write_lists
+from tests.support.known_media import LOSSLESS, noise, write_video
+from tests.support.known_sound import heard
+from tests.support.tiny_ltx2 import pipeline_of, save, stock_sound, stock_text, stock_video
+
+CPU = torch.device("cpu")
+BUCKETS = "--height_buckets 32 --width_buckets 64 --frame_buckets 9 --no_save_videos"
+CAPTIONS = {"talk.mov": "a fox speaks", "mute.mkv": "snow " * 20 + "falls", "still.png": "hi"}
+HISS = "-f lavfi -i anoisesrc=r=44100:d=1:seed={}"
+TRACK = f"{HISS.format(1)} {HISS.format(2)} -filter_complex amerge -c:a pcm_f32le -c:v png"
+CLIP_SAMPLES = 6000  # 9 frames at 24 fps
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sources")
+    write_video(root / "talk.mov", noise(0, 18, 32, 64), TRACK)
+    write_video(root / "mute.mkv", noise(1, 9, 32, 64), LOSSLESS)
+    Image.fromarray(noise(2, 1, 32, 64)[0]).save(root / "still.png")
+    write_lists(root, CAPTIONS)
+    return root
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save("2.3", tmp_path_factory.mktemp("ltx-2.3"))
+
+
+@pytest.fixture
+def run_on(prepare, sources, model):
+    def run(*flags, root=sources, **options):
+        return prepare(root, "--model_id", model, *flags, buckets=BUCKETS, **options)
+
+    return run
+
+
+def samples_of(folder, **options):
+    """Return one epoch's samples, each as a batch of one."""
+    loader = TrainingLoader(folder, 1, latents="mean", **options)
+    num_rows = len((folder / "data.jsonl").read_text().splitlines())
+    return {
+        batch["metadata"][0]["id"]: batch for _, batch in zip(range(num_rows), loader, strict=False)
+    }
+
+
+def as_the_manual_reads(folder):
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (REPOSITORY / "docs/sound.md").read_text("utf-8"), re.S
+    )[-1:]
+    names = {}
+    exec(code.replace('"cache"', repr(str(folder))), names)
+    return names["latent"]
+
+
+@torch.no_grad()
+def assert_text_is_in(batch, version, caption):
+    """The second half is what the manual tells a trainer to do."""
+    made, given = stock_text(version, caption)
+    mask = batch["prompt_attention_mask"]
+    assert ("audio_prompt_embeds" in batch) == (version != "2.0")
+    ours = batch["prompt_embeds"], batch.get("audio_prompt_embeds", batch["prompt_embeds"])
+    connectors = pipeline_of(version).connectors
+    stacks = connectors.video_connector, connectors.audio_connector
+    additive = (mask[:, None, None].float() - 1) * torch.finfo().max
+    for embeds, stack, stock_input, stock_output in zip(ours, stacks, given, made, strict=True):
+        assert relative_error(embeds[mask], stock_input) < 1e-4
+        assert relative_error(stack(embeds, additive)[0][0], stock_output) < 1e-4
+
+
+@pytest.mark.parametrize("version", ["2.0", "2.3", "2.5"])
+def test_a_trainer_gets_the_tensors_of_the_pipeline(run_on, sources, version, tmp_path):
+    flags = "--clip_mode chunk --model_id", save(version, tmp_path / "model")
+    dry, run = run_on(*flags, "--dry_run"), run_on(*flags)
+
+    assert (run.status, run.info["format_version"]) == (0, 2), run.log
+    track_CT, batches = heard(sources / "talk.mov", 16000), samples_of(run.folder)
+    expected = [
+        (noise(0, 18, 32, 64)[:9], track_CT[:, :CLIP_SAMPLES]),
+        (noise(0, 18, 32, 64)[9:], track_CT[:, CLIP_SAMPLES : 2 * CLIP_SAMPLES]),
+        (noise(1, 9, 32, 64), np.zeros((2, CLIP_SAMPLES))),
+        (noise(2, 1, 32, 64), np.zeros((2, 667))),
+    ]
+    for row, (pixels_FHWC, samples_CT) in zip(run.rows, expected, strict=True):
+        batch, sound = batches[row["id"]], stock_sound(version, samples_CT, len(pixels_FHWC) / 24)
+        assert relative_error(batch["latents"][0], stock_video(version, pixels_FHWC)) < 1e-4
+        assert relative_error(batch["audio_latents"][0], sound) < 1e-4
+        assert batch["has_audio"].tolist() == [samples_CT.any()]
+        assert_text_is_in(batch, version, row["prompt"])
+    assert as_the_manual_reads(run.folder).equal(batches[run.rows[0]["id"]]["audio_latents"][0])
+    assert_text_is_in(next(TrainingLoader(run.folder, 1, caption_dropout=1)), version, "")
+
+    written = sum({p.stat().st_ino: p.stat().st_size for p in run.folder.rglob("*.pt")}.values())
+    estimate = float(re.search(r"([\d.]+)kB for tensors", dry.log)[1]) * 1e3
+    assert estimate == pytest.approx(written, rel=0.1)
+
+
+def test_the_tools_know_of_sound(run_on, capsys, tmp_path):
+    run = run_on()
+
+    for command in ("verify", "--reencode 3"), ("report", "--decode 1"):
+        status, log = tool(capsys, command[0], run.folder, command[1], "--device cpu")
+        assert status == 0, log
+    warnings = read_rows(run.folder / "report/warnings.jsonl")
+    assert [one["source"] for one in warnings if "no_sound" in one["warnings"]] == ["mute.mkv"]
+    for form in ("webdataset", "parquet"):
+        status, log = tool(capsys, "export", run.folder, "--format", form, "--to", tmp_path / form)
+        warned = "no place for them: audio_latent, audio_prompt_embed, has_audio" in log
+        assert (status, warned) == (0, form == "parquet"), log
+    assert b"audio_latent.pth" in next((tmp_path / "webdataset").rglob("*.tar")).read_bytes()
+
+    torch.save(
+        run.load(run.rows[0], "audio_latent")[:, 1:], run.folder / run.rows[0]["audio_latent"]
+    )
+    status, log = tool(capsys, "verify", run.folder)
+    assert (status, run.rows[0]["audio_latent"] in log.replace("\\", "/")) == (1, True)
+
+
+def test_sound_is_encoded_once_and_only_when_it_changes(run_on, model, work, tmp_path):
+    def sounds(run):
+        return [(run.folder / row["audio_latent"]).read_bytes() for row in run.rows]
+
+    first = sounds(run_on())
+    work.clear()
+    assert sounds(run_on("--width_buckets 32")) == first
+    assert work["models"] == 1  # the video VAE
+
+    work.clear()
+    assert sounds(run_on("--width_buckets 32 --id_token new", name="encode-text")) == first
+    assert work["models"] == 1  # Gemma
+
+    other = shutil.copytree(model, tmp_path / "other")
+    weights = load_file(model / "audio_vae/diffusion_pytorch_model.safetensors")
+    weights["encoder.conv_out.conv.bias"] += 1
+    # No decoder is loaded, and no transformer of the connectors.
+    encoder = {name: one for name, one in weights.items() if not name.startswith("decoder.")}
+    save_file(encoder, other / "audio_vae/diffusion_pytorch_model.safetensors")
+    weights = load_file(model / "connectors/diffusion_pytorch_model.safetensors")
+    projections = {name: one + 1 for name, one in weights.items() if "text_proj_in" in name}
+    save_file(projections, other / "connectors/diffusion_pytorch_model.safetensors")
+    text = run_on().load(run_on().rows[0], "audio_prompt_embed")
+    run = run_on("--model_id", other)
+    assert not set(sounds(run)) & set(first)
+    assert not run.load(run.rows[0], "audio_prompt_embed").allclose(text)
+
+
+def test_a_mirrored_clip_has_its_sides_swapped(run_on, sources):
+    run = run_on("--random_flip 1")
+
+    swapped_CT = heard(sources / "talk.mov", 16000)[[1, 0], :CLIP_SAMPLES]
+    latent = samples_of(run.folder)[run.rows[0]["id"]]["audio_latents"][0]
+    assert relative_error(latent, stock_sound("2.3", swapped_CT, 9 / 24)) < 1e-4
+
+
+def test_a_time_range_takes_its_own_sound(run_on, sources, tmp_path):
+    table = tmp_path / "ranges.csv"
+    table.write_text("video,caption,from,to\ntalk.mov,late,0.25,0.75\n")
+
+    run = run_on("--dataset_file", table, "--start_column from --end_column to")
+
+    samples_CT = heard(sources / "talk.mov", 16000)[:, 4000 : 4000 + CLIP_SAMPLES]
+    latent = next(TrainingLoader(run.folder, 1, latents="mean"))["audio_latents"][0]
+    assert relative_error(latent, stock_sound("2.3", samples_CT, 9 / 24)) < 1e-4
+
+
+def test_clips_of_two_rates_never_share_a_batch(run_on, tmp_path):
+    folders = [run_on(f"--target_fps {fps}", out=tmp_path / str(fps)).folder for fps in (24, 48)]
+
+    loader = TrainingLoader(folders, 2)
+
+    assert {next(loader)["audio_latents"].shape for _ in range(6)} == {
+        (2, 2, length, 16) for length in (1, 5, 9)
+    }
+
+
+def test_a_change_of_speed_is_refused_unless_sound_is_off(run_on, sources, tmp_path, work):
+    config = tmp_path / "musubi.toml"
+    config.write_text(
+        f"[[datasets]]\nvideo_directory = {json.dumps(str(sources))}\nresolution = [64, 32]\n"
+        'target_frames = [9]\ncaption_extension = ".txt"\n'
+    )
+
+    for run, fix in (
+        (run_on("--clip_mode stride"), "Use another mode"),
+        (run_on("--dataset_config", config, root=None), "Add --target_fps 24"),
+    ):
+        assert (run.status, "out of step" in run.log, fix in run.log) == (2, True, True), run.log
+    assert not work["models"]
+
+    run = run_on("--clip_mode stride --no_audio")
+    assert (run.status, work["models"]) == (0, 2)
+    assert not {"audio_latents", "has_audio"} & next(TrainingLoader(run.folder, 1)).keys()
+
+
+def test_a_damaged_track_rejects_its_video(run_on, sources, tmp_path):
+    root = shutil.copytree(sources, tmp_path / "data")
+    path = write_video(
+        root / "talk.mov", noise(0, 18, 32, 64), f"{HISS.format(1)} -c:v png -movflags faststart"
+    )
+    path.write_bytes(path.read_bytes()[:-20])
+
+    run = run_on("--dataloader_num_workers 1", root=root)
+
+    assert (run.rejected, len(run.rows)) == ({"talk.mov": "damaged"}, 2)
+    assert "its sound" in (run.folder / "rejected.jsonl").read_text()
+    assert not run_on("--no_audio", root=root).rejected
+
+
+@pytest.mark.parametrize(("options", "limit"), [({}, 1e-4), ({"fp8_llm": True}, 0.1)])
+def test_a_caption_is_trimmed_and_truncated_as_in_the_pipeline(model, options, limit):
+    request = ModelRequest(model_id=str(model), **options)
+    encode = Resolver(request).model({}, pixels=False).text.last.load(CPU, torch.float32)
+    captions = [" a fox\n", "snow " * 1100]
+
+    for caption, result in zip(captions, encode([(one, False) for one in captions]), strict=True):
+        _, (expected, _) = stock_text("2.3", caption)
+        assert relative_error(result["sequence"], expected) < limit
+
+
+def test_only_a_causal_encoder_with_zero_padding_takes_the_fast_path():
+    name = "AutoencoderKLLTX2Video"
+
+    assert find_fast_encoder(name, {}) is LtxVideo
+    assert not find_fast_encoder(name, {"encoder_spatial_padding_mode": "reflect"})
+    assert not find_fast_encoder(name, {"encoder_causal": False})
