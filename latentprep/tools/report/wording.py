@@ -35,6 +35,7 @@ REJECTIONS: dict[str, tuple[str, str]] = {
     Reason.NOT_ENCODED: ("Not encoded yet", "Run prepare_dataset.py to encode their pixels."),
     Reason.NO_CAPTION: ("No caption", "Put a caption beside each file."),
     Reason.BAD_CAPTION: ("Bad caption", "Shorten the caption, or save it again as UTF-8."),
+    Reason.BAD_CELL: ("Bad cell", "Correct the cell of the table that the message names."),
     Reason.WRONG_DECODER: ("Wrong decoder", "Use --decoder auto."),
     Reason.DECODER_CRASHED: ("Decoder crashed", "Run again with more memory, or export them anew."),
     Reason.TIMED_OUT: ("Timed out", "Raise --decode_timeout, or export them anew."),
