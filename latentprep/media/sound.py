@@ -35,7 +35,7 @@ _DECLARES_PAUSES = {"mov", "matroska"}
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Span:
-    start: Fraction  # in seconds after the video's first frame
+    start: int  # in samples after the video's first frame
     num_samples: int
     sample_rate: int
     flip: bool = False  # left and right change places, as they do in a mirrored picture
@@ -64,7 +64,7 @@ def read_sound(source: Source, span: Span) -> Sound:
             origin = _first_frame_seconds(source)
             if origin is None:
                 return _mix([], Fraction(0), span)
-            start = origin + span.start
+            start = origin + Fraction(span.start, span.sample_rate)
             with source.location.open() as file:
                 runs = _read_runs(file, start, start + Fraction(span.num_samples, span.sample_rate))
             return _mix(runs, origin, span)
@@ -83,9 +83,9 @@ def _first_frame_seconds(source: Source) -> Fraction | None:
                 ticks = next(packet.dts for packet in video.packets() if packet.is_keyframe)
             else:
                 ticks = next(video.frames()).pts
-            first = ((video.stream.start_time or 0) if ticks is None else ticks) * _tick(
-                video.stream
-            )
+            if ticks is None:
+                ticks = video.stream.start_time or 0
+            first = ticks * _tick(video.stream)
         if not source.info.indexed:
             _check_clock(file)
     return first
@@ -211,7 +211,7 @@ def _mix(runs: Iterable[_Run], origin: Fraction, span: Span) -> Sound:
     samples_CT, has_track = np.zeros((2, span.num_samples), np.float32), False
     for run in runs:
         run_CT, offset = _resampled(run, origin, span.sample_rate)
-        offset -= round(span.start * span.sample_rate)
+        offset -= span.start
         first, last = max(0, offset), min(span.num_samples, offset + run_CT.shape[1])
         if first < last:
             samples_CT[:, first:last], has_track = run_CT[:, first - offset : last - offset], True

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
 from latentprep.media.sound import Sound
 from latentprep.models.checkpoint import Memo
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 class AudioVae:
     recipe: AudioRecipe
     weights: Weights
-    fps: float  # the model's, which gives a length in seconds to a source that has no rate
     dtype: DtypeName = "float32"  # it and its latents are small
     title = "audio VAE"
 
@@ -34,8 +34,11 @@ class AudioVae:
         family = resolver.family
         if not family.audio:
             return None
-        weights, _ = resolver.weights(None, "audio_vae", memo)
-        return cls(recipe=family.audio, weights=weights, fps=float(family.geometry.fps))
+        try:
+            weights, _ = resolver.weights(None, "audio_vae", memo)
+        except UsageError as error:
+            raise UsageError(f"{error} To cache no sound, give --no_audio.") from error
+        return cls(recipe=family.audio, weights=weights)
 
     @property
     def identity(self) -> str:
@@ -46,10 +49,10 @@ class AudioVae:
         return {
             "sample_rate": recipe.sample_rate,
             "latents_per_second": recipe.latents_per_second,
-            "default_fps": self.fps,
             "axes": list(recipe.axes),
             "shape": list(recipe.axes.values()),
             "content": "raw mean, then raw log-variance",
+            "never_sampled": recipe.never_sampled,
             "denoiser_input": "(sample - shift) * scale",
             "scaling_shape": list(recipe.scaling_shape),
         }

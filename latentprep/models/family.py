@@ -180,6 +180,7 @@ class AudioRecipe:
     scaling_shape: tuple[int, ...]  # in which the scaling's values lie over a latent
     # From the VAE and stereo samples on the CPU, [B, 2, T] in -1..1, to a batch of moments.
     encode: Callable[[Any, "Tensor"], "Tensor"]
+    never_sampled: bool = False  # the denoiser knows only means
 
 
 @dataclass(frozen=True, kw_only=True)

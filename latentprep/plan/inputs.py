@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any, ClassVar
 
 from latentprep.media.clips import Excerpt
@@ -112,15 +111,17 @@ class Audio(Frames):
     """
 
     @staticmethod
-    def span(sample: Sample, encoder: Description) -> Span:
+    def span(sample: Sample, rate: int) -> Span:
         clip, info, time_range = sample.clip, sample.source.info, sample.item.time_range
-        fps, rate = clip.fps or Fraction(encoder["default_fps"]), encoder["sample_rate"]
+        fps = clip.fps or sample.settings.geometry.fps  # a still lasts for a frame of the model's
         num_samples = round(len(clip.frames) * rate / fps)
         # Not the first frame's own instant, which may be long past if that frame is held.
         start = clip.start / fps
         if time_range and info.fps:  # the clip's start counts from the range's
             start += start_of(cut(info, time_range)[0], info)
-        return Span(start=start, num_samples=num_samples, sample_rate=rate, flip=clip.flip)
+        return Span(
+            start=round(start * rate), num_samples=num_samples, sample_rate=rate, flip=clip.flip
+        )
 
 
 Input = Caption | Frames

@@ -48,7 +48,7 @@ def pixel_key(source: Source, clip: Clip, decoder: Decoder) -> str:
 def sound_key(source: Source, span: Span) -> str:
     if source.info.kind != "video":
         return digest("silence", span.num_samples)
-    place = str(span.start), span.num_samples, span.sample_rate, span.flip
+    place = span.start, span.num_samples, span.sample_rate, span.flip
     return digest("sound", SOUND_VERSION, source.sha256, *place)
 
 
@@ -111,7 +111,7 @@ def pixel_artifacts(sample: Sample, outputs: Outputs) -> Iterator[Artifact]:
         text = _prompt_fields(kind, prompt, outputs) if kind.reads_caption else ()
         for variant, one in variants.items():
             if kind.reads_sound:
-                span = Audio.span(one, encoder)
+                span = Audio.span(one, encoder["sample_rate"])
                 key = artifact_key(kind, identity, sound_key(one.source, span))
                 yield Artifact(kind, key, variant, None, (one.excerpt,), span.num_samples, span)
                 continue

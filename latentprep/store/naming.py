@@ -64,7 +64,8 @@ class Draft:
         if sample.settings.geometry.conditions_on_size:
             metadata.further = {"original_size": info.size_hw, "crop_top_left": clip.crop_top_left}
         artifacts = tuple(artifacts_of(sample, outputs))
-        metadata.num_audio_samples = next((a.span.num_samples for a in artifacts if a.span), None)
+        if span := next((one.span for one in artifacts if one.span), None):
+            metadata.first_audio_sample, metadata.num_audio_samples = span.start, span.num_samples
         return cls(
             item=sample.item,
             captions=captions,

@@ -136,8 +136,9 @@ class FolderReader:
         from latentprep.store import tensors
 
         moments_CFHW = self.load(row, kind, variant)
-        takes_mean = _is_keyframe(kind) and not self.info.encoder_of(kind)["samples_first_frame"]
-        if takes_mean or (kind.frames and kind.frames.role):
+        encoder = self.info.encoder_of(kind)
+        takes_mean = _is_keyframe(kind) and not encoder["samples_first_frame"]
+        if takes_mean or encoder.get("never_sampled") or (kind.frames and kind.frames.role):
             generator = None
         raw_CFHW = tensors.sample(moments_CFHW, generator)
         return self.scaled(raw_CFHW, kind) if scaled else raw_CFHW

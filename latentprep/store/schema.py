@@ -36,13 +36,18 @@ _MIRRORED_FIELDS = dict.fromkeys(
 _OF_TEXT = re.compile(rf"{kinds.NO_CAPTION}|\w+_{MIRRORED}")
 
 
+_AUDIO_FIELDS = "first_audio_sample", "num_audio_samples"
+
+
 @dataclass(kw_only=True)
 class Metadata:
     num_frames: int
     height: int
     width: int
     fps: float | None  # the rate at which frames were really taken
-    num_audio_samples: int | None = None  # behind its audio latent; a row without one has no field
+    # Behind its audio latent, at the model's rate. A row without one has neither field.
+    first_audio_sample: int | None = None  # counted from the source's first frame
+    num_audio_samples: int | None = None
     further: Json = field(default_factory=dict)  # such as SDXL's original_size and crop_top_left
 
     @property
@@ -53,11 +58,11 @@ class Metadata:
     def from_json(cls, fields: Json) -> "Metadata":
         further = dict(fields)
         sides = {name: int(further.pop(name)) for name in ("num_frames", "height", "width")}
-        fps, num_samples = further.pop("fps", None), further.pop("num_audio_samples", None)
-        return cls(**sides, fps=fps, num_audio_samples=num_samples, further=further)
+        optional = {name: further.pop(name, None) for name in ("fps", *_AUDIO_FIELDS)}
+        return cls(**sides, **optional, further=further)
 
     def to_json(self) -> Json:
-        return {k: v for k, v in _flat(self).items() if k != "num_audio_samples" or v}
+        return {k: v for k, v in _flat(self).items() if k not in _AUDIO_FIELDS or v is not None}
 
 
 @dataclass(kw_only=True)
@@ -245,6 +250,11 @@ class Row:
         }
 
 
+def sound_shapes(num_samples: int) -> PartnerShapes:
+    """Clips of one shape have sound of different lengths if their frame rates differ."""
+    return (("sound", (num_samples,)),)
+
+
 class RowOutline(NamedTuple):
     """What a loader needs of every row before it starts. It is far quicker to make than a `Row`."""
 
@@ -259,8 +269,8 @@ class RowOutline(NamedTuple):
             raise ValueError("it names no latent")
         metadata = Metadata.from_json(line["metadata"])
         partners = tuple((one["role"], tuple(one["shape"])) for one in line.get("partners", ()))
-        if metadata.num_audio_samples:  # clips of one shape differ in it if their rates do
-            partners += (("sound", (metadata.num_audio_samples,)),)
+        if metadata.num_audio_samples:
+            partners += sound_shapes(metadata.num_audio_samples)
         return cls(line.get("dataset"), metadata.shape, line.get("training") or {}, partners)
 
 

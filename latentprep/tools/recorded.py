@@ -9,9 +9,10 @@ from latentprep.core.location import Location
 from latentprep.media.clips import Excerpt
 from latentprep.media.info import Source
 from latentprep.media.probe import probe
+from latentprep.media.sound import Sound, Span, read_sound
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
-from latentprep.plan.kinds import NO_AUDIO, SEEN_PICTURES
+from latentprep.plan.kinds import AUDIO, NO_AUDIO, SEEN_PICTURES
 from latentprep.sources.item import locate
 from latentprep.sources.patterns import folder_above
 from latentprep.store.reader import FolderReader
@@ -31,6 +32,11 @@ def recorded_model(folder: FolderReader) -> "Model":
         )
     options = _pinned_options(info)
     model = _resolve(folder, options, pixels=True)
+    if (
+        AUDIO in info.encoders
+        and model.describe()[AUDIO]["identity"] != info.encoders[AUDIO]["identity"]
+    ):
+        raise _other_weights(folder, model.model_id, "audio VAE")
     # A GPU's arithmetic is part of the identity, and the folder does not record the device.
     for candidate in (model, Tuning().apply(model, "cuda")):
         if candidate.vae and candidate.vae.identity == info.latents["identity"]:
@@ -75,6 +81,14 @@ def recorded_excerpt(folder: FolderReader, row: Row | PartnerOrigin) -> Excerpt:
     return Excerpt(recorded_source(folder, row), row.clip, row.origin.decoder)
 
 
+def recorded_sound(folder: FolderReader, row: Row) -> Sound:
+    metadata, rate = row.metadata, folder.info.encoders[AUDIO]["sample_rate"]
+    assert metadata
+    start, length = metadata.first_audio_sample or 0, metadata.num_audio_samples or 0
+    span = Span(start=start, num_samples=length, sample_rate=rate, flip=row.clip.flip)
+    return read_sound(recorded_source(folder, row), span)
+
+
 def _as_listed(folder: FolderReader, row: Row | PartnerOrigin, recorded: Location) -> Location:
     """The listed path serves a folder that has moved away from its sources."""
     root, entry = Path(folder.info.options["data_root"] or ""), row.source
@@ -96,7 +110,7 @@ def _resolve(folder: FolderReader, options: dict[str, Any], *, pixels: bool) -> 
 
     resolver = Resolver(build(ModelRequest, options))
     roles = ["reference"] * (SEEN_PICTURES in (folder.info.text or ()))
-    flags = frozenset(roles) | ({NO_AUDIO} & options.keys())
+    flags = frozenset(roles) | (set() if AUDIO in folder.info.encoders else {NO_AUDIO})
     try:
         # The memo saves hashing tens of gigabytes of weights that have not changed.
         return resolver.model(folder.memo, pixels=pixels, flags=flags)

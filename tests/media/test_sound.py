@@ -23,7 +23,9 @@ RATE = 16000
 
 
 def read(path, start, seconds=1):
-    span = Span(start=Fraction(start), num_samples=round(seconds * RATE), sample_rate=RATE)
+    span = Span(
+        start=round(Fraction(start) * RATE), num_samples=round(seconds * RATE), sample_rate=RATE
+    )
     return read_sound(probe(Location(path)), span)
 
 
@@ -35,7 +37,7 @@ def assert_in_step(path, num_events=3, fps=24):
     clips = plan_clips(source.info, resolve(geometry, None, flags), "")
     for number, pixels_FHWC in read_clips(source, clips, "pyav", 1):
         length = len(pixels_FHWC) * RATE // fps
-        span = Span(start=Fraction(clips[number].start, fps), num_samples=length, sample_rate=RATE)
+        span = Span(start=clips[number].start * RATE // fps, num_samples=length, sample_rate=RATE)
         flash_times = onsets(pixels_FHWC.mean((1, 2, 3)) / 255, fps)
         for channel_T in read_sound(source, span).samples_CT:
             assert onsets(channel_T, RATE) == pytest.approx(flash_times, abs=1 / fps)
@@ -197,7 +199,7 @@ def test_a_file_that_changed_since_its_probe_is_rejected(tmp_path):
     write_events(tmp_path / "a.mp4", "-an")
 
     with pytest.raises(Rejected) as caught:
-        read_sound(source, Span(start=Fraction(0), num_samples=RATE, sample_rate=RATE))
+        read_sound(source, Span(start=0, num_samples=RATE, sample_rate=RATE))
     assert caught.value.reason == Reason.CHANGED
 
 
@@ -215,7 +217,7 @@ def test_a_late_span_reads_no_more_than_an_early_one(tmp_path, name, monkeypatch
     monkeypatch.setattr(Location, "open", lambda _: Counting(tmp_path / name))
     for start in (5, 5, 115):  # the first also finds the first frame
         counts.append(0)
-        span = Span(start=Fraction(start), num_samples=RATE, sample_rate=RATE)
+        span = Span(start=start * RATE, num_samples=RATE, sample_rate=RATE)
         assert read_sound(source, span).has_track
 
     assert counts[2] < 1.5 * counts[1] < (tmp_path / name).stat().st_size / 4

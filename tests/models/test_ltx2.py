@@ -11,27 +11,28 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from dataset import TrainingLoader
+from latentprep.media.sound import Sound
+from latentprep.models.audio import AudioVae
 from latentprep.models.fast.ltx_video import LtxVideo
 from latentprep.models.fast.registry import find_fast_encoder
 from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
 from tests.support.commands import REPOSITORY, read_rows, relative_error, tool, write_lists
 from tests.support.known_media import LOSSLESS, noise, write_video
-from tests.support.known_sound import heard
+from tests.support.known_sound import heard, hiss
+from tests.support.shards import write_columns, write_tar
 from tests.support.tiny_ltx2 import pipeline_of, save, stock_sound, stock_text, stock_video
 
 CPU = torch.device("cpu")
 BUCKETS = "--height_buckets 32 --width_buckets 64 --frame_buckets 9 --no_save_videos"
 CAPTIONS = {"talk.mov": "a fox speaks", "mute.mkv": "snow " * 20 + "falls", "still.png": "hi"}
-HISS = "-f lavfi -i anoisesrc=r=44100:d=1:seed={}"
-TRACK = f"{HISS.format(1)} {HISS.format(2)} -filter_complex amerge -c:a pcm_f32le -c:v png"
 CLIP_SAMPLES = 6000  # 9 frames at 24 fps
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     root = tmp_path_factory.mktemp("sources")
-    write_video(root / "talk.mov", noise(0, 18, 32, 64), TRACK)
+    write_video(root / "talk.mov", noise(0, 18, 32, 64), hiss())
     write_video(root / "mute.mkv", noise(1, 9, 32, 64), LOSSLESS)
     Image.fromarray(noise(2, 1, 32, 64)[0]).save(root / "still.png")
     write_lists(root, CAPTIONS)
@@ -132,6 +133,24 @@ def test_the_tools_know_of_sound(run_on, capsys, tmp_path):
     assert (status, run.rows[0]["audio_latent"] in log.replace("\\", "/")) == (1, True)
 
 
+def test_verify_finds_sound_that_is_not_its_clips(run_on, capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            AudioVae, "load", lambda *arguments, load=AudioVae.load: _deaf(load(*arguments))
+        )
+        run = run_on("--random_flip 1 --clip_mode chunk")
+
+    status, log = tool(capsys, "verify", run.folder, "--reencode 4 --device cpu")
+
+    for kind in ("audio_latent", "has_audio"):
+        named = [row[kind] in log.replace("\\", "/") for row in run.rows]
+        assert (status, named) == (1, [True, True, False, False]), log
+
+
+def _deaf(encode):
+    return lambda sounds: encode([Sound(0 * one.samples_CT, False) for one in sounds])
+
+
 def test_sound_is_encoded_once_and_only_when_it_changes(run_on, model, work, tmp_path):
     def sounds(run):
         return [(run.folder / row["audio_latent"]).read_bytes() for row in run.rows]
@@ -160,15 +179,16 @@ def test_sound_is_encoded_once_and_only_when_it_changes(run_on, model, work, tmp
     assert not run.load(run.rows[0], "audio_prompt_embed").allclose(text)
 
 
-def test_a_mirrored_clip_has_its_sides_swapped(run_on, sources):
+def test_a_mirrored_clip_has_its_sides_swapped(run_on, sources, capsys):
     run = run_on("--random_flip 1")
 
     swapped_CT = heard(sources / "talk.mov", 16000)[[1, 0], :CLIP_SAMPLES]
     latent = samples_of(run.folder)[run.rows[0]["id"]]["audio_latents"][0]
     assert relative_error(latent, stock_sound("2.3", swapped_CT, 9 / 24)) < 1e-4
+    assert tool(capsys, "verify", run.folder, "--reencode 3 --device cpu")[0] == 0
 
 
-def test_a_time_range_takes_its_own_sound(run_on, sources, tmp_path):
+def test_a_time_range_takes_its_own_sound(run_on, sources, tmp_path, capsys):
     table = tmp_path / "ranges.csv"
     table.write_text("video,caption,from,to\ntalk.mov,late,0.25,0.75\n")
 
@@ -177,6 +197,24 @@ def test_a_time_range_takes_its_own_sound(run_on, sources, tmp_path):
     samples_CT = heard(sources / "talk.mov", 16000)[:, 4000 : 4000 + CLIP_SAMPLES]
     latent = next(TrainingLoader(run.folder, 1, latents="mean"))["audio_latents"][0]
     assert relative_error(latent, stock_sound("2.3", samples_CT, 9 / 24)) < 1e-4
+    assert run.rows[0]["metadata"]["first_audio_sample"] == 4000
+    assert tool(capsys, "verify", run.folder, "--reencode 1 --device cpu")[0] == 0
+
+
+@pytest.mark.parametrize("form", ["tar", "parquet"])
+def test_a_video_in_a_shard_has_its_sound(run_on, sources, tmp_path, capsys, form):
+    path, video = tmp_path / f"shards/0.{form}", (sources / "talk.mov").read_bytes()
+    if form == "tar":
+        write_tar(path, [("0.txt", "talk"), ("0.mov", video)])
+    else:
+        write_columns(path, {"video": [{"bytes": video, "path": "0.mov"}], "text": ["talk"]})
+
+    run = run_on("--clip_mode chunk", root=path.parent)
+
+    samples_CT = heard(sources / "talk.mov", 16000)[:, CLIP_SAMPLES : 2 * CLIP_SAMPLES]
+    latent = samples_of(run.folder)[run.rows[1]["id"]]["audio_latents"][0]
+    assert relative_error(latent, stock_sound("2.3", samples_CT, 9 / 24)) < 1e-4
+    assert tool(capsys, "verify", run.folder, "--reencode 2 --device cpu")[0] == 0
 
 
 def test_clips_of_two_rates_never_share_a_batch(run_on, tmp_path):
@@ -210,9 +248,7 @@ def test_a_change_of_speed_is_refused_unless_sound_is_off(run_on, sources, tmp_p
 
 def test_a_damaged_track_rejects_its_video(run_on, sources, tmp_path):
     root = shutil.copytree(sources, tmp_path / "data")
-    path = write_video(
-        root / "talk.mov", noise(0, 18, 32, 64), f"{HISS.format(1)} -c:v png -movflags faststart"
-    )
+    path = write_video(root / "talk.mov", noise(0, 18, 32, 64), f"{hiss()} -movflags faststart")
     path.write_bytes(path.read_bytes()[:-20])
 
     run = run_on("--dataloader_num_workers 1", root=root)

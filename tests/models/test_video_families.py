@@ -1,12 +1,13 @@
 """HunyuanVideo 1.5 and MiniMax-H3 give their pipelines' tensors, to every reader of a folder."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from dataset import TrainingLoader, VideoDataset
 from latentprep.models.request import ModelRequest
@@ -15,8 +16,9 @@ from latentprep.models.tuning import Tuning
 from latentprep.tools.report.latents import decoded
 from tests.support.commands import relative_error, tool, write_lists
 from tests.support.known_media import LOSSLESS, noise, write_video
+from tests.support.known_sound import heard, hiss
 from tests.support.tiny_vaes import expected_moments
-from tests.support.tiny_video_models import h3_text, h3_video, hunyuan_video15, minimax_h3
+from tests.support.tiny_video_models import h3_sound, h3_text, h3_video, hunyuan_video15, minimax_h3
 
 CPU = torch.device("cpu")
 QUOTING = 'a sign says "OPEN", "OPEN" and “café”'
@@ -167,6 +169,46 @@ def test_h3_gives_the_tensors_of_its_pipeline(h3, run_on, capsys, tmp_path):
     for command in ("verify", "--reencode 1"), ("report", "--decode 1"):
         status, log = tool(capsys, command[0], run.folder, command[1], "--device cpu")
         assert status == 0, log
+
+
+@torch.no_grad()
+def test_h3_gives_the_sound_of_its_pipeline(h3, prepare, tmp_path, capsys):
+    from diffusers.modular_pipelines.minimax_h3.modular_pipeline import audio_latent_num_frames
+
+    path = write_video(tmp_path / "data/a.mov", noise(0, 10, 32, 32), hiss())
+    write_lists(path.parent, {path.name: "hiss"})
+    flags = "--no_save_videos --clip_mode chunk --batch_size 2 --dtype bf16 --model_id", h3
+    buckets = "--height_buckets 32 --width_buckets 32 --frame_buckets 5"
+
+    run = prepare(path.parent, *flags, buckets=buckets)
+
+    assert run.status == 0, run.log
+    batch, length = next(TrainingLoader(run.folder, 2)), audio_latent_num_frames(5)
+    assert batch["has_audio"].tolist() == [True, True]
+    for latent_CST, facts in zip(batch["audio_latents"], batch["metadata"], strict=True):
+        (row,) = (row for row in run.rows if row["id"] == facts["id"])
+        samples_CT = heard(path, 32000)[:, 6667 * run.rows.index(row) :][:, :6667]
+        expected = h3_sound(samples_CT).unflatten(0, (2, -1))[:, :length]
+        assert relative_error(latent_CST.permute(1, 2, 0), expected) < 1e-4
+        assert relative_error(latent_CST.permute(1, 2, 0), expected.flip(0)) > 1e-2
+        posterior = minimax_h3().audio_vae.encode(torch.tensor(samples_CT[:, None])).latent_dist
+        variance_SCT = run.load(row, "audio_latent").chunk(2)[1].exp().transpose(0, 1)
+        assert relative_error(variance_SCT, posterior.std[..., :length] ** 2) < 1e-4
+    status, log = tool(capsys, "verify", run.folder, "--reencode 2 --device cpu")
+    assert (status, "Encoded 2 sounds again" in log) == (0, True), log
+
+
+def test_h3_needs_its_audio_vae_only_for_sound_and_never_its_decoder(h3, run_on, tmp_path):
+    model = shutil.copytree(h3, tmp_path / "model")
+    file = model / "audio_vae/diffusion_pytorch_model.safetensors"
+    weights = load_file(file).items()
+    save_file({name: one.clone() for name, one in weights if not name.startswith("decoder.")}, file)
+    assert run_on(model, ["a fox"], 5).status == 0
+
+    file.unlink()
+    run = run_on(model, ["a fox"], 5)
+    assert (run.status, "give --no_audio" in run.log) == (2, True), run.log
+    assert run_on(model, ["a fox"], 5, "--no_audio").status == 0
 
 
 def test_h3_is_tiled_and_in_float32_whatever_the_flags(h3):

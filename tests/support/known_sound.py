@@ -22,6 +22,12 @@ def clicks(rate=48000, layout="stereo", seconds=SECONDS, begins=0, channels="{}"
     return f"-itsoffset {begins} -f lavfi -i {source}"
 
 
+def hiss():
+    """Return `write_video`'s options for a lossless second of noise that differs by side."""
+    sides = (f"-f lavfi -i anoisesrc=r=44100:d=1:seed={seed}" for seed in (1, 2))
+    return f"{' '.join(sides)} -filter_complex amerge -c:a pcm_f32le -c:v png"
+
+
 def write_events(path, options="", video=None, sound=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     streams = video or flashes(), sound or clicks()

@@ -55,12 +55,26 @@ def minimax_h3():
         decoder_attention_head_dim=8,
         **_statistics(24),
     )
+    audio_vae = diffusers.AutoencoderKLMiniMaxH3Audio(
+        encoder_dim=2,
+        latent_dim=16,
+        latent_channels=4,
+        num_attention_heads=2,
+        decoder_dim=128,
+        resblock_kernel_sizes=(3,),
+        resblock_dilation_sizes=((1,),),
+        **_statistics(4),
+    )
+    for name, weight in audio_vae.named_parameters():
+        if name.startswith("encoder.") and name.endswith("bias"):
+            weight.data.zero_()  # or they would drown the sound
     pipeline = diffusers.MiniMaxH3ModularPipeline()
     pipeline.update_components(
         text_encoder=network.eval(),
         tokenizer=tokenizer,
         processor=transformers.Qwen3VLProcessor(pictures, tokenizer, videos, chat_template=CHAT),
         vae=vae.eval(),
+        audio_vae=audio_vae.eval(),
     )
     return pipeline
 
@@ -76,6 +90,16 @@ def h3_text(caption):
 
     state = diffusers.modular_pipelines.PipelineState(values={"prompt": caption})
     return MiniMaxH3TextEncoderStep()(minimax_h3(), state)[1].get("prompt_embeds")[0]
+
+
+def h3_sound(samples_CT):
+    """Return the rows that the pipeline's step for references makes of a track, [2 * t, C]."""
+    from diffusers.modular_pipelines.minimax_h3 import encoders, references
+
+    track = references.MiniMaxH3AudioReference(audio=torch.tensor(samples_CT), sample_rate=32000)
+    state = diffusers.modular_pipelines.PipelineState(values={"normalized_references": [track]})
+    _, state = encoders.MiniMaxH3Ref2VAReferenceEncoderStep()(minimax_h3(), state)
+    return state.get("audio_condition_latents")[0]
 
 
 @torch.no_grad()

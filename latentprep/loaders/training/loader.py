@@ -5,6 +5,7 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -100,10 +101,12 @@ class TrainingLoader:
         transform_image: Callable[[torch.Tensor], torch.Tensor] | None = None,
         transform_caption: Callable[[str], str] | None = None,
         save_crops_to: AnyPath | None = None,
+        no_audio: bool = False,
         **options: Any,
     ) -> "TrainingLoader":
         """Serve `pixels`, float32 [B, 3, F, H, W] in [-1, 1], straight from media.
 
+        A model that has sound also gets `audio`, float32 [B, 2, T], unless `no_audio`.
         `options` are the constructor's arguments, and the flags of prepare_dataset.py that read
         columns, or plan sizes, clips and captions, such as `resolutions=[512]`.
         """
@@ -127,8 +130,10 @@ class TrainingLoader:
         listing = media.list_sources(
             data_root, dataset_file, dataset_config, columns, reading, dataset
         )
-        geometry = media.geometry_of(listing, model_id, family)
-        return cls(media.MediaCorpus(listing, geometry, flags, reader), **options)
+        model = media.family_of(listing, model_id, family)
+        if model.audio and not no_audio:
+            reader = replace(reader, sample_rate=model.audio.sample_rate)
+        return cls(media.MediaCorpus(listing, model.geometry, flags, reader), **options)
 
     @property
     def epoch(self) -> int:

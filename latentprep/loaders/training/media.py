@@ -17,10 +17,13 @@ from latentprep.loaders.training.cache import AnyPath
 from latentprep.loaders.training.corpus import Corpus, Table, Traits, check_dataset
 from latentprep.loaders.training.media_reader import MediaReader
 from latentprep.loaders.training.state import spell_out
+from latentprep.models.family import Family
 from latentprep.models.registry import FAMILIES
 from latentprep.models.request import ModelRequest
 from latentprep.models.resolve import Resolver
+from latentprep.plan.checks import check_keeps_speed
 from latentprep.plan.geometry import Geometry
+from latentprep.plan.inputs import Audio
 from latentprep.plan.planner import Planner
 from latentprep.plan.sample import Sample
 from latentprep.plan.settings import Settings, given_flags
@@ -29,6 +32,7 @@ from latentprep.sources.configs.recognise import list_configs
 from latentprep.sources.discover import list_items
 from latentprep.sources.item import Listing, SettingPairs
 from latentprep.sources.options import PARTNER_GROUP, ListingOptions
+from latentprep.store.schema import sound_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -45,11 +49,14 @@ class MediaCorpus(Corpus):
         _check_references(listing, geometry)
         self._content = hashlib.sha256()
         for settings in planner.checked_settings():
+            if read.sample_rate:
+                check_keeps_speed(settings)
             self._content.update(spell_out(settings).encode())
+        self._content.update(b"sound" if read.sample_rate else b"")  # which divides the buckets
         planner.probe_all()
 
         self._items, self._clips = array("I"), array("I")
-        self.table, self.read = Table(self._scan()), read
+        self.table, self.read = Table(self._scan(read.sample_rate)), read
         if not len(self.table):
             raise UsageError(f"{listing.layout}: no file can be used. The warnings above say why.")
         self.identity = {"data": self._content.hexdigest()[:16], "crop_jitter": read.crop_jitter}
@@ -57,7 +64,7 @@ class MediaCorpus(Corpus):
     def record(self, index: int, seed: int) -> Sample:
         return self._planner.plan(self._items[index], seed)[self._clips[index]]
 
-    def _scan(self) -> Iterator[Traits]:
+    def _scan(self, rate: int | None) -> Iterator[Traits]:
         for index, item in enumerate(self._planner.listing.items):
             try:
                 samples = self._planner.plan(index)
@@ -72,7 +79,8 @@ class MediaCorpus(Corpus):
                 self._content.update(spell_out(facts + partners + item.alternatives).encode())
                 pairs = zip(item.partners, sample.partners, strict=True)
                 shapes = tuple((partner.role, one.clip.shape) for partner, one in pairs)
-                yield Traits.of(sample.clip.shape, dict(item.training), shapes)
+                sound = sound_shapes(Audio.span(sample, rate).num_samples) if rate else ()
+                yield Traits.of(sample.clip.shape, dict(item.training), (*shapes, *sound))
 
 
 def _check_references(listing: Listing, geometry: Geometry) -> None:
@@ -84,12 +92,12 @@ def _check_references(listing: Listing, geometry: Geometry) -> None:
         )
 
 
-def geometry_of(listing: Listing, model_id: AnyPath | None, family: str | None) -> Geometry:
+def family_of(listing: Listing, model_id: AnyPath | None, family: str | None) -> Family:
     """Read a model's small config files, as the command does, and none of its weights."""
     if family is not None:
         checked("family", family, one_of(list(FAMILIES)))
     request = ModelRequest(model_id=None if model_id is None else str(model_id), family=family)
-    return Resolver.for_listing(request, listing, has_weights=False).family_for_planning().geometry
+    return Resolver.for_listing(request, listing, has_weights=False).family_for_planning()
 
 
 def list_sources(

@@ -13,8 +13,10 @@ import torch
 from latentprep.core.errors import Rejected, UsageError
 from latentprep.loaders.training.corpus import Batch, Draw
 from latentprep.media.clips import Clip, Excerpt
+from latentprep.media.sound import Sound, read_sound
 from latentprep.media.write import mp4_bytes, png_bytes
 from latentprep.plan.captions import final_caption, shuffled_captions
+from latentprep.plan.inputs import Audio
 from latentprep.plan.sample import Sample
 
 
@@ -25,6 +27,7 @@ class MediaReader:
     transform_image: Callable[[torch.Tensor], torch.Tensor] | None
     transform_caption: Callable[[str], str] | None
     save_crops_to: Path | None
+    sample_rate: int | None = None  # None serves no sound
 
     def __call__(self, draws: Sequence[Draw]) -> Batch:
         pixels, prompts, metadata, partners = map(list, zip(*map(self._read, draws), strict=True))
@@ -32,6 +35,11 @@ class MediaReader:
         for partner, *tensors in zip(draws[0].record.item.partners, *partners, strict=True):
             key, stacked = f"{partner.role}_pixels", torch.stack(tensors)
             batch[key] = [*batch.get(key, ()), stacked] if partner.role == "reference" else stacked
+        if rate := self.sample_rate:
+            pairs = zip(draws, metadata, strict=True)
+            sounds = [_sound_of(draw.record, rate, flip=facts["flipped"]) for draw, facts in pairs]
+            batch["audio"] = torch.from_numpy(np.stack([one.samples_CT for one in sounds]))
+            batch["has_audio"] = torch.tensor([one.has_track for one in sounds])
         if self.tokenizer is not None:
             encoded = self.tokenizer(
                 prompts, padding="max_length", truncation=True, return_tensors="pt"
@@ -89,6 +97,13 @@ def _tensor_of(excerpt: Excerpt) -> torch.Tensor:
         raise error.about(excerpt.source.location) from error
     is_colour = excerpt.clip.plane == "colour"
     return levels_CFHW.div_(127.5).sub_(1) if is_colour else levels_CFHW.div_(255)
+
+
+def _sound_of(sample: Sample, rate: int, *, flip: bool) -> Sound:
+    try:
+        return read_sound(sample.source, replace(Audio.span(sample, rate), flip=flip))
+    except Rejected as error:
+        raise error.about(sample.source.location) from error
 
 
 def _partners_of(sample: Sample, clip: Clip) -> Iterator[Excerpt]:

@@ -11,7 +11,7 @@ from latentprep.core.errors import RunError, UsageError
 from latentprep.core.hashing import Stamp, digest, stamp_of
 from latentprep.core.marker import INFO_FILE
 from latentprep.media.clips import Shape
-from latentprep.plan.kinds import Kind
+from latentprep.plan.kinds import AUDIO, Kind
 from latentprep.store.checked import blaming
 from latentprep.store.reader import MANIFEST_FILE, FolderReader
 from latentprep.store.schema import Row
@@ -81,6 +81,8 @@ class ExportSource(FolderReader):
         # Exports repeat these sections as they were recorded, without the reader's defaults.
         recorded = json.loads((root / INFO_FILE).read_bytes())
         self.description = {name: recorded[name] for name in ("model", "latents", "text")}
+        if AUDIO in self.info.encoders:
+            self.description[AUDIO] = recorded["encoders"][AUDIO]
         # Earlier releases did not record these fields, and an upgrade must not redo an export.
         later = ("samples_first_frame", "decodes_even_lengths")
         keyed = {name: value for name, value in latents.items() if name not in later}

@@ -7,19 +7,28 @@ from dataclasses import replace
 import torch
 
 from latentprep.core.errors import Rejected, RunError
+from latentprep.models.encoder import Encoder
 from latentprep.models.fast.check import TOLERANCES
 from latentprep.models.hardware import choose_device
-from latentprep.plan.kinds import CONTROL_LATENT, REFERENCE_LATENTS, VIDEO_LATENT
+from latentprep.plan.kinds import (
+    AUDIO,
+    AUDIO_LATENT,
+    CONTROL_LATENT,
+    HAS_AUDIO,
+    REFERENCE_LATENTS,
+    VIDEO_LATENT,
+)
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import Row
-from latentprep.tools.recorded import recorded_excerpt, recorded_model
+from latentprep.tools.recorded import recorded_excerpt, recorded_model, recorded_sound
 
 logger = logging.getLogger(__name__)
 
 
 def reencode(folder: FolderReader, rows: Sequence[Row], device: str) -> Iterator[tuple[str, str]]:
     """Yield the path and the problem of each latent that comes out differently."""
-    vae = recorded_model(folder).vae
+    model = recorded_model(folder)
+    vae = model.vae
     assert vae
     dtype = getattr(torch, vae.dtype)
     tolerance = TOLERANCES[torch.float16 if vae.tf32 else dtype]  # TF32 is as precise as float16
@@ -32,10 +41,9 @@ def reencode(folder: FolderReader, rows: Sequence[Row], device: str) -> Iterator
         except Rejected as error:
             logger.warning("%s cannot be encoded again: %s", row.id, error)
             continue
-        expected = encode([pixels_FHWC], len(pixels_FHWC))[0]["moments"].float()
-        stored = folder.load(row, kind).float()
+        expected = encode([pixels_FHWC], len(pixels_FHWC))[0]["moments"]
         done.add(row.id)
-        errors.append(float((stored - expected).norm() / expected.norm()))
+        errors.append(_error_of(folder.load(row, kind), expected))
         if not errors[-1] <= tolerance:
             yield row.files[kind, ""], f"is {errors[-1]:.2g} off the stock encoder's result"
     if not errors:
@@ -44,3 +52,31 @@ def reencode(folder: FolderReader, rows: Sequence[Row], device: str) -> Iterator
         f"Encoded {len(done)} samples again. The largest relative error is {max(errors):.2g}, "
         f"and the limit {tolerance:g}."
     )
+    if audio := model.optional_encoders.get(AUDIO):
+        del encode  # one network at a time
+        yield from _reencode_sound(folder, [row for row in rows if row.id in done], audio, device)
+
+
+def _reencode_sound(
+    folder: FolderReader, rows: Sequence[Row], audio: Encoder, device: str
+) -> Iterator[tuple[str, str]]:
+    encode, errors = audio.load(choose_device(device, 0), torch.float32), []
+    for row in rows:
+        try:
+            (expected,) = encode([recorded_sound(folder, row)])
+        except Rejected as error:
+            logger.warning("The sound of %s cannot be encoded again: %s", row.id, error)
+            continue
+        errors.append(_error_of(folder.load(row, AUDIO_LATENT), expected[AUDIO_LATENT.name]))
+        if not errors[-1] <= TOLERANCES[torch.float32]:
+            yield row.files[AUDIO_LATENT, ""], f"is {errors[-1]:.2g} off its source's sound"
+        if folder.load(row, HAS_AUDIO) != expected[HAS_AUDIO.name]:
+            yield row.files[HAS_AUDIO, ""], "is wrong about whether a track plays"
+    if errors:
+        print(
+            f"Encoded {len(errors)} sounds again. The largest relative error is {max(errors):.2g}."
+        )
+
+
+def _error_of(stored: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((stored.float() - expected.float()).norm() / expected.float().norm())
