@@ -17,9 +17,13 @@ def uneven_ticks(ticks: Sequence[int]) -> tuple[int, ...] | None:
     """
     steps, span = len(ticks) - 1, ticks[-1] - ticks[0]
     offsets = tuple(tick - ticks[0] for tick in ticks)
-    # Within a quarter of a frame, with both sides multiplied by 4 * steps.
-    is_even = all(4 * abs(offset * steps - n * span) <= span for n, offset in enumerate(offsets))
-    return None if is_even or len(set(offsets)) < len(offsets) else offsets
+    # A clock that gives two frames one time is coarse, and only a larger drift is believed of it.
+    is_coarse = len(set(offsets)) < len(offsets)
+    if is_coarse and not median_low(b - a for a, b in pairwise(offsets)):
+        return None
+    drift = max(abs(offset * steps - n * span) for n, offset in enumerate(offsets))
+    is_even = drift <= span * (2 if is_coarse else Fraction(1, 4))  # in frames, times the span
+    return None if is_even else offsets
 
 
 def usual_step(ticks: Sequence[int]) -> int:

@@ -7,10 +7,12 @@ from PIL import Image
 
 from latentprep.core.location import Location
 from latentprep.media.probe import probe
+from latentprep.plan.ranges import cut
 from latentprep.plan.timeline import retime
+from latentprep.sources.item import TimeRange
 from tests.media.test_video import read, reason_for
 from tests.plan.test_plan import settings
-from tests.support.known_media import H264, cards, ffmpeg, numbers_on, write_video
+from tests.support.known_media import H264, LOSSLESS, cards, ffmpeg, numbers_on, write_video
 
 MPEG2 = "-c:v mpeg2video -bf 2 -q:v 1"
 
@@ -129,3 +131,14 @@ def test_a_transport_stream_that_lost_whole_frames_is_not_taken_for_a_joined_one
     path.write_bytes(data[: starts[7]] + data[starts[12] :])
 
     assert reason_for(path) == "damaged"
+
+
+def test_two_frames_with_one_timestamp_do_not_hide_a_varying_rate(tmp_path):
+    # Two seconds at 8 frames a second, of which 3 and 4 share a time, and then 2 a second.
+    times = "-vf setpts='if(lt(N,16),N-eq(N,4),4*N-48)' -fps_mode passthrough"
+    path = write_video(tmp_path / "a.mkv", cards(24), f"{times} {LOSSLESS}", fps=8)
+
+    first, part = cut(probe(Location(path)).info, TimeRange(2, 4))
+
+    assert (first, part.num_frames) == (16, 4)
+    assert shown_at_8_fps(path)[5:17] == list(range(5, 17))
