@@ -11,6 +11,7 @@ from latentprep.core.errors import UsageError
 from latentprep.core.flags import flag, flags_of
 from latentprep.sources.item import Role
 from latentprep.sources.path_template import PATH_TEMPLATE
+from latentprep.sources.time_cells import UNITS
 
 _EXCLUSIVE = (
     ("mask_column", "mask_dir", "alpha_mask"),
@@ -73,8 +74,8 @@ class ListingOptions:
     start_column: str | None = _column_flag(values.NAME, "in place of that: each range's start")
     end_column: str | None = _column_flag(values.NAME, "each range's end")
     time_unit: str | None = _column_flag(
-        values.one_of(("seconds", "frames")),
-        "of those columns (default: seconds, or frames if a column's name says so)",
+        values.one_of(tuple(UNITS)),
+        "of those columns (default: the one in their names, or else seconds)",
     )
     keep_columns: Sequence[str] = _column_flag(
         values.NAME, "carry these into each row, the loader and the exports", (), many=True

@@ -1,5 +1,6 @@
 """Rows become items here, whether they come from a table or from a container."""
 
+import logging
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -19,7 +20,10 @@ from latentprep.sources.options import ListingOptions
 from latentprep.sources.partners import with_partners
 from latentprep.sources.path_template import fields_of, filled
 from latentprep.sources.sets import file_name, side_of, warn_of_shared_files
-from latentprep.sources.time_columns import TimeColumns, UnaskedTimes
+from latentprep.sources.time_columns import TimeColumns
+from latentprep.sources.unasked_times import FirstTimes, UnaskedTimes
+
+logger = logging.getLogger(__name__)
 
 _TRAINING_NAMES = {"repeats_column": "repeats", "weight_column": "loss_scale"}  # by flag
 
@@ -58,8 +62,13 @@ def list_rows(
     layout: str, tables: Sequence[Table], columns: Columns, options: ListingOptions
 ) -> Listing:
     """Give all the tables of a listing at once, so that a column has one type in all of them."""
-    kept, times = KeptColumns(), dict[str, tuple[object, ...]]()
+    kept, times = KeptColumns(), FirstTimes()
     readers = [_RowReader(table, columns, options, times) for table in tables if table.header]
+    if options.start_column and not options.end_column:
+        logger.warning(
+            "Each range runs to the end of its video. If it should not, give --end_column a "
+            "column of ends, and not of durations."
+        )
     for reader in readers:
         reader.survey(kept)
     kept.warn_of_strays()
@@ -90,7 +99,7 @@ class _RowReader:
         table: Table,
         columns: Columns,
         options: ListingOptions,
-        times: dict[str, tuple[object, ...]],
+        times: FirstTimes,
     ) -> None:
         self._table, self._options, self.num_left_out = table, options, 0
         self._header = header = Header(table.path, table.header)
@@ -125,7 +134,7 @@ class _RowReader:
             if self._kept:
                 item = replace(item, columns=kept.values(self._kept, row, self._table.has_types))
             if self._unasked:
-                self._unasked.check(item.source, row, _cell(row, self._captions), place)
+                self._unasked.check(file_name(item), row, _cell(row, self._captions), place)
             for caption in self._captions_of(row):
                 yield item.with_caption(_as_text(caption, self._table, place))
 

@@ -233,6 +233,27 @@ def test_two_columns_and_their_unit():
     assert items_of(table, flags, "--time_unit seconds")[0].time_range == (30, 90, False)
 
 
+@pytest.mark.parametrize(
+    ("start", "end", "expected"),
+    [
+        ("start_ms", "end_ms", (1.5, 4, False)),
+        ("startFrame", "endFrame", (1500, 4000, True)),
+        ("keyframe_start_sec", "keyframe_end_sec", (1500, 4000, False)),
+    ],
+)
+def test_a_columns_name_gives_its_unit(start, end, expected):
+    flags = f"--start_column {start} --end_column {end}"
+
+    assert items_of(f"video,text,{start},{end}\na,x,1500,4000", flags)[0].time_range == expected
+
+
+def test_a_start_without_an_end_is_pointed_out(caplog):
+    (item,) = items_of("video,text,start,duration\na,x,4,2", "--start_column start")
+
+    assert item.time_range == (4, None, False)
+    assert "runs to the end of its video" in caplog.text
+
+
 def test_parallel_lists_give_a_sample_each():
     flags = "--path_template {videoID}.mp4 --time_column timestamp --keep_columns matching_score"
 
@@ -262,6 +283,29 @@ def test_parallel_lists_give_a_sample_each():
 def test_rows_that_differ_in_time_need_the_flags(table, flags):
     with pytest.raises(UsageError, match=f"add {flags}"):
         items_of(table)
+
+
+@pytest.mark.parametrize("rows", ["a,x,0,1\na,y,1,2", "a,x,0,1\n./a,y,1,2", "a,x,0,1\na,y,,"])
+@pytest.mark.parametrize(
+    "names", ["start_ms,end_ms", "t_start,t_end", "Start (s),End (s)", "from,to", "segStart,segEnd"]
+)
+def test_times_are_noticed_under_other_names(names, rows):
+    with pytest.raises(UsageError) as stop:
+        items_of(f"video,text,{names}\n{rows}")
+
+    assert "--start_column {!r} --end_column {!r}".format(*names.split(",")) in str(stop.value)
+
+
+def test_a_score_is_no_time():
+    assert len(items_of("video,text,text_to_video_score,clip_id\na,x,1,1-2\na,y,2,1-3")) == 2
+
+
+def test_tables_may_give_the_same_times_in_another_order():
+    put(Path("d"), {"u": "video,text,end_s,clip_start,start_s\na,y,2,7,1"})
+
+    items = items_of("video,text,start_s,end_s\na,x,1,2", "--dataset_file u")
+
+    assert [item.caption for item in items] == ["x", "y"]
 
 
 @pytest.mark.parametrize(

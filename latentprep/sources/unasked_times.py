@@ -1,0 +1,73 @@
+"""Stop a table whose rows would share one clip, although they describe different ranges."""
+
+import re
+
+from latentprep.core.errors import UsageError
+from latentprep.sources.cells import as_list, is_empty
+from latentprep.sources.columns import Header, TableRow
+from latentprep.sources.time_cells import are_ranges, as_pair, as_range, as_time, has_word
+
+# By file, in all tables: the columns that may hold times, and their cells in its first row.
+FirstTimes = dict[str, tuple[list[str], tuple[object, ...]]]
+
+_UNIT = r"(time|timestamp|frame|frameindex|frameidx|s|ms|secs?|seconds?)"
+# A word of a column's name suggests a flag. The last that fits counts, as in start_time.
+_WORDS = {
+    "--time_column": r"time(stamp|code)?s?|(time|frame)?(range|span)s?|segments?|intervals?",
+    "--start_column": rf"(clip)?(start|begin){_UNIT}?|{_UNIT}(start|begin)|onset",
+    "--end_column": rf"(clip)?(end|stop){_UNIT}?|{_UNIT}(end|stop)",
+}
+# These count only as a whole name, and not in clip_score or text_to_video_score.
+_NAMES = {"--time_column": r"clips?|scenes?", "--start_column": "from", "--end_column": "to"}
+
+
+class UnaskedTimes:
+    """For the rows of one table."""
+
+    def __init__(self, header: Header, first_times: FirstTimes) -> None:
+        self._table, self._first_times = header.table, first_times
+        self._flags = {
+            name: flag
+            for flag, words in _WORDS.items()
+            for name in header.names
+            if has_word(name, words) or re.fullmatch(_NAMES[flag], name.lower())
+        }
+        self.names = list(self._flags)
+
+    def check(self, file: str, row: TableRow, caption: object, place: str) -> None:
+        cells = tuple(row.get(name) for name in self.names)
+        first = dict(zip(*self._first_times.setdefault(file, (self.names, cells)), strict=True))
+        for name, cell in zip(self.names, cells, strict=True):
+            other = first.get(name, cell)
+            if cell != other and self._is_time(name, other if is_empty(cell) else cell):
+                finding = f"{place} lists {file} again, with another {name!r}"
+                raise self._error(finding, first if is_empty(cell) else row)
+            ranges = as_list(cell) or []
+            is_parallel = len(ranges) > 1 and len(as_list(caption) or ()) == len(ranges)
+            if is_parallel and are_ranges(ranges) and self._is_time(name, ranges[0]):
+                raise self._error(f"{place} lists {len(ranges)} ranges of {file}", row)
+
+    def _is_time(self, name: str, cell: object) -> bool:
+        if (ranges := as_list(cell)) and are_ranges(ranges):
+            cell = ranges[0]
+        try:
+            if self._flags[name] == "--time_column":
+                as_range(*as_pair(cell), "seconds")
+            else:
+                as_time(cell)
+        except ValueError:
+            return False
+        return True
+
+    def _error(self, finding: str, row: TableRow) -> UsageError:
+        names = {
+            flag: name for name, flag in self._flags.items() if self._is_time(name, row.get(name))
+        }
+        if both := names.pop("--time_column", None):
+            names = {"--time_column": both}
+        flags = " ".join(f"{flag} {name!r}" for flag, name in names.items())
+        return UsageError(
+            f"{self._table}: {finding}, so different captions would get the same frames. To cut "
+            f"each range from the file, add {flags}. If the clips are cut already, list each "
+            "one's own file. If these are no times, rename the column."
+        )
