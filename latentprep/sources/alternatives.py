@@ -13,12 +13,8 @@ def with_alternatives(listing: Listing) -> Listing:
     groups: dict[object, tuple[Item, dict[str, None]]] = {}
     for position, item in enumerate(listing.items):
         is_apart = item.problem or item.tags
-        key = position if is_apart else replace(item, caption="", columns=())
-        lines = (
-            item.caption.split("\n")
-            if listing.has_caption_files and not is_apart
-            else [item.caption]
-        )
+        key = position if is_apart else replace(item.with_caption(""), columns=())
+        lines = item.caption.split("\n") if item.has_caption_file else [item.caption]
         captions = (item.with_caption(line).caption for line in lines)
         groups.setdefault(key, (item, {}))[1].update(dict.fromkeys(filter(None, captions)))
     items = [

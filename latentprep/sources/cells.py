@@ -20,6 +20,12 @@ class Numeral(str):
     __slots__ = ()
 
 
+class FileText(str):
+    """All that a caption file holds. A cell with several lines is still one caption."""
+
+    __slots__ = ()
+
+
 def is_empty(cell: object) -> bool:
     return cell is None or cell == "" or cell != cell  # pandas writes a missing value as NaN
 

@@ -8,7 +8,7 @@ from decimal import Decimal
 from functools import cache
 
 from latentprep.core.errors import UsageError
-from latentprep.sources.cells import TRUTHS, as_number, is_empty
+from latentprep.sources.cells import TRUTHS, as_list, as_number, is_empty
 from latentprep.sources.columns import Header, TableRow
 
 logger = logging.getLogger(__name__)
@@ -19,6 +19,9 @@ _TOKEN = re.compile(
     re.DOTALL,
 )
 _NUMERIC = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?|inf)", re.IGNORECASE)
+# Beside these, SQLite would take n/a for 0 and 5,9 for 5.
+_SUM_BEFORE = re.compile(r"([-+*%]|(?<!\*)/|\b(abs|round)\s*\()\s*\Z", re.IGNORECASE)
+_SUM_AFTER = re.compile(r"\s*([+*%]|-(?![->])|/(?!\*))")
 # Anything else, such as attaching a file or reading a table, is refused before it runs.
 _ALLOWED = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_FUNCTION)
 _EXAMPLE = (
@@ -35,6 +38,7 @@ class Condition:
         self._header = header
         self._texts: set[str] = set()  # that the condition has in quotes
         self.names: list[str] = []  # of the columns that it reads
+        self._in_sums: set[str] = set()  # those of them that it calculates with
         self._sql = _TOKEN.sub(self._rewritten, text)
         self._mismatch: str | None = None  # a cell of this row that was compared with a number
         self._num_mismatches, self._first_mismatch = 0, ""
@@ -47,7 +51,12 @@ class Condition:
 
     def holds(self, row: TableRow, place: str) -> bool:
         values = [self._value(row.get(name)) for name in self.names]
-        self._mismatch = None
+        texts = (
+            value
+            for name, value in zip(self.names, values, strict=True)
+            if name in self._in_sums and isinstance(value, str)
+        )
+        self._mismatch = next((text for text in texts if not _NUMERIC.fullmatch(text)), None)
         try:
             statement = self._statement(*(isinstance(value, str) for value in values))
             holds = bool(self._database.execute(statement, values).fetchone())
@@ -58,7 +67,7 @@ class Condition:
             ) from error
         if self._mismatch is not None:
             self._num_mismatches += 1
-            self._first_mismatch = self._first_mismatch or f"{self._mismatch[:40]!r} in {place}"
+            self._first_mismatch = self._first_mismatch or _described(self._mismatch, place)
         return holds and self._mismatch is None
 
     def close(self) -> None:
@@ -66,7 +75,7 @@ class Condition:
         if self._num_mismatches:
             logger.warning(
                 "%s: %d rows are left out because --where compares their text with a number, such "
-                "as %s. Write numbers like 5.25.",
+                "as %s.",
                 *(self._header.table, self._num_mismatches, self._first_mismatch),
             )
 
@@ -74,16 +83,19 @@ class Condition:
         if token["text"]:
             self._texts.add(token[0][1:-1].replace("''", "'"))
         elif token["name"]:  # SQLite would take a misspelt one for text
-            return self._use(token[0][1:-1].replace('""', '"'))
+            return self._use(token[0][1:-1].replace('""', '"'), token)
         elif token["word"] and token[0].lower() in map(str.lower, self._header.names):
-            self._use(token[0])  # it stays bare, since it may be a keyword or a function too
+            self._use(token[0], token)  # it stays bare, since it may be a keyword or a function too
         # Otherwise width / height would be a whole number.
         return "* 1.0 /" if token[0] == "/" else token[0]
 
-    def _use(self, name: str) -> str:
+    def _use(self, name: str, token: re.Match[str]) -> str:
         column = self._header.find("--where", name)
         if column not in self.names:
             self.names.append(column)
+        text, (start, end) = token.string, token.span()
+        if _SUM_BEFORE.search(text, 0, start) or _SUM_AFTER.match(text, end):
+            self._in_sums.add(column)
         return _quoted(column)
 
     def _select(self, *are_texts: bool) -> str:
@@ -119,6 +131,13 @@ class Condition:
             self._mismatch = others[0]
             return 0
         return int(Decimal(first).compare(Decimal(second)))
+
+
+def _described(cell: str, place: str) -> str:
+    fix = "Write numbers like 5.25"
+    if as_list(cell):
+        fix = "If it has a number for each of the row's ranges, add --time_column"
+    return f"{cell[:40]!r} in {place}. {fix}"
 
 
 def _quoted(name: str) -> str:

@@ -20,8 +20,8 @@ from latentprep.sources.partners import Pairer
 from latentprep.sources.patterns import find_files, folder_above
 from latentprep.sources.remembered import ListingMemo
 from latentprep.sources.rows import as_in_tables, list_rows
-from latentprep.sources.sets import with_files_held_out
-from latentprep.sources.shards import is_tar, read_shards, shards_in
+from latentprep.sources.sets import warn_of_an_empty_side, with_files_held_out
+from latentprep.sources.shards import choose_shards, is_tar, read_shards
 from latentprep.sources.tables import open_table
 from latentprep.sources.text import TextReader
 from latentprep.sources.tree import scan
@@ -65,8 +65,9 @@ def list_items(
         raise UsageError(
             f"Found no clip or picture in {listing.layout}. Check --data_root and --dataset_file."
         )
-    if options.holdout and not options.holdout_by:
-        listing = with_files_held_out(listing, options.holdout)
+    if options.holdout:
+        listing = listing if options.holdout_by else with_files_held_out(listing, options.holdout)
+        warn_of_an_empty_side(listing.items)
     if options.caption_alternatives:
         listing = with_alternatives(listing)
     return reader.finish(pairer.finish(listing))
@@ -150,16 +151,10 @@ def _as_tree(top: Folder, columns: Columns, reader: TextReader, pairer: Pairer) 
         others = f" and {len(tables) - 1} more metadata files" if tables[1:] else ""
         listing = list_rows(f"{tables[0]}{others}", opened, columns, pairer.options)
         return replace(listing, folders=folders)
-    if shards := shards_in(tree):
-        if not (media := next(_media_in(tree, pairer), None)):
-            if packed := read_shards(root, shards, root, columns, reader, pairer.options):
-                return replace(packed, folders=folders)
-        elif is_tar(shards[0].name):
-            logger.warning(
-                "%d tars, such as %s, are not read, since %s has loose media, such as %s. To read "
-                "them instead, name them, as in --dataset_file '*.tar'.",
-                *(len(shards), shards[0].name, root, media),
-            )
+    if shards := choose_shards(tree, next(_media_in(tree, pairer), None), reader):
+        packed = read_shards(root, shards, root, columns, reader, pairer.options)
+        packed = packed or _as_tables(shards, root, columns, reader, pairer.options)
+        return replace(packed, folders=folders)
     for column in columns:
         if column.asked:
             raise UsageError(
@@ -169,7 +164,7 @@ def _as_tree(top: Folder, columns: Columns, reader: TextReader, pairer: Pairer) 
     layout = f"{root}, with caption files beside the media"
     pairer.options.refuse_columns(layout)
     items = read_folders(tree, reader, pairer.samples_among)
-    return Listing(layout=layout, items=items, folders=folders, has_caption_files=True)
+    return Listing(layout=layout, items=items, folders=folders)
 
 
 def _warn_of_uncovered_media(tree: list[Folder], tables: list[InputPath], pairer: Pairer) -> None:

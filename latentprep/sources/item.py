@@ -14,6 +14,7 @@ from latentprep.core.location import Location
 from latentprep.core.marker import EMPTY_CAPTION_LINE
 from latentprep.core.parts import Part
 from latentprep.core.url import InputPath, Url, is_address, path_or_url
+from latentprep.sources.cells import FileText
 
 MAX_CAPTION_CHARACTERS = 100_000
 MAX_NESTING = 32
@@ -77,6 +78,7 @@ class Item:
     name: str = ""
     part: Part | None = None  # if that file is a container
     caption: str = ""
+    has_caption_file: bool = False  # whose lines may be alternatives
     problem: Rejected | None = None  # why it is rejected, if the list alone shows that
     partners: tuple[Partner, ...] = ()
     time_range: TimeRange | None = None
@@ -98,11 +100,12 @@ class Item:
         return [self.location, *(one.location for one in self.partners if one.location)]
 
     def with_caption(self, caption: str) -> "Item":
+        has_file = isinstance(caption, FileText)
         caption = caption.replace("\r\n", "\n").strip()
         problem = self.problem or _caption_problem(caption)
         if problem or caption == EMPTY_CAPTION_LINE:
             caption = ""
-        return replace(self, caption=caption, problem=problem)
+        return replace(self, caption=caption, has_caption_file=has_file, problem=problem)
 
     def rejected(self, problem: Rejected) -> "Item":
         """An item keeps the first problem that was found."""
@@ -124,7 +127,6 @@ class Listing:
     family: str | None = None
     unknown_model_type: str | None = None
     num_left_out: int = 0  # the rows that --where is not true of
-    has_caption_files: bool = False
     guessed_encodings: tuple[str, ...] = ()  # the files that were not Unicode, without --encoding
 
 

@@ -36,7 +36,7 @@ def read_parquet(table: InputPath, remembered: Remembered) -> Table:
     def read(names: Collection[str]) -> Rows:
         with _as_a_table(table), _opened(table, remembered.stamp(table)[0]) as parquet:
             batches = parquet.iter_batches(_ROWS_AT_ONCE, columns=list(dict.fromkeys(names)))
-            rows = (row for batch in batches for row in batch.to_pylist())
+            rows = (row for batch in batches for row in _as_rows(batch))
             for number, row in enumerate(rows, 1):
                 yield f"row {number}", row
 
@@ -110,6 +110,8 @@ def _is_media(kind: Any) -> bool:
 
     if pyarrow.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
         kind = kind.field("bytes").type
+        if pyarrow.types.is_null(kind):  # as pandas writes it where all cells are paths
+            return True
     return str(kind) in ("binary", "large_binary", "binary_view")
 
 
@@ -128,7 +130,7 @@ def _group(parquet: Any, index: int, others: list[str], media: list[str]) -> dic
     paths = [f"{name}.path" for name in media if f"{name}.path" in chunks]
     rows: list[TableRow]
     try:
-        rows, damage = parquet.read_row_group(index, others + paths).to_pylist(), None
+        rows, damage = _as_rows(parquet.read_row_group(index, others + paths)), None
         for name, chunk in of_bytes.items():
             for row, has_bytes in zip(rows, _filled(parquet, index, name, chunk), strict=True):
                 cell = row.get(name)
@@ -148,6 +150,21 @@ def _filled(parquet: Any, index: int, column: str, chunk: Any) -> list[bool]:
     if statistics and statistics.has_null_count and statistics.null_count in (0, count):
         return [not statistics.null_count] * count
     return [cell is not None for cell in cells_of(parquet, column, index)]
+
+
+def _as_rows(table: Any) -> list[TableRow]:
+    """A float32 becomes the number that it is printed as, or 0.44 would fail `>= 0.44`."""
+    import pyarrow
+
+    rows: list[TableRow] = table.to_pylist()
+    for name, column in zip(table.schema.names, table.columns, strict=True):
+        is_list = pyarrow.types.is_list(column.type) or pyarrow.types.is_large_list(column.type)
+        if pyarrow.types.is_float32(column.type.value_type if is_list else column.type):
+            for kind in (pyarrow.string(), pyarrow.float64()):
+                column = column.cast(pyarrow.large_list(kind) if is_list else kind)
+            for row, cell in zip(rows, column.to_pylist(), strict=True):
+                row[name] = cell
+    return rows
 
 
 def _plain(value: object) -> float | str:

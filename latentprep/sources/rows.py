@@ -19,7 +19,13 @@ from latentprep.sources.kept_columns import KeptColumns
 from latentprep.sources.options import ListingOptions
 from latentprep.sources.partners import with_partners
 from latentprep.sources.path_template import fields_of, filled
-from latentprep.sources.sets import file_name, side_of, warn_of_shared_files
+from latentprep.sources.sets import (
+    file_name,
+    lasting_name,
+    side_of,
+    warn_of_shared_files,
+    warn_of_similar_sets,
+)
 from latentprep.sources.time_columns import TimeColumns
 from latentprep.sources.unasked_times import FirstTimes, UnaskedTimes
 
@@ -77,6 +83,7 @@ def list_rows(
     if num_left_out and not items:
         raise UsageError(f"{layout}: --where is true of none of its {num_left_out} rows. Check it.")
     if options.split_column or options.holdout_by:
+        warn_of_similar_sets(items)
         warn_of_shared_files(items)
     return Listing(layout=layout, items=items, num_left_out=num_left_out)
 
@@ -198,7 +205,7 @@ class _RowReader:
 
     def _set_of(self, item: Item, cells: dict[str, object]) -> str | None:
         if "holdout_by" in self._singles and self._options.holdout:
-            return side_of(str(cells.get("holdout_by", file_name(item))), self._options.holdout)
+            return side_of(str(cells.get("holdout_by", lasting_name(item))), self._options.holdout)
         if "split_column" in self._singles and "split_column" not in cells:
             message = f"is in no set. Fill in its {self._singles['split_column']!r} cell."
             raise Rejected(message, Reason.BAD_CELL)

@@ -25,9 +25,34 @@ def file_name(item: Item) -> str:
     return posixpath.normpath(item.source.strip('"').replace("\\", "/"))
 
 
+def lasting_name(item: Item) -> str:
+    """A member's own name, since adding data renames shards, as to train-00000-of-00004."""
+    return item.part.name if item.part and item.part.name else file_name(item)
+
+
 def with_files_held_out(listing: Listing, share: float) -> Listing:
-    items = [replace(item, dataset=side_of(file_name(item), share)) for item in listing.items]
+    items = [replace(item, dataset=side_of(lasting_name(item), share)) for item in listing.items]
     return replace(listing, items=items)
+
+
+def warn_of_an_empty_side(items: Iterable[Item]) -> None:
+    if len(empty := {TRAIN, VALIDATION} - {item.dataset for item in items}) == 1:
+        logger.warning(
+            "--holdout puts nothing into %s. Change the share, or name a column that tells the "
+            "files apart with --holdout_by.",
+            *empty,
+        )
+
+
+def warn_of_similar_sets(items: Iterable[Item]) -> None:
+    spellings: dict[str, str] = {}
+    for name in dict.fromkeys(item.dataset for item in items if item.dataset):
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (first := spellings.setdefault(plain, name)) != name:
+            logger.warning(
+                "%r and %r are two sets. If they are one, spell them alike.", first, name
+            )
+            return
 
 
 def warn_of_shared_files(items: Iterable[Item]) -> None:

@@ -1,7 +1,11 @@
 """Find the tars or the Parquet files that hold a dataset's media, and list what is in them."""
 
+import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,9 +21,12 @@ from latentprep.sources.tars import Tar, read_tars_ahead
 from latentprep.sources.text import TextReader
 from latentprep.sources.webdataset import read_webdataset
 
+logger = logging.getLogger(__name__)
+
 Shard = TypeVar("Shard", Tar, ParquetShard)
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val(id(ation)?)?)(?![a-z])", re.IGNORECASE)
 
 
 def is_tar(name: str) -> bool:
@@ -27,12 +34,51 @@ def is_tar(name: str) -> bool:
     return name.lower().endswith(_TAR_SUFFIXES)
 
 
-def shards_in(tree: Sequence[Folder]) -> list[InputPath]:
-    """Beside tars, a Parquet file only repeats their metadata."""
-    for is_shard in (is_tar, is_parquet):
-        if found := [one.path / name for one in tree for name in one.names if is_shard(name)]:
-            return found
-    return []
+def choose_shards(tree: Sequence[Folder], loose: str | None, reader: TextReader) -> list[InputPath]:
+    """Loose media, of which `loose` is one file, wins over tars, and tars win over Parquet."""
+    tars, parquets = (
+        [one.path / name for one in tree for name in one.names if is_shard(name)]
+        for is_shard in (is_tar, is_parquet)
+    )
+    if loose and tars:
+        _warn_of_unread(tars, "tars", f"loose media, such as {loose}", tree[0])
+    if (loose or tars) and (packed := _with_media(parquets, tars, reader)):
+        winner = f"loose media, such as {loose}" if loose else "tars"
+        _warn_of_unread(packed, "Parquet files", winner, tree[0])
+    chosen = [] if loose else tars or parquets
+    _warn_of_joined_splits([_as_listed(file, tree[0].path) for file in chosen])
+    return chosen
+
+
+def _with_media(
+    parquets: list[InputPath], tars: list[InputPath], reader: TextReader
+) -> list[InputPath]:
+    """Return those that are not a tar's metadata, if the first of them holds media."""
+    twins = {(tar.parent, tar.stem) for tar in tars}
+    others = [file for file in parquets if (file.parent, file.stem) not in twins]
+    if not (others and find_spec("pyarrow")):
+        return []
+    first = try_shard(partial(ParquetShard.open, remembered=reader.remembered), others[0], "")
+    return others if isinstance(first, ParquetShard) and first.media_columns else []
+
+
+def _warn_of_unread(shards: list[InputPath], kind: str, winner: str, top: Folder) -> None:
+    logger.warning(
+        "%d %s, such as %s, are not read, since %s has %s. To read them instead, name them, as in "
+        "--dataset_file '**/*%s'.",
+        *(len(shards), kind, shards[0].name, top.path, winner, shards[0].suffix),
+    )
+
+
+def _warn_of_joined_splits(names: list[str]) -> None:
+    splits = {match[0].lower(): name for name in names if (match := _SPLIT.search(name))}
+    if "train" in splits and len(splits) > 1:
+        held = next(name for split, name in splits.items() if split != "train")
+        logger.warning(
+            "%s is read together with %s. To keep it from training, name the shards of one split, "
+            "as in --dataset_file 'data/train-*%s'.",
+            *(held, splits["train"], Path(held).suffix),
+        )
 
 
 def read_shards(
@@ -61,14 +107,12 @@ def read_shards(
     if files and all(is_tar(file.name) for file in files):
         read_tars_ahead(files, reader.remembered)
         table, unsound = read_webdataset(
-            name, lambda: opened(lambda file, source: Tar.open(file, source, reader)), columns
+            name, lambda: opened(partial(Tar.open, reader=reader)), columns
         )
         tables, kind = [table], "webdataset"
     elif all(is_parquet(file.name) for file in files):
         read_schemas_ahead(files, reader.remembered)
-        shards = list(
-            opened(lambda file, source: ParquetShard.open(file, source, reader.remembered))
-        )
+        shards = list(opened(partial(ParquetShard.open, remembered=reader.remembered)))
         if not any(shard.media_columns for shard in shards):
             return None
         tables, kind, unsound = [shard.table() for shard in shards], "Parquet", []
@@ -76,8 +120,7 @@ def read_shards(
         return None
     layout = f"{name}, as {len(files)} {kind} shard{'s' * (len(files) > 1)}"
     listing = list_rows(layout, [replace(table, root=root) for table in tables], columns, options)
-    items = [*listing.items, *unsound, *rejected.values()]
-    return replace(listing, items=items, has_caption_files=kind == "webdataset")
+    return replace(listing, items=[*listing.items, *unsound, *rejected.values()])
 
 
 def try_shard(

@@ -10,6 +10,7 @@ from functools import partial
 
 from latentprep.core.errors import UsageError
 from latentprep.core.url import InputPath
+from latentprep.sources.cells import FileText
 from latentprep.sources.fetched import fetched
 from latentprep.sources.files import open_regular, open_unzipped
 from latentprep.sources.item import MAX_CAPTION_CHARACTERS, Listing
@@ -71,7 +72,7 @@ class TextReader:
 
     def decode_caption(self, data: bytes, name: object) -> str:
         try:
-            return self._as_text(data, name)
+            return FileText(self._as_text(data, name))
         except UsageError as error:
             raise BadCaptionFile(str(error)) from error
 

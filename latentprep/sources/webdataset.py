@@ -34,8 +34,8 @@ def read_webdataset(
 ) -> tuple[Table, list[Item]]:
     """Return the sound samples, and the others, which no condition on a column may hide."""
     header: dict[str, None] = {}
-    rejected, uncaptioned, count = list[Item](), list[str](), 0
-    for sample in _samples(open_tars(), columns):
+    rejected, uncaptioned, without_media, count = list[Item](), list[str](), list[str](), 0
+    for sample in _samples(open_tars(), columns, without_media.append):
         if isinstance(sample, Item):
             rejected.append(sample)
             continue
@@ -48,6 +48,12 @@ def read_webdataset(
             "%d of %d samples have no .txt, and no caption in a .json, and get an empty caption, "
             "such as %s. To take another member or field, name it with --caption_column.",
             *(len(uncaptioned), count, uncaptioned[0]),
+        )
+    if without_media:
+        logger.warning(
+            "%d samples have no member that is named as a clip or a picture, and are left out, "
+            "such as %s. If a member is one, give its suffix as --video_column.",
+            *(len(without_media), without_media[0]),
         )
 
     def read(_: Collection[str]) -> Rows:
@@ -64,13 +70,16 @@ def _caption_columns(header: Collection[str], columns: Columns) -> list[str]:
     return ["txt"] * ("txt" in header) + usual
 
 
-def _samples(tars: Iterable[Tar], columns: Columns) -> Iterator[tuple[str, TableRow] | Item]:
+def _samples(
+    tars: Iterable[Tar], columns: Columns, note_no_media: Callable[[str], None] = lambda _: None
+) -> Iterator[tuple[str, TableRow] | Item]:
     asked = columns.media.asked and columns.media.asked.lower().lstrip(".")
     for tar in tars:
         samples = list(_grouped(tar.entries))
         usual = _usual_companions(samples)
         for members in samples:
             if not (media := _media_among(members, asked)):
+                note_no_media(f"{tar.source}/{next(iter(members.by_suffix.values())).name}")
                 continue
             item = tar.item(members.by_suffix[media[0]])
             doubt = members.problem or _loss(tar, members, usual) or _unclear_media(media, asked)

@@ -10,6 +10,7 @@ from latentprep.core.errors import UsageError
 from latentprep.prepare.inputs import list_inputs
 from tests.sources.test_partners import options_of
 from tests.sources.test_sources import put
+from tests.support.shards import write_columns, write_parquet, write_tar
 
 SCORES = """video,caption,aesthetic score,width,height,id,ok,style
 a,x,10.5,1920,1080,007,True,anime
@@ -66,8 +67,11 @@ def test_where(condition, kept, caplog):
     assert "compares" not in caplog.text
 
 
-def test_text_is_not_greater_than_every_number(caplog):
-    items = items_of("video,text,score\na,x,n/a\nb,x,6\nc,x,NaN", ["--where", "score > 5"])
+@pytest.mark.parametrize(
+    "where", ["score > 5", "score / 2 < 4", '9 - "score" > 1', "abs(score) < 7"]
+)
+def test_text_is_not_taken_for_a_number(where, caplog):
+    items = items_of("video,text,score\na,x,n/a\nb,x,6\nc,x,NaN", ["--where", where])
 
     assert [item.source for item in items] == ["b"]
     assert "1 rows are left out" in caplog.text
@@ -129,6 +133,19 @@ def test_a_typed_table_keeps_its_types(form):
     assert json.dumps(dict(item.columns)) == json.dumps(cells | {"gap": None})
 
 
+@pytest.mark.parametrize("video", ["a.png", b"a picture"], ids=["a table", "a shard"])
+def test_a_float32_is_the_number_that_was_written(video):
+    pyarrow = pytest.importorskip("pyarrow")
+    scores = pyarrow.array([0.44, 0.43, None], pyarrow.float32())
+    lists = pyarrow.array([[0.1, None], None, []], pyarrow.list_(pyarrow.float32()))
+    cells = {"video": [video] * 3, "text": ["x"] * 3, "score": scores, "all": lists}
+    table = write_columns(Path("p"), cells).read_bytes()
+
+    (item,) = items_of(table, "--where score>=0.44 --keep_columns score all")
+
+    assert dict(item.columns) == {"score": 0.44, "all": [0.1, None]}
+
+
 def test_path_template():
     table = "name,page dir,id\nx,007,12\ny,,13"
 
@@ -156,6 +173,29 @@ def test_holding_out_keeps_files_together_and_moves_nobody():
     assert {side for _, side in by_film} == {"train", "validation"}
 
 
+def test_packing_files_anew_moves_nobody():
+    names = [f"{n:03}.png" for n in range(24)]
+    put(Path("loose"), dict.fromkeys(names, ""))
+    write_tar(Path("tars/7.tar"), [(name, "") for name in names])
+    write_parquet(Path("first/train-0-of-1.parquet"), range(24))
+    write_parquet(Path("later/train-0-of-2.parquet"), range(10))
+    write_parquet(Path("later/train-1-of-2.parquet"), range(10, 24))
+
+    listings = (
+        list_inputs(options_of(f"--data_root {root} --holdout 0.5"))
+        for root in ("loose", "tars", "first", "later")
+    )
+
+    (sides,) = {tuple(item.dataset for item in listing.items) for listing in listings}
+    assert set(sides) == {"train", "validation"}
+
+
+def test_an_empty_side_is_pointed_out(caplog):
+    items_of("video,text\na,x", "--holdout 0.000001")
+
+    assert "puts nothing into validation" in caplog.text
+
+
 def test_sets_repeats_and_weights(caplog):
     table = "video,text,split,n,w\na,x,train,2,0.5\na,y,test,,\nc,x,,1,1\nd,x,train,many,1"
 
@@ -165,6 +205,12 @@ def test_sets_repeats_and_weights(caplog):
     assert (b.dataset, b.training) == ("test", ())
     assert c.problem.reason == d.problem.reason == "bad_cell"
     assert "1 files are in several sets" in caplog.text
+
+
+def test_a_set_that_is_spelt_in_two_ways_is_pointed_out(caplog):
+    items_of("video,text,split\na,x,train\nb,x,test\nc,x,Train", "--split_column split")
+
+    assert "'train' and 'Train' are two sets" in caplog.text
 
 
 def test_further_captions_are_rows_unless_they_are_alternatives():
@@ -254,7 +300,7 @@ def test_a_start_without_an_end_is_pointed_out(caplog):
     assert "runs to the end of its video" in caplog.text
 
 
-def test_parallel_lists_give_a_sample_each():
+def test_parallel_lists_give_a_sample_each(caplog):
     flags = "--path_template {videoID}.mp4 --time_column timestamp --keep_columns matching_score"
 
     assert [(i.source, i.time_range[:2], i.caption, i.columns) for i in items_of(PANDA, flags)] == [
@@ -264,6 +310,9 @@ def test_parallel_lists_give_a_sample_each():
     assert [i.caption for i in items_of(PANDA, flags, "--where matching_score>0.43")] == [
         "a dog's tail"
     ]
+    with pytest.raises(UsageError, match="none of its"):
+        items_of(PANDA, "--path_template {videoID}.mp4 --where matching_score>0.43")
+    assert "add --time_column" in caplog.text
     (short,) = items_of(PANDA.replace("'a cat, asleep', ", ""), flags)
     assert short.problem.reason == "bad_cell"
 

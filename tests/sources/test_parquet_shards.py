@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from latentprep import TrainingLoader
+from latentprep.core.errors import UsageError
 from latentprep.engine.runs import RunClaimer, in_runs
 from latentprep.media.probe import probe
 from latentprep.sources.columns import Columns
@@ -23,6 +24,7 @@ from tests.support.shards import (
     picture,
     write_columns,
     write_parquet,
+    write_tar,
 )
 
 pyarrow = pytest.importorskip("pyarrow")
@@ -155,3 +157,44 @@ def test_from_sources_reads_cells_in_any_order(shards):
     (batch,) = loader.one_epoch()
 
     assert pairs_in(batch) == captioned(range(9))
+
+
+@pytest.mark.parametrize("winner", ["teaser.png", "0.tar"])
+def test_parquet_that_is_passed_over_is_named(shards, winner, caplog):
+    write_tar(shards / winner, [("a.png", "")])
+
+    assert len(listed(shards)) == 1
+    assert "Parquet files, such as" in caplog.text
+
+
+def test_a_downloaders_parquet_is_no_shard(tmp_path, caplog):
+    write_columns(tmp_path / "0.parquet", {"key": ["a"]})
+    (tmp_path / "a.png").touch()
+
+    assert listed(tmp_path) == [("a.png", "")]
+    assert "Parquet" not in caplog.text
+
+
+def test_splits_that_are_read_together_are_named(tmp_path, caplog):
+    for name in ("train-0", "latest-0"):
+        write_parquet(tmp_path / f"{name}.parquet", [0])
+    listed(tmp_path)
+    assert "together" not in caplog.text
+
+    write_parquet(tmp_path / "test-0.parquet", [1])
+    listed(tmp_path)
+    assert "test-0.parquet is read together with train-0.parquet" in caplog.text
+
+
+def test_a_folder_whose_only_shard_is_cut_off(tmp_path):
+    shard = write_parquet(tmp_path / "0.parquet", [0])
+    shard.write_bytes(shard.read_bytes()[:-30])
+
+    with pytest.raises(UsageError, match=r"0\.parquet: cannot be read as Parquet"):
+        listed(tmp_path)
+
+
+def test_cells_that_are_all_paths(tmp_path):
+    cells = {"image": [{"bytes": None, "path": "a.png"}], "text": ["of a"]}
+
+    assert listed(tmp_path, write_columns(tmp_path / "0.parquet", cells)) == [("a.png", "of a")]

@@ -18,6 +18,7 @@ from latentprep.prepare import job
 from latentprep.sources.columns import Columns
 from latentprep.sources.configs.recognise import list_configs
 from latentprep.sources.discover import list_items
+from latentprep.sources.options import ListingOptions
 from tests.support.commands import tool
 from tests.support.shards import (
     captioned,
@@ -127,6 +128,33 @@ def test_a_field_of_the_json_can_be_the_caption(shards):
     assert {caption for _, caption in listed(shards, caption="caption")} == {"as crawled"}
     with pytest.raises(UsageError, match=r"no column 'title'.*'score'"):
         listed(shards, caption="title")
+
+
+def test_only_a_caption_files_lines_are_alternatives(tmp_path):
+    members = {"a.png": "", "a.txt": "one\ntwo", "b.png": "", "b.json": '{"text": "all\\nof it"}'}
+    write_tar(tmp_path / "wds/0.tar", members.items())
+    write_tar(tmp_path / "pipe/0.tar", [("c.png", "")])
+    (tmp_path / "pipe/captions.json").write_text(json.dumps({"c.png": ["all\nof it", "other"]}))
+    (tmp_path / "d.toml").write_text("resolutions = [64]\n[[directory]]\npath = 'pipe'")
+    options, columns = ListingOptions(caption_alternatives=True), Columns.of(None, None, "caption")
+
+    items = list_items(tmp_path / "wds", None, columns, None, options).items
+    items += list_configs([tmp_path / "d.toml"], None, options).items
+
+    assert [(item.caption, *item.alternatives) for item in items] == [
+        ("one", "two"),
+        ("all\nof it",),
+        ("all\nof it", "other"),
+    ]
+
+
+def test_samples_without_a_known_kind_of_media_are_counted(tmp_path, caplog):
+    write_tar(tmp_path / "0.tar", [*members_of([0]), ("a.image", picture(1)), ("a.txt", "of a")])
+
+    assert listed(tmp_path) == [("0.tar/000.png", "picture 0")]
+    assert "1 samples have no member that is named as a clip or a picture" in caplog.text
+    assert "0.tar/a.image" in caplog.text
+    assert ("0.tar/a.image", "of a") in listed(tmp_path, media="image")
 
 
 def test_joined_tars_keep_their_pairs_and_a_doubled_caption_is_refused(tmp_path):

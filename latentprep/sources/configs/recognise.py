@@ -71,7 +71,7 @@ def _read(config: Path, reader: TextReader, pairer: Pairer) -> Listing:
     if not listing.items:
         raise UsageError(f"{config}: names no clip or picture. Check its paths.")
     if pairer.options.caption_alternatives:
-        listing = with_alternatives(replace(listing, has_caption_files=bool(listing.folders)))
+        listing = with_alternatives(listing)
     folders = tuple(dict.fromkeys(listing.folders))
     return replace(listing, layout=f"{config} ({listing.layout})", folders=folders)
 
