@@ -1,5 +1,6 @@
 """The audio VAE of a model that has sound."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -60,7 +61,9 @@ class AudioVae:
     def load(
         self, device: torch.device, dtype: torch.dtype
     ) -> Callable[[Sequence[Sound]], list[Tensors]]:
-        vae = self.weights.load(without_decoder(self.recipe.vae_class), dtype).to(device)
+        with warnings.catch_warnings():  # that one is for the authors of diffusers
+            warnings.filterwarnings("ignore", "`torch.nn.utils.weight_norm` is deprecated")
+            vae = self.weights.load(without_decoder(self.recipe.vae_class), dtype).to(device)
 
         @torch.inference_mode()
         def encode(sounds: Sequence[Sound]) -> list[Tensors]:

@@ -1,8 +1,10 @@
 """LTX-2 gives its pipeline's tensors, with the sound of each clip."""
 
+import io
 import json
 import re
 import shutil
+import tarfile
 
 import numpy as np
 import pytest
@@ -112,7 +114,7 @@ def test_a_trainer_gets_the_tensors_of_the_pipeline(run_on, sources, version, tm
     assert estimate == pytest.approx(written, rel=0.1)
 
 
-def test_the_tools_know_of_sound(run_on, capsys, tmp_path):
+def test_the_tools_know_of_sound(run_on, capsys):
     run = run_on()
 
     for command in ("verify", "--reencode 3"), ("report", "--decode 1"):
@@ -120,17 +122,85 @@ def test_the_tools_know_of_sound(run_on, capsys, tmp_path):
         assert status == 0, log
     warnings = read_rows(run.folder / "report/warnings.jsonl")
     assert [one["source"] for one in warnings if "no_sound" in one["warnings"]] == ["mute.mkv"]
-    for form in ("webdataset", "parquet"):
-        status, log = tool(capsys, "export", run.folder, "--format", form, "--to", tmp_path / form)
-        warned = "no place for them: audio_latent, audio_prompt_embed, has_audio" in log
-        assert (status, warned) == (0, form == "parquet"), log
-    assert b"audio_latent.pth" in next((tmp_path / "webdataset").rglob("*.tar")).read_bytes()
 
     torch.save(
         run.load(run.rows[0], "audio_latent")[:, 1:], run.folder / run.rows[0]["audio_latent"]
     )
     status, log = tool(capsys, "verify", run.folder)
     assert (status, run.rows[0]["audio_latent"] in log.replace("\\", "/")) == (1, True)
+
+
+@pytest.fixture
+def export(capsys, tmp_path):
+    def run(folder, form):
+        status, log = tool(capsys, "export", folder, "--format", form, "--to", tmp_path / form)
+        assert (status, "no place for them" in log) == (0, False), log
+        return tmp_path / form, log
+
+    return run
+
+
+def stock_talk(sources, version="2.3"):
+    return stock_sound(version, heard(sources / "talk.mov", 16000)[:, :CLIP_SAMPLES], 9 / 24)
+
+
+def scaled(raw, audio):
+    shift, scale = (torch.tensor(audio[k]).view(audio["scaling_shape"]) for k in ("shift", "scale"))
+    return (raw - shift) * scale
+
+
+@pytest.mark.parametrize("version", ["2.0", "2.3"])
+@torch.no_grad()
+def test_the_export_for_its_trainer(run_on, export, sources, version, tmp_path):
+    run = run_on("--max_sequence_length 256 --model_id", save(version, tmp_path / "model"))
+
+    root, log = export(run.folder, "ltx2")
+
+    assert "2 samples have no sound" in log
+    assert (len(list(root.glob("*/latents/*"))), len(list(root.glob("*/audio_*/*")))) == (3, 1)
+    video, sound, text = (
+        torch.load(root / f".precomputed/{part}/{run.rows[0]['id']}.pt", weights_only=True)
+        for part in ("latents", "audio_latents", "conditions")
+    )
+    in_bf16, expected = 1e-2, stock_video(version, noise(0, 18, 32, 64)[:9])
+    assert relative_error(video.pop("latents").float(), expected) < in_bf16
+    assert video == {"num_frames": 2, "height": 1, "width": 2, "fps": 24}
+    assert relative_error(sound.pop("latents"), stock_talk(sources, version)) < 1e-4
+    assert sound == {"num_time_steps": 9, "frequency_bins": 16, "duration": 0.375}
+    pipeline, caption = pipeline_of(version), CAPTIONS["talk.mov"]
+    _, mask, *_ = pipeline.encode_prompt(caption, do_classifier_free_guidance=False, device="cpu")
+    assert text["prompt_attention_mask"].equal(mask[0])
+    for name, expected in zip(("video", "audio"), stock_text(version, caption)[1], strict=True):
+        real = text[f"{name}_prompt_embeds"][mask[0].bool()]
+        assert relative_error(real.float(), expected) < in_bf16
+
+
+def test_tar_shards_say_how_to_scale_their_sound(run_on, export, sources):
+    run = run_on()
+
+    root, _ = export(run.folder, "webdataset")
+
+    with tarfile.open(root / "64x32x9/00000.tar") as tar:
+        data = tar.extractfile(f"{run.rows[0]['id']}.audio_latent.pth").read()
+    mean = torch.load(io.BytesIO(data), weights_only=True).chunk(2)[0]
+    audio = json.loads((root / "index.json").read_text())["audio"]
+    assert relative_error(scaled(mean, audio), stock_talk(sources)) < 1e-4
+
+
+def test_parquet_carries_sound_and_its_text(run_on, export, sources):
+    parquet = pytest.importorskip("pyarrow.parquet")
+
+    table = parquet.read_table(export(run_on().folder, "parquet")[0] / "64x32x9/00000.parquet")
+
+    talk, mute = table.to_pylist()
+    mean, text = (
+        torch.tensor(np.frombuffer(talk[f"{name}_bytes"], np.float32)).view(talk[f"{name}_shape"])
+        for name in ("audio_latent", "audio_text_embedding")
+    )
+    audio = json.loads(table.schema.metadata[b"latentprep"])["audio"]
+    assert relative_error(scaled(mean, audio), stock_talk(sources)) < 1e-4
+    assert relative_error(text, stock_text("2.3", talk["caption"])[1][1]) < 1e-4
+    assert (talk["has_audio"], mute["has_audio"], talk["audio_sample_rate"]) == (True, False, 16000)
 
 
 def test_verify_finds_sound_that_is_not_its_clips(run_on, capsys, monkeypatch):

@@ -319,6 +319,7 @@ class TestRefusals:
         ("name", "flags", "message"),
         [
             ("ltxv", "", "holds latents of wan"),
+            ("ltx2", "", "holds latents of wan"),
             ("musubi", "--shard_size 1GB", "--shard_size has no meaning"),
             ("parquet", "--shard_size 500", "is not a size"),
             ("webdataset", "--shard_size 10KB", "latent_a.b.mkv: needs a shard of"),

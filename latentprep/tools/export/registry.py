@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 FORMATS = {
     "musubi": "musubi-tuner's cache and dataset TOML, for HunyuanVideo, Wan and Qwen-Image",
     "ltxv": "LTX-Video-Trainer's .precomputed folder",
+    "ltx2": "the .precomputed folder of LTX-2's trainer, with sound",
     "webdataset": "tar shards of one bucket each, with an index, for any model",
     "parquet": "FastVideo's columns, also for Hugging Face datasets",
 }
@@ -27,7 +28,7 @@ class Format(Protocol):
         """Refuse a folder that would train wrongly in this format."""
 
     def plan(self, folder: "ExportSource", options: "ExportOptions") -> Iterator["Output"]:
-        """Yield every file of the export, the same on each call, without loading a tensor."""
+        """Yield every file of the export, the same on each call, without loading a latent."""
 
     def caveats(self, folder: "ExportSource", options: "ExportOptions") -> Iterator[str]:
         """Yield what the user must know before training on the export."""

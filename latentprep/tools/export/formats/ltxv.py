@@ -33,10 +33,14 @@ def check(folder: ExportSource, options: ExportOptions) -> None:
 
 def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
     for row in folder.rows():
-        # The trainer would look for the text of latent_x.pt in condition_x.pt.
-        stem, key = re.sub("^latent_", "latent-", row.id), folder.key_of_row(row)
+        key = folder.key_of_row(row)
         for part, make in (("conditions", _conditions), ("latents", _latents)):
-            yield Output(f".precomputed/{part}/{stem}.pt", key, partial(make, folder, row))
+            yield Output(path_of(row, part), key, partial(make, folder, row))
+
+
+def path_of(row: Row, part: str) -> str:
+    stem = re.sub("^latent_", "latent-", row.id)  # or its text would be sought in condition_*.pt
+    return f".precomputed/{part}/{stem}.pt"
 
 
 def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
@@ -49,7 +53,7 @@ def _latents(folder: ExportSource, row: Row) -> bytes:
     latent_CFHW = narrowed(folder.latent(row, VIDEO_LATENT, generator_of(row)), torch.bfloat16, row)
     assert row.metadata
     _, num_frames, height, width = latent_CFHW.shape
-    return _saved(
+    return saved(
         latents=latent_CFHW.flatten(1).T.contiguous(),  # [f * h * w, C]
         num_frames=num_frames,
         height=height,
@@ -59,13 +63,13 @@ def _latents(folder: ExportSource, row: Row) -> bytes:
 
 
 def _conditions(folder: ExportSource, row: Row) -> bytes:
-    return _saved(
+    return saved(
         prompt_embeds=narrowed(folder.load(row, PROMPT_EMBED), torch.bfloat16, row),  # [256, D]
         prompt_attention_mask=folder.load(row, PROMPT_EXTRAS)["attention_mask"],
     )
 
 
-def _saved(**values: object) -> bytes:
+def saved(**values: object) -> bytes:
     buffer = io.BytesIO()
     torch.save(values, buffer)
     return buffer.getvalue()

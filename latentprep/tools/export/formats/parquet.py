@@ -12,6 +12,10 @@ import torch
 from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
 from latentprep.plan.kinds import (
+    AUDIO,
+    AUDIO_LATENT,
+    AUDIO_PROMPT_EMBED,
+    HAS_AUDIO,
     IMAGE_EMBED,
     IMAGE_LATENT,
     PROMPT_EMBED,
@@ -28,8 +32,9 @@ from latentprep.tools.export.source import ExportSource
 
 _PLAIN_COLUMNS = {
     **dict.fromkeys(("id", "file_name", "caption", "media_type"), "string"),
-    **dict.fromkeys(("width", "height", "num_frames"), "int64"),
+    **dict.fromkeys(("width", "height", "num_frames", "audio_sample_rate"), "int64"),
     **dict.fromkeys(("duration_sec", "fps"), "float64"),
+    "has_audio": "bool",
 }
 _KEPT_TYPES: dict[frozenset[type], str] = {
     frozenset([str]): "string",
@@ -46,7 +51,8 @@ _BYTES_PER_ROW, _BYTES_PER_FILE, _BYTES_PER_COLUMN = 8_000, 32_000, 500
 
 
 def kinds(folder: ExportSource) -> list[Kind]:
-    return [VIDEO_LATENT, PROMPT_EMBED, PROMPT_EXTRAS, IMAGE_LATENT, IMAGE_EMBED]
+    of_sound = AUDIO_LATENT, HAS_AUDIO, AUDIO_PROMPT_EMBED
+    return [VIDEO_LATENT, PROMPT_EMBED, PROMPT_EXTRAS, IMAGE_LATENT, IMAGE_EMBED, *of_sound]
 
 
 def check(folder: ExportSource, options: ExportOptions) -> None:
@@ -97,10 +103,11 @@ def _row_size(folder: ExportSource, row: Row) -> int:
     )
     for section, share, members in (
         ("latents", 2, (VIDEO_LATENT, IMAGE_LATENT)),
-        ("text", 4, (PROMPT_EMBED, PROMPT_EXTRAS)),
+        ("text", 4, (PROMPT_EMBED, PROMPT_EXTRAS, AUDIO_PROMPT_EMBED)),
+        (AUDIO, 2, (AUDIO_LATENT,)),
     ):
-        stored = sum(folder.size(path) for kind in members if (path := row.path(kind)))
-        size += stored * share // getattr(torch, folder.description[section]["dtype"]).itemsize
+        if stored := sum(folder.size(path) for kind in members if (path := row.path(kind))):
+            size += stored * share // getattr(torch, folder.description[section]["dtype"]).itemsize
     return size + (2 * folder.size(path) if (path := row.path(IMAGE_EMBED)) else 0)
 
 
@@ -122,6 +129,10 @@ def _tensors(folder: ExportSource, row: Row) -> dict[str, torch.Tensor | None]:
         tensors["first_frame_latent"] = folder.scaled(raw_CFHW, VIDEO_LATENT)
         tensors["clip_feature"] = folder.load(row, IMAGE_EMBED) if row.path(IMAGE_EMBED) else None
         tensors["pil_image"] = None  # FastVideo leaves it empty too
+    if row.path(AUDIO_LATENT):
+        tensors["audio_latent"] = folder.latent(row, AUDIO_LATENT, scaled=False)
+    if row.path(AUDIO_PROMPT_EMBED):
+        tensors["audio_text_embedding"] = folder.load(row, AUDIO_PROMPT_EMBED, padded=False)
     return tensors
 
 
@@ -132,6 +143,9 @@ def _record(folder: ExportSource, row: Row) -> dict[str, Any]:
         if tensor is not None:  # as float32, since FastVideo ignores the dtype column
             record[f"{name}_bytes"] = tensor.float().numpy().tobytes()
             record |= {f"{name}_shape": list(tensor.shape), f"{name}_dtype": "float32"}
+    if row.path(HAS_AUDIO):
+        record["has_audio"] = bool(folder.load(row, HAS_AUDIO))
+        record["audio_sample_rate"] = folder.description[AUDIO]["sample_rate"]
     assert row.metadata
     (num_frames, height, width), fps = row.metadata.shape, row.metadata.fps
     return record | {
@@ -180,6 +194,7 @@ def _schema(folder: ExportSource, record: dict[str, Any]) -> Any:
     facts = {
         "model": folder.description["model"],
         **{name: latents[name] for name in ("fold", "shift", "scale") if name in latents},
+        **({AUDIO: folder.description[AUDIO]} if AUDIO in folder.description else {}),
     }
     return pyarrow.schema(columns, metadata={"latentprep": json.dumps(facts)})
 
