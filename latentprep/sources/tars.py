@@ -31,6 +31,7 @@ class TarEntry(NamedTuple):
     size: int
     text: str | None = None  # a caption's or a .json's bytes, as Latin-1
     flaw: str | None = None  # a key of `_FLAWS`
+    occurrence: int = 1  # of its name, which joined tars may repeat
 
 
 _FLAWS = {
@@ -64,8 +65,10 @@ class Tar:
 
     def item(self, entry: TarEntry) -> Item:
         stamp = self.reader.remembered.stamp(self.path)
+        # Rows are found again by their source, so each member needs its own.
+        mark = f" ({entry.occurrence})" if entry.occurrence > 1 else ""
         return Item(
-            source=f"{self.source}/{entry.name}",
+            source=f"{self.source}/{entry.name}{mark}",
             folder=self.path.parent,
             name=self.path.name,
             part=TarMember(name=entry.name, offset=entry.offset, size=entry.size, listed=stamp),
@@ -99,7 +102,8 @@ def _index(path: InputPath, size: int) -> dict[str, Any]:
             entry = target._replace(name=name)  # tar stores a file with two names once
         else:
             entry = walk.entry(name, header)
-        by_name[name] = entry
+        earlier = by_name.get(name)
+        by_name[name] = entry = entry._replace(occurrence=earlier.occurrence + 1 if earlier else 1)
         if not _LITTER.search(name):
             entries.append(entry)
     return {"entries": entries, "damage": walk.damage, "is_compressed": is_compressed}

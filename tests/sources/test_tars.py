@@ -21,6 +21,7 @@ from latentprep.sources.discover import list_items
 from latentprep.sources.options import ListingOptions
 from tests.support.commands import tool
 from tests.support.shards import (
+    STILLS,
     captioned,
     header_of,
     listed,
@@ -168,6 +169,19 @@ def test_joined_tars_keep_their_pairs_and_a_doubled_caption_is_refused(tmp_path)
     pairs = [(item.location.open().read(), item.caption) for item in sound]
     assert pairs == [(picture(n), f"picture {n}") for n in (0, 1)]
     assert "b.txt more than once" in str(doubled.problem)
+
+
+def test_a_text_run_keeps_namesakes_of_joined_tars_apart(prepare, tmp_path):
+    shard = tmp_path / "shards/0.tar"
+    halves = [[("a.png", picture(n)), ("a.txt", f"picture {n}")] for n in (0, 1)]
+    joined = b"".join(write_tar(shard, half).read_bytes() for half in halves)
+    shard.write_bytes(joined)
+    prepare(shard, buckets=STILLS)
+
+    run = prepare(shard, buckets=STILLS, name="encode-text")
+
+    assert pairs_of(run) == captioned([0, 1])
+    assert [row["source"] for row in run.rows] == ["0.tar/a.png", "0.tar/a.png (2)"]
 
 
 def test_a_shard_is_read_twice_in_order_and_then_not_at_all(stills, tmp_path, reads):
