@@ -1,7 +1,8 @@
 """Shards against the same files unpacked, on Linux: python -m benchmarks.containers [PART...]
 
 The job has no network to run, so reading, decoding and saving are all of its cost. The figures are
-the CPU seconds of the rank and its two decode workers, without the start of the rank.
+the CPU seconds of the rank and its two decode workers, without the start of the rank. Memory is
+the peak of one process that lists, probes and decodes all samples.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import os
 import shutil
 import tarfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +20,13 @@ import pyarrow
 import pyarrow.parquet
 from PIL import Image
 
-from benchmarks.measure import make_clip, print_pair, run_parts
+from benchmarks.measure import cost_of, make_clip, print_pair, run_parts
 from latentprep.cli.main import main as latentprep
-from latentprep.prepare import job  # noqa: F401 - imported before the clock starts
+from latentprep.media.info import FrameRequest
+from latentprep.media.probe import probe
+from latentprep.media.read import read_frames
+from latentprep.sources.columns import Columns
+from latentprep.sources.discover import list_items
 
 NUM_PICTURES, NUM_CLIPS, NUM_SHARDS, REPEATS = 1000, 12, 2, 2
 
@@ -41,7 +47,7 @@ def clips(folder: Path) -> Iterator[bytes]:
 
 def write_layouts(folder: Path, files: list[bytes], suffix: str, rows_in_a_group: int) -> None:
     for name in ("loose", "tar", "Parquet"):
-        (folder / name).mkdir()
+        (folder / name).mkdir(parents=True)
     for shard, numbers in enumerate(np.array_split(range(len(files)), NUM_SHARDS)):
         with tarfile.open(folder / f"tar/{shard:05}.tar", "w") as tar:
             for number in numbers:
@@ -59,6 +65,9 @@ def write_layouts(folder: Path, files: list[bytes], suffix: str, rows_in_a_group
 
 
 def cpu_seconds(root: Path, out: Path, num_frames: int) -> float:
+    # Before the clock starts, but not in the processes that measure memory.
+    from latentprep.prepare import job  # noqa: F401
+
     flags = f"--frame_buckets {num_frames} --height_buckets 192 --width_buckets 256 --device cpu"
     flags += " --dataloader_num_workers 2 --num_decode_threads 1"
     folders = ["--data_root", str(root), "--output_dir", str(out)]
@@ -92,5 +101,38 @@ def compare_clips(folder: Path) -> None:
     compare(folder, f"{NUM_CLIPS} clips of 720p", num_frames=49)
 
 
+def read_all(root: Path) -> None:
+    request = FrameRequest({0: (((96, 160), "bilinear"),)})
+    for item in list_items(root, None, Columns.of(None, None, "caption")).items:
+        list(read_frames(probe(item.location), request, "pyav"))
+
+
+def compare_memory(folder: Path) -> None:
+    clip = make_clip(folder / "clip.mp4", "320x180", frames=9).read_bytes()
+    box = (1 << 20).to_bytes(4) + b"free"  # of 1 MiB, with content that does not compress
+    for count in (16, 256):
+        files = [clip + box + os.urandom((1 << 20) - 8) for _ in range(count * NUM_SHARDS)]
+        write_layouts(folder / "groups", files, "mp4", rows_in_a_group=8)
+        write_layouts(folder / "whole", files, "mp4", rows_in_a_group=count)
+        roots = {
+            "loose": "groups/loose",
+            "tar": "groups/tar",
+            "Parquet in groups of 8": "groups/Parquet",
+            "Parquet in one group": "whole/Parquet",
+        }
+        peaks = {
+            name: cost_of(partial(read_all, folder / root), repeats=1).peak_megabytes
+            for name, root in roots.items()
+        }
+        loose = peaks.pop("loose")
+        for name, peak in peaks.items():
+            print_pair(f"Shards of {count} MiB, {name}", "MB", peak, loose)
+        for name in ("groups", "whole"):
+            shutil.rmtree(folder / name)
+
+
 if __name__ == "__main__":
-    run_parts({"pictures": compare_pictures, "clips": compare_clips}, ("Shards", "Unpacked"))
+    run_parts(
+        {"pictures": compare_pictures, "clips": compare_clips, "memory": compare_memory},
+        ("Shards", "Unpacked"),
+    )
