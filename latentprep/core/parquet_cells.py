@@ -11,8 +11,8 @@ from collections.abc import Hashable, Iterator
 from itertools import islice, repeat
 from typing import Any, BinaryIO
 
+from latentprep.core.byte_ranges import RangeFile, ReadRange
 from latentprep.core.errors import Reason, Rejected, is_from_the_system
-from latentprep.core.ranges import RangeFile, ReadRange
 
 _BUFFER_BYTES = 1 << 20
 

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from latentprep.core.byte_ranges import open_range
 from latentprep.core.errors import Rejected
 from latentprep.core.hashing import Stamp
 from latentprep.core.parquet_cells import read_cell
-from latentprep.core.ranges import open_range
 from latentprep.core.url import InputPath
 
 # No path has two slashes in a row, but after its protocol or its drive.

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal
 
+from latentprep.core.byte_ranges import open_range
 from latentprep.core.credentials import HAS_CREDENTIALS, without_credentials
 from latentprep.core.errors import UsageError
 from latentprep.core.hashing import Stamp
-from latentprep.core.ranges import open_range
 from latentprep.core.storage import WEB_PROTOCOLS, check_protocol, request, stamp_from
 
 _ADDRESS = re.compile(r"([A-Za-z][\w+.-]+)://([^/]*)(.*)", re.DOTALL)  # one letter is a drive

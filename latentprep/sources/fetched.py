@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import IO, BinaryIO, Literal
 
+from latentprep.core.byte_ranges import RangeFile
 from latentprep.core.errors import Rejected, RunError
 from latentprep.core.parts import read_range
-from latentprep.core.ranges import RangeFile
 from latentprep.core.url import InputPath, Url
 from latentprep.sources.files import reporting_faults
 from latentprep.sources.remembered import Remembered

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+from latentprep.core.byte_ranges import RangeFile, ReadRange
 from latentprep.core.errors import Reason, Rejected
 from latentprep.core.parts import TarMember, read_range
-from latentprep.core.ranges import RangeFile, ReadRange
 from latentprep.core.url import InputPath
 from latentprep.sources.item import Item
 from latentprep.sources.remembered import Remembered

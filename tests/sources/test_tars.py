@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from latentprep import TrainingLoader
-from latentprep.core import parts, ranges
+from latentprep.core import byte_ranges, parts
 from latentprep.core.errors import Rejected, UsageError
 from latentprep.media.probe import probe
 from latentprep.prepare import job
@@ -327,7 +327,9 @@ def test_a_members_name_never_becomes_a_path(stills, tmp_path, capsys):
 
 
 def test_memory_does_not_follow_a_shards_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(ranges, "_BLOCK_BYTES", 1 << 16)  # so that these members count as large
+    monkeypatch.setattr(
+        byte_ranges, "_BLOCK_BYTES", 1 << 16
+    )  # so that these members count as large
     large = [(f"{n}.png", picture(n) + bytes(12 << 20)) for n in range(4)]
     write_tar(tmp_path / "0.tar", large)
     del large
@@ -342,7 +344,7 @@ def test_memory_does_not_follow_a_shards_size(tmp_path, monkeypatch):
 
 
 def test_a_large_member_is_a_file_of_its_own(tmp_path, monkeypatch, root, reads):
-    monkeypatch.setattr(ranges, "_BLOCK_BYTES", 4000)
+    monkeypatch.setattr(byte_ranges, "_BLOCK_BYTES", 4000)
     clip = (root / "1.mkv").read_bytes()
     shard = write_tar(tmp_path / "0.tar", [("0.png", picture(0)), ("1.mkv", clip), ("1.txt", "x")])
     location = list_items(shard, None, Columns.of(None, None, "caption")).items[1].location

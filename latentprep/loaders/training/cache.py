@@ -14,7 +14,7 @@ from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
 from latentprep.core.values import NON_NEGATIVE, checked, one_of
 from latentprep.loaders.training.cache_reader import read_batch
-from latentprep.loaders.training.corpus import Corpus, Table, check_dataset
+from latentprep.loaders.training.corpus import Corpus, TraitTable, check_dataset
 from latentprep.loaders.training.manifest import Manifest
 from latentprep.plan.kinds import FIRST_KINDS, TEXT, VAE
 from latentprep.store.reader import MANIFEST_FILE, FolderReader
@@ -34,7 +34,9 @@ class CachedCorpus(Corpus):
         roots, weights = zip(*_weighted(folders), strict=True)
         self._folders = list(map(_open, roots))
         self._manifests = [Manifest(root / MANIFEST_FILE) for root in roots]
-        self.table = Table(row for manifest in self._manifests for row in manifest.scan(dataset))
+        self.table = TraitTable(
+            row for manifest in self._manifests for row in manifest.scan(dataset)
+        )
         where = ", ".join(map(str, roots))
         check_dataset(dataset, (name for m in self._manifests for name in m.datasets), where)
         if not len(self.table):

@@ -64,7 +64,7 @@ class Traits(NamedTuple):
         return cls(bucket, array("d", numbers))
 
 
-class Table:
+class TraitTable:
     """The traits of all samples, in flat arrays, which forked workers never copy."""
 
     def __init__(self, samples: Iterable[Traits]) -> None:
@@ -98,7 +98,7 @@ BatchReader = Callable[[Sequence[Draw]], Batch]
 class Corpus(ABC):
     """Samples by index. Only the trainer's thread calls `record`, and workers call `read`."""
 
-    table: Table
+    table: TraitTable
     read: BatchReader
     needs_processes = False  # whether its workers must be processes, and not threads
     identity: dict[str, Any]  # JSON scalars that change whenever the batches would

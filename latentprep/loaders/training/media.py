@@ -14,7 +14,7 @@ from latentprep.core.systems import local_path
 from latentprep.core.url import path_or_url
 from latentprep.core.values import checked, list_of, one_of
 from latentprep.loaders.training.cache import AnyPath
-from latentprep.loaders.training.corpus import Corpus, Table, Traits, check_dataset
+from latentprep.loaders.training.corpus import Corpus, Traits, TraitTable, check_dataset
 from latentprep.loaders.training.media_reader import MediaReader
 from latentprep.loaders.training.state import spell_out
 from latentprep.models.family import Family
@@ -56,7 +56,7 @@ class MediaCorpus(Corpus):
         planner.probe_all()
 
         self._items, self._clips = array("I"), array("I")
-        self.table, self.read = Table(self._scan(read.sample_rate)), read
+        self.table, self.read = TraitTable(self._scan(read.sample_rate)), read
         if not len(self.table):
             raise UsageError(f"{listing.layout}: no file can be used. The warnings above say why.")
         self.identity = {"data": self._content.hexdigest()[:16], "crop_jitter": read.crop_jitter}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
-from latentprep.loaders.training.corpus import BatchGroup, Table
+from latentprep.loaders.training.corpus import BatchGroup, TraitTable
 from latentprep.loaders.training.sampling import Sampling
 
 Integers = NDArray[np.int64]
@@ -33,7 +33,7 @@ class Epoch:
 
 
 class Schedule:
-    def __init__(self, table: Table, sampling: Sampling) -> None:
+    def __init__(self, table: TraitTable, sampling: Sampling) -> None:
         self._table, self._sampling = table, sampling
         self.global_batch_sizes = list(map(sampling.global_batch_size, table.buckets))
         # Buckets that differ only in their rows' batch_size merge if an argument overrides it.
