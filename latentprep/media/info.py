@@ -19,7 +19,9 @@ Size = tuple[int, int]  # height, width
 Margins = tuple[int, int, int, int]  # top, bottom, left, right
 Decoder = Literal["pyav", "decord", "pillow"]
 DecoderChoice = Literal["auto", "pyav", "decord"]
-Resampling = Literal["bilinear", "bicubic", "lanczos", "vace"]  # the last two are for stills
+# All but the first two are for stills. An opaque one shows the colours under any transparency.
+Resampling = Literal["bilinear", "bicubic", "lanczos", "vace", "opaque-area", "opaque-lanczos"]
+OPAQUE: tuple[Resampling, ...] = ("opaque-area", "opaque-lanczos")
 # What is read of a file. All but the first are masks, and "white" is the one that hides nothing.
 Plane = Literal["colour", "mask", "alpha", "white"]
 Resize = tuple[Size, Resampling]  # to an upright size

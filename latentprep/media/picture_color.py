@@ -58,7 +58,9 @@ def _stated_code_points(image: Image.Image, file: BinaryIO) -> tuple[int, int, b
     return None
 
 
-def to_srgb(image: Image.Image, gamut: int | None, location: Location) -> Image.Image:
+def to_srgb(
+    image: Image.Image, gamut: int | None, location: Location, is_opaque: bool = False
+) -> Image.Image:
     profile = image.info.get("icc_profile")
     image = to_eight_bits(image)
     alpha = None
@@ -72,7 +74,7 @@ def to_srgb(image: Image.Image, gamut: int | None, location: Location) -> Image.
     elif profile:
         image = _apply_profile(image, profile, location)
     image = image.convert("RGB")
-    if alpha is None:
+    if alpha is None or is_opaque:
         return image
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
 

@@ -17,13 +17,16 @@ from latentprep.core.errors import Reason, Rejected, is_from_the_system
 from latentprep.core.hashing import hash_open_file
 from latentprep.core.location import Location
 from latentprep.media import boxes, picture_color, tiff
+from latentprep.media.area import resize_by_area
 from latentprep.media.container import check_jpeg
 from latentprep.media.info import (
     MAX_PIXELS,
+    OPAQUE,
     FrameRequest,
     Margins,
     MediaInfo,
     Orientation,
+    Plane,
     Resize,
     Scaled,
     check_frame_size,
@@ -108,14 +111,24 @@ def read_frames(
         for index, scalings in request.scalings.items():
             if info.kind == "animation":
                 image.seek(index + has_fallback)
-            if request.plane == "colour":
-                shown = picture_color.to_srgb(image, info.gamut, location)
-            else:
-                shown = as_mask(image, request.plane)
-            if info.crop:
-                top, bottom, left, right = info.crop
-                shown = shown.crop((left, top, shown.width - right, shown.height - bottom))
-            yield {scaling: _resize(shown, info, scaling) for scaling in scalings}
+            shown = {
+                is_opaque: _shown(image, location, info, request.plane, is_opaque)
+                for is_opaque in {resampling in OPAQUE for _, resampling in scalings}
+            }
+            yield {one: _resize(shown[one[1] in OPAQUE], info, one) for one in scalings}
+
+
+def _shown(
+    image: Image.Image, location: Location, info: MediaInfo, plane: Plane, is_opaque: bool
+) -> Image.Image:
+    if plane == "colour":
+        shown = picture_color.to_srgb(image, info.gamut, location, is_opaque)
+    else:
+        shown = as_mask(image, plane)
+    if not info.crop:
+        return shown
+    top, bottom, left, right = info.crop
+    return shown.crop((left, top, shown.width - right, shown.height - bottom))
 
 
 def _read_jpeg(
@@ -124,7 +137,7 @@ def _read_jpeg(
     """Decode at a fraction of the size, which is faster. Twice the target keeps the detail."""
     height, width = info.orientation.swap(scaling[0])
     with _open(file) as image:
-        follows_a_pipeline = scaling[1] in ("lanczos", "vace")  # and those decode it whole
+        follows_a_pipeline = scaling[1] in ("lanczos", "vace", *OPAQUE)  # and those decode it whole
         draft = None if follows_a_pipeline else image.draft(None, (2 * width, 2 * height))
         try:
             image.load()
@@ -150,7 +163,10 @@ def _resize(
     height, width = info.orientation.swap(scaling[0])
     if scaling[1] == "vace":
         return info.orientation.apply(_resize_as_vace(image, width, height))
-    resized = image.resize((width, height), Image.Resampling[scaling[1].upper()], box)
+    if scaling[1] == "opaque-area":
+        return info.orientation.apply(resize_by_area(np.asarray(image), (height, width)))
+    name = scaling[1].removeprefix("opaque-").upper()
+    resized = image.resize((width, height), Image.Resampling[name], box)
     return info.orientation.apply(np.atleast_3d(np.asarray(resized)))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from latentprep.core.errors import UsageError
+from latentprep.plan import sd_scripts
 from latentprep.plan.settings import Settings
 from latentprep.plan.sizes import check_resolutions
 from latentprep.plan.spans import shortest_length
@@ -57,6 +58,8 @@ def _size_problems(settings: Settings) -> Iterator[str]:
         if excess := side % multiple:
             nearest = " or ".join(str(n) for n in (side - excess, side - excess + multiple) if n)
             yield f"A side of {side} is not a multiple of {multiple}. Use {nearest}."
+    if rule == "sd-scripts":
+        yield from sd_scripts.problems(settings)
     if rule == "aspect" and not settings.resolutions:
         yield "Aspect buckets need an area. Add --resolutions, as in --resolutions 512."
     if rule == "aspect" and not settings.ar_buckets and settings.min_ar > settings.max_ar:

@@ -5,7 +5,8 @@ from random import Random
 
 from latentprep.core.errors import Reason, Rejected
 from latentprep.media.clips import Clip
-from latentprep.media.info import MediaInfo, Size, check_frame_size
+from latentprep.media.info import MediaInfo, Resampling, Size, check_frame_size
+from latentprep.plan import sd_scripts
 from latentprep.plan.ranges import cut
 from latentprep.plan.settings import Settings
 from latentprep.plan.sizes import choose_sizes, log_distance
@@ -49,8 +50,7 @@ def _plan_whole(info: MediaInfo, settings: Settings, seed: str) -> list[Clip]:
 def _plan_clip(
     info: MediaInfo, timeline: Timeline, span: range, size_hw: Size, settings: Settings, seed: str
 ) -> Clip:
-    crops = settings.fit != "stretch"
-    resized_hw = cover(info.size_hw, size_hw) if crops else size_hw
+    resized_hw, resampling = _scaling(info, size_hw, settings)
     check_frame_size(*resized_hw)
     flip_draw, crop_draws = 1.0, [0.0, 0.0]
     if settings.random_flip or settings.fit == "random":
@@ -67,11 +67,22 @@ def _plan_clip(
         start=span.start,
         fps=timeline.fps and timeline.fps / span.step,
         resized_hw=resized_hw,
-        resampling="bicubic" if crops else "bilinear",
+        resampling=resampling,
         crop_yx=(top, left),
         size_hw=size_hw,
         flip=flip_draw < settings.random_flip,
     )
+
+
+def _scaling(info: MediaInfo, size_hw: Size, settings: Settings) -> tuple[Size, Resampling]:
+    if settings.fit == "stretch":
+        return size_hw, "bilinear"
+    if settings.size_rule != "sd-scripts":
+        return cover(info.size_hw, size_hw), "bicubic"
+    resized_hw = sd_scripts.fits(info.size_hw, settings)[size_hw]
+    if info.kind != "still":
+        return resized_hw, "bicubic"
+    return resized_hw, sd_scripts.resampling(info.size_hw, resized_hw, settings)
 
 
 def _narrow_to_one_bucket(info: MediaInfo, available: int, settings: Settings) -> Settings:

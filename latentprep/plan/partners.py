@@ -8,7 +8,7 @@ from fractions import Fraction
 
 from latentprep.core.errors import Reason, Rejected
 from latentprep.media.clips import Clip, Excerpt
-from latentprep.media.info import MediaInfo, Size, Source, check_frame_size
+from latentprep.media.info import OPAQUE, MediaInfo, Size, Source, check_frame_size
 from latentprep.media.read import choose_decoder
 from latentprep.plan.clip import cover
 from latentprep.plan.ranges import cut, start_of
@@ -36,6 +36,8 @@ def plan_partner(partner: Partner, source: Source, target: Excerpt, settings: Se
             clip = replace(
                 clip, plane="alpha" if partner.is_alpha else "mask", resampling="bilinear"
             )
+        elif info.kind != "still" and clip.resampling in OPAQUE:
+            clip = replace(clip, resampling="bicubic")
         if partner.role == "mask" and info.kind == "still":
             clip = replace(clip, frames=(0,) * len(clip.frames))
         else:

@@ -9,20 +9,22 @@ from typing import Any, Literal, get_args
 from latentprep.core import values
 from latentprep.core.errors import UsageError
 from latentprep.core.flags import flag, flags_of
-from latentprep.media.info import DecoderChoice, Size
+from latentprep.media.info import DecoderChoice, Resampling, Size
 from latentprep.plan.geometry import Geometry
 from latentprep.sources.item import SettingPairs
 
 SIZE_BUCKETS = (256, 320, 384, 480, 512, 576, 720, 768, 960, 1024, 1280, 1536)
 CLIP_MODES = ("stride", "head", "middle", "chunk", "slide", "uniform", "full", "cover")
 
-SizeRule = Literal["keep", "grid", "aspect", "listed", "musubi", "everydream"]
+SizeRule = Literal["keep", "grid", "aspect", "listed", "musubi", "everydream", "sd-scripts"]
 Fit = Literal["stretch", "center", "random"]
 Retiming = Literal["timestamps", "diffusion-pipe", "musubi"]
 
 RESHAPE_MODES: dict[str, Fit] = {"center": "center", "random": "random", "none": "random"}
 _RATIO_RANGE = ("min_ar", "max_ar", "num_ar_buckets")
+_SD_SCRIPTS_BUCKETS = ("min_bucket_reso", "max_bucket_reso", "bucket_reso_steps")
 _EXCLUSIVE = (
+    (_SD_SCRIPTS_BUCKETS, ("height_buckets", "width_buckets", "ar_buckets", *_RATIO_RANGE)),
     (("height_buckets", "width_buckets"), ("resolutions", "ar_buckets", *_RATIO_RANGE)),
     (("ar_buckets",), _RATIO_RANGE),
 )
@@ -63,6 +65,14 @@ class Settings:
     min_ar: float = _size_flag(values.RATIO, "the series' first", default=0.5)
     max_ar: float = _size_flag(values.RATIO, "the series' last", default=2.0)
     num_ar_buckets: int = _size_flag(values.SIZE, "the series' length", default=13)
+    min_bucket_reso: int = _size_flag(
+        values.SIZE, "in place of those ratios, sd-scripts' buckets: their shortest side", 256
+    )
+    max_bucket_reso: int = _size_flag(values.SIZE, "their longest side", default=1024)
+    bucket_reso_steps: int = _size_flag(values.SIZE, "the step between their sides", default=64)
+    has_buckets: bool = True  # without them, sd-scripts gives every picture the resolution
+    resolution_ratio: float = 1.0  # that resolution's width over its height
+    resampling: Resampling | None = None  # in place of sd-scripts' choice for each picture
     listed_buckets: tuple[tuple[Size, int], ...] = ()  # each size with its length
     no_upscale: bool = _size_flag(values.SWITCH, "keep small sources small")
     fit: Fit = _size_flag(
@@ -155,6 +165,8 @@ def resolve(geometry: Geometry, config: SettingPairs | None, flags: SettingPairs
         changes["size_rule"] = given.get("size_rule", "grid")
     elif given.keys() & {"ar_buckets", *_RATIO_RANGE}:
         changes |= {"size_rule": "aspect", "ar_buckets": given.get("ar_buckets", ())}
+    elif given.keys() & set(_SD_SCRIPTS_BUCKETS):
+        changes |= {"size_rule": "sd-scripts", "has_buckets": True}
     elif "resolutions" in given and settings.size_rule in ("grid", "listed"):
         ratios = tuple(width / height for (height, width), _ in settings.listed_buckets)
         changes |= {"size_rule": "aspect", "ar_buckets": ratios}

@@ -6,6 +6,7 @@ from functools import cache
 
 from latentprep.core.errors import Reason, Rejected, UsageError
 from latentprep.media.info import Size
+from latentprep.plan import sd_scripts
 from latentprep.plan.settings import Settings
 
 # EveryDream2's buckets besides the square, by resolution. Each also stands upright.
@@ -35,6 +36,8 @@ def choose_sizes(source_hw: Size, settings: Settings) -> list[Size]:
     height, width = source_hw
     if settings.size_rule == "keep":
         return [source_hw]
+    if settings.size_rule == "sd-scripts":
+        return list(sd_scripts.fits(source_hw, settings))
     if settings.size_rule == "grid":
         sizes = [(nearest(settings.height_buckets, height), nearest(settings.width_buckets, width))]
     elif settings.size_rule == "listed":

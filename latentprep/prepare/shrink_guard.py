@@ -33,6 +33,7 @@ _CHOSEN_REASONS = {
     Reason.NON_FINITE,
     Reason.TOO_SHORT,
     Reason.TOO_SMALL,
+    Reason.UNUSED,
     Reason.WRONG_DECODER,
 }
 

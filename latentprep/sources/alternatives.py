@@ -15,7 +15,7 @@ def with_alternatives(listing: Listing) -> Listing:
         is_apart = item.problem or item.tags
         key = position if is_apart else replace(item.with_caption(""), columns=())
         lines = item.caption.split("\n") if item.has_caption_file else [item.caption]
-        captions = (item.with_caption(line).caption for line in lines)
+        captions = (item.with_caption(line).caption for line in (*lines, *item.alternatives))
         groups.setdefault(key, (item, {}))[1].update(dict.fromkeys(filter(None, captions)))
     items = [
         replace(item, caption=next(iter(captions), ""), alternatives=tuple(captions)[1:])

@@ -11,9 +11,9 @@ from latentprep.core.url import InputPath
 from latentprep.sources.alternatives import with_alternatives
 from latentprep.sources.columns import Columns
 from latentprep.sources.folders import Folder, read_folders
-from latentprep.sources.item import Listing
+from latentprep.sources.item import Item, Listing
 from latentprep.sources.lists import read_lists
-from latentprep.sources.names import stem_of
+from latentprep.sources.names import repeats_and_name, stem_of
 from latentprep.sources.options import NO_OPTIONS, ListingOptions
 from latentprep.sources.parquet import is_parquet
 from latentprep.sources.partners import Pairer
@@ -164,7 +164,21 @@ def _as_tree(top: Folder, columns: Columns, reader: TextReader, pairer: Pairer) 
     layout = f"{root}, with caption files beside the media"
     pairer.options.refuse_columns(layout)
     items = read_folders(tree, reader, pairer.samples_among)
+    _warn_of_repeat_folders(tree, items)
     return Listing(layout=layout, items=items, folders=folders)
+
+
+def _warn_of_repeat_folders(tree: list[Folder], items: list[Item]) -> None:
+    """A name such as 2024_05 or 001 is more often a date or a count, and gets no warning."""
+    filled = {item.folder for item in items}
+    for path in (folder.path for folder in tree if folder.path in filled):
+        if (found := repeats_and_name(path.name)) and any(map(str.isalpha, found[1])):
+            logger.warning(
+                "%s: is named as sd-scripts names a folder of %d repeats, which this scan does not "
+                "apply. To read it as that trainer does, give --layout kohya --data_root %s.",
+                *(path, found[0], path.parent),
+            )
+            return
 
 
 def _warn_of_uncovered_media(tree: list[Folder], tables: list[InputPath], pairer: Pairer) -> None:

@@ -1,5 +1,6 @@
 """Match file names that differ in case or accents. A name goes to its closest match alone."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,6 +13,12 @@ def fold(name: str) -> str:
 
 def stem_of(name: str) -> str:
     return name.rpartition(".")[0] or name
+
+
+def repeats_and_name(folder: str) -> tuple[int, str] | None:
+    """Read a folder's name as sd-scripts does: 10_sks dog is 10 repeats of "sks dog"."""
+    found = re.fullmatch(r" *\+?(\d+) *(?:_(.*))?", folder, re.DOTALL)
+    return (int(found[1]), found[2] or "") if found and int(found[1]) else None
 
 
 def distance(name: str, start: str) -> int:

@@ -38,11 +38,17 @@ class ListingOptions:
     allow_remote: bool = flag(
         values.SWITCH, "follow the addresses, such as s3://, in a table or a list", group="inputs"
     )
+    reg_data_dir: Path | None = flag(
+        values.FOLDER, "for --layout kohya: folders of regularisation pictures", group="inputs"
+    )
     mask_column: str | None = _partner_flag(
         values.NAME, "the table's column of loss masks: pictures or videos, white where trained"
     )
     mask_dir: Path | None = _partner_flag(values.FOLDER, "loss masks, with their samples' stems")
     alpha_mask: bool = _partner_flag(values.SWITCH, "each sample's alpha channel is its loss mask")
+    masked_loss: bool = _partner_flag(
+        values.SWITCH, "an sd-scripts config's conditioning_data_dir holds masks, not control"
+    )
     control_column: str | None = _partner_flag(
         values.NAME, "the table's column of control media, which is aligned with its sample"
     )

@@ -36,6 +36,11 @@ def with_partners(item: Item, role: Role, files: Sequence[Item], lack: str = "")
     return _with(item, *(Partner(role=role, source=f.source, location=f.location) for f in files))
 
 
+def with_alpha_mask(item: Item) -> Item:
+    alpha = Partner(role="mask", source=item.source, location=item.location, is_alpha=True)
+    return _with(item, alpha)
+
+
 class Pairer:
     """Finds the partners of one listing."""
 
@@ -71,6 +76,8 @@ class Pairer:
         has_folder = any(role == "mask" for role, _ in self._folders)
         if self.options.gives("mask") or has_folder or any(map(has_mask, items)):
             items = _all_masked(items)
+        elif self.options.masked_loss:
+            logger.warning("--masked_loss has no effect: no config has a conditioning_data_dir.")
         self._warn_of_unpaired(items)
         return replace(listing, items=items)
 
@@ -113,10 +120,7 @@ class Pairer:
                 source = item.source.removesuffix(name) if item.source.endswith(name) else ""
                 file = Item(source=source + label.name, folder=parent, name=label.name)
                 return with_partners(item, "mask", [file])
-        if not self.options.alpha_mask:
-            return item
-        alpha = Partner(role="mask", source=item.source, location=item.location, is_alpha=True)
-        return _with(item, alpha)
+        return with_alpha_mask(item) if self.options.alpha_mask else item
 
     def _warn_of_unpaired(self, items: list[Item]) -> None:
         for folder in self._folders.values():

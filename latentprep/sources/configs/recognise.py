@@ -3,14 +3,24 @@
 import logging
 import tomllib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from latentprep.core.errors import UsageError
 from latentprep.core.systems import real_path
 from latentprep.sources.alternatives import with_alternatives
-from latentprep.sources.configs import diffusion_pipe, everydream, keys, musubi
+from latentprep.sources.configs import (
+    ai_toolkit,
+    diffusion_pipe,
+    everydream,
+    keys,
+    musubi,
+    sd_scripts,
+)
 from latentprep.sources.item import Item, Listing
 from latentprep.sources.json_rows import json_document, looks_like_json
 from latentprep.sources.options import NO_OPTIONS, ListingOptions
@@ -40,7 +50,8 @@ def list_configs(
             raise UsageError(f"{config}: is given twice. Remove one --dataset_config.")
         name = stem if stems.count(stem) == 1 else config.with_suffix("").as_posix()
         listing = _read(config, TextReader(encoding, memo), pairer)
-        items += [replace(item, dataset=name) for item in listing.items]
+        for item in listing.items:  # a config may hold some out
+            items.append(replace(item, dataset=f"{name}-{item.dataset}" if item.dataset else name))
         listings[config] = replace(listing, items=[])
     family, unknown_model_type = _agreed_model(listings)
     joined = Listing(
@@ -55,19 +66,20 @@ def list_configs(
 
 
 def list_config(
-    config: Path, encoding: str | None, options: ListingOptions = NO_OPTIONS
+    config: Path, encoding: str | None, options: ListingOptions = NO_OPTIONS, layout: str = "auto"
 ) -> Listing:
     pairer = Pairer(options, config)
-    return pairer.finish(_read(config, TextReader(encoding), pairer))
+    return pairer.finish(_read(config, TextReader(encoding), pairer, layout))
 
 
-def _read(config: Path, reader: TextReader, pairer: Pairer) -> Listing:
+def _read(config: Path, reader: TextReader, pairer: Pairer, layout: str = "auto") -> Listing:
     pairer.options.refuse_columns(f"those of the config {config}")
     if pairer.options.holdout:
         raise UsageError(
             "--holdout has no meaning beside a config, which names its set. Remove it."
         )
-    listing = reader.finish(_recognise(config, reader, pairer))
+    read = sd_scripts.read_folders if layout == "kohya" else _recognise
+    listing = reader.finish(read(config, reader, pairer))
     if not listing.items:
         raise UsageError(f"{config}: names no clip or picture. Check its paths.")
     if pairer.options.caption_alternatives:
@@ -99,6 +111,8 @@ def _recognise(config: Path, reader: TextReader, pairer: Pairer) -> Listing:
     document = _parse(config, reader)
     if isinstance(document, list):
         return everydream.read_list(document, config, reader)
+    if sd_scripts.is_its_config(document):
+        return sd_scripts.read(document, config, reader, pairer)
     if "datasets" in document:
         return musubi.read(document, config, reader, pairer)
     if "directory" in document:
@@ -113,10 +127,11 @@ def _recognise(config: Path, reader: TextReader, pairer: Pairer) -> Listing:
         named = keys.find(document["dataset"], config, str(config))
         listing = diffusion_pipe.read(_parse(named, reader), named, reader, pairer, training)
         return diffusion_pipe.with_model(listing, document, config)
+    ai_toolkit.refuse(document, config)
     raise UsageError(
         f"{config}: is not a dataset config of diffusion-pipe ([[directory]] tables), "
-        "musubi-tuner ([[datasets]] tables) or EveryDream2 (a JSON list). "
-        "For a table of paths and captions, use --dataset_file."
+        "musubi-tuner ([[datasets]] tables), sd-scripts ([[datasets.subsets]] tables) or "
+        "EveryDream2 (a JSON list). For a table of paths and captions, use --dataset_file."
     )
 
 
@@ -127,6 +142,8 @@ def _parse(config: Path, reader: TextReader) -> Any:
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
+        with suppress(yaml.YAMLError, RecursionError):  # then the fault in the TOML is reported
+            ai_toolkit.refuse(yaml.load(text, yaml.BaseLoader), config)
         about_escape = any(word in str(error) for word in ("scape", "hex"))
         advice = keys.BACKSLASH_ADVICE if about_escape else "Correct it"
         raise UsageError(f"{config}: is not valid TOML: {error}. {advice}.") from error

@@ -1,0 +1,117 @@
+"""The pictures of one of sd-scripts' subsets, with their captions."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from latentprep.core.errors import UsageError
+from latentprep.core.values import TEXT, checked
+from latentprep.sources.columns import Columns, TableRow
+from latentprep.sources.configs.sd_scripts_captions import CaptionRules
+from latentprep.sources.folders import Folder, is_media_name
+from latentprep.sources.item import Item, make_item
+from latentprep.sources.json_rows import json_document, parse_json
+from latentprep.sources.names import stem_of
+from latentprep.sources.partners import Pairer
+from latentprep.sources.text import BadCaptionFile, TextReader
+
+logger = logging.getLogger(__name__)
+
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")
+_NUM_FACE_FIELDS = 4  # its face detector appends a box to a stem, as in a_0100_0080_0040_0040
+
+
+def from_folder(
+    folder: Folder,
+    suffixes: Sequence[str],
+    class_tokens: str,
+    rules: CaptionRules,
+    reader: TextReader,
+    pairer: Pairer,
+) -> list[Item]:
+    """List them in the trainer's order, on which its splits and its balancing depend."""
+    names = sorted(name for name in folder.names if name.lower().endswith(_PICTURE_SUFFIXES))
+    items, bare, cut = [], [], []
+    for item in pairer.samples_among(folder.item(name, "") for name in names):
+        if not (file := _caption_file(folder, item.name, suffixes)):
+            items.append(rules.apply(item, class_tokens))
+            bare.append(item)
+            continue
+        try:
+            text = reader.read_caption(file)
+        except BadCaptionFile as error:
+            items.append(item.with_bad_caption_file(error))
+            continue
+        items.append(rules.apply(item, rules.of_file(text)))
+        if not rules.enable_wildcard and text.partition("\n")[2].strip():
+            cut.append(file)
+    if cut:
+        logger.warning(
+            "%d caption files, such as %s, have text after their first line, and sd-scripts reads "
+            "that line alone. Join the lines, or set enable_wildcard to draw among them.",
+            *(len(cut), cut[0]),
+        )
+    _warn_of_bare(folder, bare, suffixes, class_tokens)
+    if others := sorted(set(filter(is_media_name, folder.names)).difference(names)):
+        logger.warning(
+            "%d files, such as %s, are skipped, since sd-scripts lists only %s.",
+            *(len(others), folder.prefix + others[0], " ".join(_PICTURE_SUFFIXES)),
+        )
+    return items
+
+
+def from_metadata(
+    file: Path, pictures: tuple[Path, str] | None, rules: CaptionRules, reader: TextReader
+) -> Iterator[Item]:
+    """`pictures` is the subset's `image_dir`: what it is relative to, and itself as listed."""
+    for place, row in _metadata_rows(file, reader).items():
+        entry, caption, tags = (
+            checked(f"{file}, {place}: {name}", row.get(name) or "", TEXT)
+            for name in ("image_path", "caption", "tags")
+        )
+        if not entry:
+            raise UsageError(f"{file}, {place}: has no image_path. Add it.")
+        if Path(entry).is_absolute():
+            item = make_item(Path(), entry, "")
+        elif pictures:
+            item = make_item(pictures[0], pictures[1].rstrip("/\\") + f"/{entry}", "")
+        else:
+            raise UsageError(f"{file}, {place}: {entry} is a relative path. Add an image_dir.")
+        yield rules.apply(item, rules.joined(caption, tags))
+
+
+def _metadata_rows(file: Path, reader: TextReader) -> dict[str, TableRow]:
+    """A picture that is listed twice has its last entry."""
+    if file.suffix.lower() == ".jsonl":
+        columns = Columns.of("caption", "image_path", default_caption="caption")
+        rows = parse_json(reader.read(file), file, columns)
+        return dict({str(row.get("image_path")): (at, row) for at, row in rows.items()}.values())
+    document = json_document(reader.read(file), file)
+    if not isinstance(document, dict) or not all(isinstance(v, dict) for v in document.values()):
+        example = '{"a.png": {"caption": "a cat"}}'
+        raise UsageError(f"{file}: is not keyed by picture. Write it like {example}.")
+    return {key: fields | {"image_path": key} for key, fields in document.items()}
+
+
+def _caption_file(folder: Folder, name: str, suffixes: Sequence[str]) -> Path | None:
+    """The file system decides which spellings match, as it does for the trainer."""
+    stem = stem_of(name)
+    plain, *face = stem.rsplit("_", _NUM_FACE_FIELDS)
+    stems = (stem, plain) if len(face) == _NUM_FACE_FIELDS else (stem,)
+    files = (Path(str(folder.path), one + suffix) for one in stems for suffix in suffixes)
+    return next(filter(os.path.lexists, files), None)
+
+
+def _warn_of_bare(folder: Folder, bare: list[Item], suffixes: Sequence[str], tokens: str) -> None:
+    unread = (folder.sidecar(item.name, (*suffixes, ".txt", ".caption")) for item in bare)
+    if file := next(filter(None, unread), None):
+        fix = f"{file} is not read. Check its name, and the config's caption_extension."
+    elif bare and not tokens:
+        fix = "Put one beside each, or give them class tokens."
+    else:
+        return  # class tokens in place of captions are the usual way
+    logger.warning(
+        "%d pictures in %s have no %s file, and get the caption %r. %s",
+        *(len(bare), folder.path, " or ".join(suffixes), tokens, fix),
+    )
