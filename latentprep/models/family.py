@@ -209,6 +209,7 @@ class Family:
     audio: AudioRecipe | None = None
     image_recipe: ImageRecipe = field(default_factory=ImageRecipe)
     refusals: Mapping[str, str] = field(default_factory=dict)  # why, by a kind's `flag`
+    cautions: Mapping[str, str] = field(default_factory=dict)  # likewise, for what is allowed
     takes_masked_control: bool = False  # as VACE does: in two parts, and with the mask
     token_doubt: str | None = None  # why the recipe's token count is only a guess
     latent_notes: Config = field(default_factory=dict)  # further facts for dataset_info.json

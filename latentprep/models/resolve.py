@@ -133,6 +133,8 @@ class Resolver:
         family = self.family
         for flag in sorted(flags & family.refusals.keys()):
             raise UsageError(f"{self.model_id}: {family.refusals[flag]}")
+        for flag in sorted(flags & family.cautions.keys()):
+            logger.warning("%s: %s", self.model_id, family.cautions[flag])
         asked = (kind for kind in KINDS if kind.is_asked_for(flags))
         needed = {kind.encoder for kind in asked if pixels or not kind.frames}
         encoders = tuple(self.text_encoder(recipe, memo) for recipe in family.text)

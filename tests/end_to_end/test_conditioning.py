@@ -1,7 +1,5 @@
 """Masks, control, references and last frames, from the command to a batch."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -185,13 +183,13 @@ def test_the_loader_of_sources_crops_and_flips_them_alike(tmp_path, monkeypatch)
     for folder in "dcm":
         write_picture(tmp_path / folder / "a.png", grey_HW)
     (tmp_path / "d/a.txt").write_text("a fox")
-    directory = {"path": "d", "mask_path": "m", "control_path": "c"}
-    (tmp_path / "set.json").write_text(json.dumps({"resolutions": [64], "directory": [directory]}))
-    options = {"crop_jitter": 0.2, "random_flip": 1, "batch_size": 1}
+    partners = {"mask_dir": "m", "control_dir": "c", "reference_dir": "c"}
+    options = {"resolutions": [64], "crop_jitter": 0.2, "random_flip": 1, "batch_size": 1}
 
-    loader = TrainingLoader.from_sources(dataset_config="set.json", family="sd15", **options)
+    loader = TrainingLoader.from_sources("d", family="sd15", **partners, **options)
 
     (batch,) = loader.one_epoch()
     assert torch.equal(batch["control_pixels"], batch["pixels"])
+    assert [list(one.shape[:3]) for one in batch["reference_pixels"]] == [[1, 3, 1]]
     pair = torch.stack([batch["mask_pixels"].flatten(), batch["pixels"][:, 0].flatten()])
     assert pair.corrcoef()[0, 1] > 0.95  # its filter is softer

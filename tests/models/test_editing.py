@@ -252,7 +252,7 @@ def test_what_the_model_cannot_take_is_refused_in_words(edit, tmp_path, model_of
     assert run.rejected == {"1.png": "too_large"}
     assert "has 2 references, and 1 is the most" in run.log
 
-    with pytest.raises(UsageError, match="references"):
+    with pytest.raises(UsageError, match="text encoder sees the references"):
         TrainingLoader.from_sources(
             tmp_path / "data",
             dataset_file="rows.jsonl",
@@ -266,3 +266,48 @@ def test_what_the_model_cannot_take_is_refused_in_words(edit, tmp_path, model_of
         (edit("kontext", {"one": [WIDE]}, "--family qwen-image-edit"), "names none of them"),
     ]:
         assert (done.status, words in done.log) == (2, True), done.log
+
+
+def test_diffusion_pipes_control_is_the_reference_in_its_targets_bucket(
+    tmp_path, prepare, model_of, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    wider = picture(1, 32, 72)
+    for folder, image in {"data": picture(0, 32, 64), "from": wider}.items():
+        (tmp_path / folder).mkdir()
+        image.save(f"{folder}/a.png")
+    (tmp_path / "data/a.txt").write_text(CAPTION)
+    (tmp_path / "train.toml").write_text("dataset = 'set.toml'\n[model]\ntype = 'qwen_image'")
+    (tmp_path / "set.toml").write_text(
+        "size_buckets = [[64, 32, 1]]\n[[directory]]\npath = 'data'\ncontrol_path = 'from'"
+    )
+
+    run = prepare(None, "--dataset_config train.toml --model_id", model_of(PLUS), buckets="")
+
+    assert (run.status, "a flag chose" in run.log) == (0, False), run.log
+    pixels_CFHW = torch.tensor(np.array(wider)[None, :, 4:68]).movedim(3, 0) / 127.5 - 1
+    with torch.no_grad():
+        expected = editor(PLUS).vae.encode(pixels_CFHW[None]).latent_dist.parameters[0]
+    assert relative_error(run.load(run.rows[0], "reference_latent_0"), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "advice"),
+    [
+        (PLUS, "--family qwen-image --reference_dir", "--family qwen-image-edit"),
+        ("qwen 2.1", "--control_dir", "--reference_dir"),
+    ],
+)
+def test_a_picture_that_the_text_would_not_see_is_warned_of(
+    tmp_path, prepare, model_of, name, flags, advice
+):
+    for folder in ("data", "from"):
+        (tmp_path / folder).mkdir()
+        picture(0, 32, 64).save(tmp_path / folder / "a.png")
+    (tmp_path / "data/a.txt").write_text(CAPTION)
+    model = "--dry_run --model_id", model_of(name)
+
+    run = prepare(tmp_path / "data", *model, flags, tmp_path / "from", buckets=SIZE)
+
+    assert run.status == 0, run.log
+    assert re.search(f"warning: .* does not see .*{advice}", run.log)

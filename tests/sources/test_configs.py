@@ -379,6 +379,7 @@ def for_models(*model_types):
         (["wan"], "wan", None),
         (["hunyuan-video"], "hunyuanvideo", None),
         (["ltx-video"], "ltx-video", None),
+        (["ltx2"], "ltx-2", None),
         (["qwen_image"], "qwen-image", None),
         (["sdxl", "sdxl"], "sdxl", None),
         ([None, "flux", None], "flux", None),

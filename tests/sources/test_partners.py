@@ -144,11 +144,13 @@ def test_diffusion_pipe():
 
     assert paired("--dataset_config set.toml") == {
         "e/c.png": "mask:whole",
-        "d/a.png": "mask:m/a.png control:c/a.png",
-        "d/b.png": "mask:all.png control:c/b.png",
+        "d/a.png": "mask:m/a.png reference:c/a.png",
+        "d/b.png": "mask:all.png reference:c/b.png",
     }
     with_flag = paired("--dataset_config set.toml --mask_dir f")
-    assert with_flag["d/a.png"] == "mask:f/a.png control:c/a.png"
+    assert with_flag["d/a.png"] == "mask:f/a.png reference:c/a.png"
+    put(Path(), {"set.toml": f"frame_buckets = [1, 33]\n{head}{keys}"})
+    assert paired("--dataset_config set.toml")["d/a.png"] == "mask:m/a.png control:c/a.png"
 
 
 def test_musubi_tuner():

@@ -108,7 +108,7 @@ class TrainingLoader:
 
         A model that has sound also gets `audio`, float32 [B, 2, T], unless `no_audio`.
         `options` are the constructor's arguments, and the flags of prepare_dataset.py that read
-        columns, or plan sizes, clips and captions, such as `resolutions=[512]`.
+        columns, give partners, or plan sizes, clips and captions, such as `resolutions=[512]`.
         """
         # Imported here, so that training from a cache loads no decoder.
         from latentprep.loaders.training import media

@@ -31,7 +31,7 @@ from latentprep.sources.columns import Columns
 from latentprep.sources.configs.recognise import list_configs
 from latentprep.sources.discover import list_items
 from latentprep.sources.item import Listing, SettingPairs
-from latentprep.sources.options import PARTNER_GROUP, ListingOptions
+from latentprep.sources.options import ListingOptions
 from latentprep.store.schema import sound_shapes
 
 logger = logging.getLogger(__name__)
@@ -150,18 +150,9 @@ def _read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
             (nearest,) = get_close_matches(name, fields, n=1, cutoff=0)
             raise UsageError(f"from_sources: {name} is not an argument; {nearest} is the nearest.")
         flag = flags[fields[name]]
-        if flag.group == PARTNER_GROUP:
-            raise _no_partners(f"{name} is given")
-        if flag.many:
+        if flag.many or flag.repeatable:
             listed = list(value) if isinstance(value, list | tuple) else [value]
             given[fields[name]] = checked(name, listed, list_of(flag.rule))
         else:
             given[fields[name]] = checked(name, value, flag.rule)
     return given
-
-
-def _no_partners(cause: str) -> UsageError:
-    return UsageError(
-        f"from_sources serves no masks, control or references, and {cause}. Cache them with "
-        "prepare_dataset.py, and give TrainingLoader its output folder."
-    )

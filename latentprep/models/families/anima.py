@@ -24,6 +24,7 @@ def describe(configs: Configs) -> Family:
     )
     return replace(
         qwen_image.describe(configs),
+        cautions={},
         name="anima",
         text=(qwen,),
         join_text=_join,

@@ -32,6 +32,7 @@ def describe(configs: Configs) -> Family:
     )
     return replace(
         qwen_image.describe(configs),
+        cautions={},
         name="krea2",
         text=(qwen,),
         text_notes={"layers": len(states)},

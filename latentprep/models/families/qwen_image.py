@@ -12,6 +12,14 @@ TURNS = (
     "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 )
 PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
+UNSEEN_CONTROL = (
+    "its text encoder does not see a control. Give the picture that is edited as --reference_dir "
+    "or --reference_column."
+)
+_UNSEEN_REFERENCES = (
+    "as qwen-image, its text encoder does not see the references. To train Qwen-Image-Edit, give "
+    "that model as --model_id, or --family qwen-image-edit."
+)
 
 
 def describe(configs: Configs) -> Family:
@@ -31,4 +39,5 @@ def describe(configs: Configs) -> Family:
         scaling=Scaling.from_config(configs.vae),
         text=(qwen,),
         denoiser_takes_mask=True,
+        cautions={"reference": _UNSEEN_REFERENCES},
     )

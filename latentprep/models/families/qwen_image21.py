@@ -1,6 +1,6 @@
 """Qwen-Image 2.1, from text and from references."""
 
-from latentprep.models.families.qwen_image import PICTURE
+from latentprep.models.families.qwen_image import PICTURE, UNSEEN_CONTROL
 from latentprep.models.family import Configs, Family, Scaling, Template, TextRecipe, Vision
 from latentprep.plan.geometry import Geometry
 from latentprep.plan.references import ReferenceRule
@@ -42,6 +42,7 @@ def describe(configs: Configs) -> Family:
         scaling=Scaling.from_config(configs.vae),
         text=(qwen,),
         vision=_VISION,
+        cautions={"control": UNSEEN_CONTROL},
         denoiser_takes_mask=True,
         needs={"diffusers": "0.41", "transformers": "4.57"},
     )

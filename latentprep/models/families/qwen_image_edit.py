@@ -56,5 +56,6 @@ def describe(configs: Configs) -> Family:
         geometry=replace(family.geometry, references=references),
         text=(qwen,),
         vision=vision,
+        cautions={"control": qwen_image.UNSEEN_CONTROL},
         is_told_by_vae=False,
     )

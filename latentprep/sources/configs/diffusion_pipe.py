@@ -53,7 +53,6 @@ _SHARED: dict[str, Reader] = {
     "control_path": TEXT,
 }
 _IGNORED = ("shuffle_metadata", "online_captions")
-_PARTNER_FOLDERS: dict[str, Role] = {"mask_path": "mask", "control_path": "control"}
 _TOP = keys.Keys(
     _SHARED | {"directory": list_of(lambda table: table), "subsample_ratio": SHARE}, _IGNORED
 )
@@ -70,6 +69,7 @@ _FAMILIES = {
     "ideogram4": "ideogram4",
     "krea2": "krea2",
     "ltx-video": "ltx-video",
+    "ltx2": "ltx-2",
     "minimax_h3": "minimax-h3",
     "qwen_image": "qwen-image",
     "qwen_image21": "qwen-image-2.1",
@@ -108,6 +108,8 @@ def read(
         folder = Folder.open(keys.find(values["path"], config, where), listed_as=values["path"])
         folders.append((folder.prefix, folder.path))
         choices, for_trainer = _choices(values), _training(values)
+        if "reference" in _partner_folders(values, pairer):
+            choices += (("reference_sizing", "target"),)
         found = pairer.samples_among(_items(folder, values.get("skip_empty_caption", True), reader))
         for item in _paired(found, values, pairer, config, where):
             items.append(replace(item, config=choices, training=for_trainer))
@@ -120,20 +122,33 @@ def with_model(listing: Listing, training: dict[str, Any], config: Path) -> List
     if not isinstance(model, dict) or not isinstance(model.get("type", ""), str):
         raise UsageError(f"{config}: model must be a table whose type is text, such as 'wan'.")
     model_type = model.get("type") or None
+    roles = (partner.role for item in listing.items for partner in item.partners)
+    if model_type == "qwen_image" and "reference" in roles:  # one type serves both models
+        return replace(listing, family="qwen-image-edit")
     if model_type in _FAMILIES:
         return replace(listing, family=_FAMILIES[model_type])
     return replace(listing, unknown_model_type=model_type)
 
 
+def _partner_folders(values: dict[str, Any], pairer: Pairer) -> dict[Role, str]:
+    """Return those that no flag replaces. The control of stills is an editing model's reference."""
+    takes_videos = max(dict(_choices(values))["frame_buckets"]) > 1
+    roles: dict[str, Role] = {
+        "mask_path": "mask",
+        "control_path": "control" if takes_videos else "reference",
+    }
+    listed = {role: values[key] for key, role in roles.items() if key in values}
+    return {role: entry for role, entry in listed.items() if not pairer.options.gives(role)}
+
+
 def _paired(
     items: list[Item], values: dict[str, Any], pairer: Pairer, config: Path, where: str
 ) -> list[Item]:
-    for key, role in _PARTNER_FOLDERS.items():
-        if key in values and not pairer.options.gives(role):
-            items = pairer.paired(items, role, keys.find(values[key], config, where), values[key])
-    if (entry := values.get("default_mask_file")) and not pairer.options.gives("mask"):
-        path = keys.find(entry, config, where)
-        mask = [Item(source=entry, folder=path.parent, name=path.name)]
+    for role, entry in _partner_folders(values, pairer).items():
+        items = pairer.paired(items, role, keys.find(entry, config, where), entry)
+    if (default := values.get("default_mask_file")) and not pairer.options.gives("mask"):
+        path = keys.find(default, config, where)
+        mask = [Item(source=default, folder=path.parent, name=path.name)]
         items = [item if has_mask(item) else with_partners(item, "mask", mask) for item in items]
     return items
 
