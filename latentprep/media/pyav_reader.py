@@ -23,22 +23,12 @@ def read_frames(file: BinaryIO, info: MediaInfo, request: FrameRequest) -> Itera
             return RgbScaler(info.orientation.swap(size_hw), resampling)
         return partial(scaled_mask, info.orientation.swap(size_hw), resampling, request.plane)
 
-    if request.plane != "colour":
-        _refuse_hidden_alpha(file)
     scalers = {scaling: scaler(*scaling) for scaling in request.distinct_scalings()}
     frames = decode_frames(file, info, request)
     if info.crop:
         frames = cropped(frames, info.crop)
     for frame, scalings in zip(frames, request.scalings.values(), strict=True):
         yield {scaling: info.orientation.apply(scalers[scaling](frame)) for scaling in scalings}
-
-
-def _refuse_hidden_alpha(file: BinaryIO) -> None:
-    """WebM keeps its alpha in a second stream, which FFmpeg's own decoders pass over."""
-    with open_video(file) as video:
-        if any(k.lower() == "alpha_mode" and v == "1" for k, v in video.stream.metadata.items()):
-            message = "has WebM's alpha, which is not read. Export it as ProRes 4444 or as PNGs."
-            raise Rejected(message, Reason.UNSUPPORTED)
 
 
 def decode_frames(

@@ -104,15 +104,22 @@ def test_a_mask_as_people_save_it(target, tmp_path, mode, painted, rest, name):
     assert (levels_FHW1[:, :, :32].min(), levels_FHW1[:, :, 32:].max()) == (255, 0)
 
 
-def test_a_videos_alpha_moves_and_is_never_lost_in_silence(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "options", "tolerance"),
+    [
+        ("a.mkv", "-c:v ffv1 -pix_fmt bgra", 0),
+        # ffmpeg rounds an alpha on its way to YUV, and VP8 is lossy.
+        ("a.webm", "-c:v libvpx-vp9 -lossless 1 -pix_fmt yuva420p", 1),
+        ("a.webm", "-c:v libvpx -auto-alt-ref 0 -pix_fmt yuva420p", 3),
+    ],
+)
+def test_a_videos_alpha_moves(tmp_path, name, options, tolerance):
     alpha = np.arange(5, dtype=np.uint8).reshape(5, 1, 1, 1) * np.full((64, 96, 1), 50, np.uint8)
-    frames = np.concatenate([cards(5), alpha], axis=3)
-    video = write_video(tmp_path / "a.mkv", frames, "-c:v ffv1 -pix_fmt bgra")
-    hidden = write_video(tmp_path / "a.webm", frames, "-c:v libvpx-vp9 -pix_fmt yuva420p")
+    video = write_video(tmp_path / name, np.concatenate([cards(5), alpha], axis=3), options)
 
-    assert np.array_equal(samples_of(video, video, "mask")[0].partners[0].read(), alpha)
-    with pytest.raises(Rejected, match="WebM's alpha"):
-        samples_of(hidden, hidden, "mask")[0].partners[0].read()
+    levels_FHW1 = samples_of(video, video, "mask")[0].partners[0].read()
+
+    assert np.abs(levels_FHW1.astype(int) - alpha).max() <= tolerance
 
 
 @pytest.mark.parametrize(
