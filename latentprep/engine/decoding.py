@@ -54,6 +54,8 @@ def _members(
             yield Member(str(task), result.sound, (target,), shape)
         else:
             positions.remove(result.position)
+            for key, failure in result.failures.items():
+                writer.fail([key], failure)
             _save_media(result, writer)
             members = _members_of(str(task), result)
             if not members:
@@ -76,7 +78,7 @@ def _members_of(name: str, decoded: DecodedClip) -> list[Member]:
     """Artifacts with the same inputs are the outputs of one member."""
     groups: defaultdict[object, list[Artifact]] = defaultdict(list)
     for artifact in decoded.job.artifacts:
-        if not artifact.kind.media:
+        if not (artifact.kind.media or artifact.key in decoded.failures):
             groups[artifact.kind.inputs, artifact.prompt, artifact.variant].append(artifact)
     return [_member(name, decoded, group, int(n == 0)) for n, group in enumerate(groups.values())]
 

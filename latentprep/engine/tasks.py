@@ -84,6 +84,7 @@ class DecodedClip:
     pixels_FHWC: NDArray[np.uint8]  # sRGB, or a mask
     statistics: Statistics | None  # a mask has none
     further: dict[Excerpt, NDArray[np.uint8]]
+    failures: dict[str, Rejected]  # by key, of the artifacts that need an unreadable further file
 
     def pixels_of(self, excerpt: Excerpt) -> NDArray[np.uint8]:
         """Return an excerpt of one of the job's artifacts."""
@@ -124,16 +125,21 @@ def decode_source(task: SourceTask, threads: int) -> Iterator[Decoded | Rejected
                 yield DecodedSound(position, job, read_sound(task.source, span))
             return
         for position, pixels_FHWC in read_clips(task.source, clips, task.decoder, threads):
-            job = task.jobs[position]
-            statistics = measure(pixels_FHWC) if job.clip.plane == "colour" else None
-            further = {one: _read_further(one, threads) for one in job.further_excerpts()}
-            yield DecodedClip(position, job, pixels_FHWC, statistics, further)
+            yield _with_further(position, task.jobs[position], pixels_FHWC, threads)
     except Rejected as error:
         yield error
 
 
-def _read_further(excerpt: Excerpt, threads: int) -> NDArray[np.uint8]:
-    try:
-        return excerpt.read(threads)
-    except Rejected as error:
-        raise error.about(f"needs {excerpt.source.location}") from error
+def _with_further(
+    position: int, job: ClipJob, pixels_FHWC: NDArray[np.uint8], threads: int
+) -> DecodedClip:
+    """Other samples may share the clip, so a further file fails only what is made from it."""
+    further, failures = {}, dict[str, Rejected]()
+    for excerpt in job.further_excerpts():
+        try:
+            further[excerpt] = excerpt.read(threads)
+        except Rejected as error:
+            keys = (one.key for one in job.artifacts if excerpt in one.excerpts)
+            failures |= dict.fromkeys(keys, error.about(f"needs {excerpt.source.location}"))
+    statistics = measure(pixels_FHWC) if job.clip.plane == "colour" else None
+    return DecodedClip(position, job, pixels_FHWC, statistics, further, failures)

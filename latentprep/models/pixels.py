@@ -96,7 +96,7 @@ class LoadedVae:
     def encoder(self) -> VaeEncoder:
         return self._choice.encoder
 
-    def __call__(self, clips: Sequence[Pixels], *lengths: int) -> Results:
+    def __call__(self, clips: Sequence[Pixels | MaskedClip], *lengths: int) -> Results:
         """Return raw `moments`, [2C, f, h, w], for each clip at each length in turn.
 
         A length takes a clip's first frames. One that lacks some gets mid grey after its first.

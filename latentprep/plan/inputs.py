@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from latentprep.media.clips import Excerpt
 from latentprep.media.sound import Span
@@ -11,6 +11,15 @@ from latentprep.plan.sample import Sample
 from latentprep.sources.item import Role
 
 Description = Mapping[str, Any]  # what an encoder says of itself, as in dataset_info.json
+
+
+class Footage(Protocol):
+    """A planned sample, or a stored row with its files found again."""
+
+    @property
+    def excerpt(self) -> Excerpt: ...
+
+    def partners_as(self, role: Role) -> tuple[Excerpt, ...]: ...
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,9 @@ class Frames:
     number: int = 0  # among the files of that role
     is_keyframe: ClassVar[bool] = False  # a frame that a video is generated from
 
-    def resolve(self, sample: Sample, encoder: Description) -> Excerpt | tuple[Excerpt, ...] | None:
+    def resolve(
+        self, sample: Footage, encoder: Description
+    ) -> Excerpt | tuple[Excerpt, ...] | None:
         if self.role:
             return next(iter(sample.partners_as(self.role)[self.number :]), None)
         excerpt = sample.excerpt
@@ -71,7 +82,7 @@ class LastFrame(FirstFrame):
 class Every(Frames):
     """The encoder gets a list, which may be empty, of the clips of all files of a role."""
 
-    def resolve(self, sample: Sample, encoder: Description) -> tuple[Excerpt, ...]:
+    def resolve(self, sample: Footage, encoder: Description) -> tuple[Excerpt, ...]:
         assert self.role
         return sample.partners_as(self.role)
 
@@ -82,7 +93,7 @@ class MaskOrWhite(Frames):
 
     role: Role | None = "mask"
 
-    def resolve(self, sample: Sample, encoder: Description) -> Excerpt:
+    def resolve(self, sample: Footage, encoder: Description) -> Excerpt:
         return next(iter(sample.partners_as("mask")), _white(sample))
 
 
@@ -96,7 +107,7 @@ class ControlPart(Frames):
     role: Role | None = "control"
     under_white: bool = False
 
-    def resolve(self, sample: Sample, encoder: Description) -> tuple[Excerpt, ...]:
+    def resolve(self, sample: Footage, encoder: Description) -> tuple[Excerpt, ...]:
         mask, controls = MaskOrWhite().resolve(sample, encoder), sample.partners_as("control")
         is_empty = not controls if self.under_white else mask.clip.plane == "white"
         # An empty part is a white mask alone, so that all samples of a shape share it.
@@ -127,8 +138,8 @@ class Audio(Frames):
 Input = Caption | Frames
 
 
-def _white(sample: Sample) -> Excerpt:
-    return sample.excerpt._replace(clip=replace(sample.clip, plane="white"))
+def _white(sample: Footage) -> Excerpt:
+    return sample.excerpt._replace(clip=replace(sample.excerpt.clip, plane="white"))
 
 
 def _takes_grey_clip(encoder: Description) -> bool:

@@ -1,5 +1,6 @@
 """Find again what a folder was made from: its model and its sources."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,8 @@ from latentprep.media.probe import probe
 from latentprep.media.sound import Sound, Span, read_sound
 from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
-from latentprep.plan.kinds import AUDIO, NO_AUDIO, SEEN_PICTURES
-from latentprep.sources.item import locate
+from latentprep.plan.kinds import AUDIO, MASK_POOLER, NO_AUDIO, SEEN_PICTURES
+from latentprep.sources.item import Role, locate
 from latentprep.sources.patterns import folder_above
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import DatasetInfo, PartnerOrigin, Row
@@ -81,6 +82,29 @@ def recorded_excerpt(folder: FolderReader, row: Row | PartnerOrigin) -> Excerpt:
     return Excerpt(recorded_source(folder, row), row.clip, row.origin.decoder)
 
 
+class RecordedFootage:
+    """A row's excerpts. A file is probed when it is first needed, which may raise `Rejected`."""
+
+    def __init__(self, folder: FolderReader, row: Row, *, is_mirrored: bool) -> None:
+        self._folder, self._row, self._is_mirrored = folder, row, is_mirrored
+        self._partners: dict[Role, tuple[Excerpt, ...]] = {}
+
+    @cached_property
+    def excerpt(self) -> Excerpt:
+        return self._find(self._row)
+
+    def partners_as(self, role: Role) -> tuple[Excerpt, ...]:
+        if role not in self._partners:
+            self._partners[role] = tuple(
+                self._find(p) for p in self._row.partners if p.role == role
+            )
+        return self._partners[role]
+
+    def _find(self, recorded: Row | PartnerOrigin) -> Excerpt:
+        excerpt = recorded_excerpt(self._folder, recorded)
+        return excerpt.mirrored() if self._is_mirrored else excerpt
+
+
 def recorded_sound(folder: FolderReader, row: Row) -> Sound:
     metadata, rate = row.metadata, folder.info.encoders[AUDIO]["sample_rate"]
     assert metadata
@@ -110,6 +134,7 @@ def _resolve(folder: FolderReader, options: dict[str, Any], *, pixels: bool) -> 
 
     resolver = Resolver(build(ModelRequest, options))
     roles = ["reference"] * (SEEN_PICTURES in (folder.info.text or ()))
+    roles += ["mask"] * (MASK_POOLER in folder.info.encoders)
     flags = frozenset(roles) | (set() if AUDIO in folder.info.encoders else {NO_AUDIO})
     try:
         # The memo saves hashing tens of gigabytes of weights that have not changed.

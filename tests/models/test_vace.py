@@ -6,7 +6,7 @@ from PIL import Image
 
 from dataset import TrainingLoader
 from tests.support.commands import relative_error, tool
-from tests.support.known_media import LOSSLESS, noise, write_video
+from tests.support.known_media import LOSSLESS, noise, write_holed_video, write_video
 from tests.support.tiny_editors import denoiser_arguments, editor, planned_reference
 
 SIZE = "--height_buckets 32 --width_buckets 48 --frame_buckets 9"
@@ -63,7 +63,7 @@ def test_a_batch_is_what_the_pipeline_gives_its_denoiser(run_with, work, capsys,
         ours, theirs = (one["control_hidden_states"][:, part] for one in (batch, expected))
         assert relative_error(ours, theirs) < 1e-4
     assert relative_error(batch["prompt_embeds"], expected["encoder_hidden_states"]) < 1e-4
-    assert tool(capsys, "verify", run.folder)[0] == 0
+    assert tool(capsys, "verify", run.folder, "--reencode 1")[0] == 0
 
 
 def test_samples_without_a_mask_share_their_empty_part_and_a_new_mask_redoes_two_latents(
@@ -88,3 +88,16 @@ def test_a_scaled_reference_is_the_pipelines_canvas_to_the_nearest_level(tmp_pat
     _, _, ((canvas_CHW,),) = editor("vace").preprocess_conditions(None, None, [image], 1, 32, 48, 9)
     expected = canvas_CHW.movedim(0, 2) * 127.5 + 127.5
     assert (planned_reference("wan-vace", file, (32, 48)) - expected).abs().max() < 0.501
+
+
+def test_a_damaged_mask_costs_only_its_own_row_of_a_shared_video(tmp_path, prepare, model):
+    root = tmp_path / "data"
+    write_video(root / "a.mkv", noise(0, 17), LOSSLESS)
+    write_holed_video(root / "bad.mp4")
+    Image.fromarray(MASK[0]).save(root / "good.png")
+    (root / "rows.csv").write_text("video,caption,mask\na.mkv,one,bad.mp4\na.mkv,two,good.png\n")
+    flags = "--dataset_file rows.csv --mask_column mask --frame_buckets 17 --target_fps 24"
+
+    run = prepare(root, flags, "--model_id", model, buckets=SIZE)
+
+    assert ([row["prompt"] for row in run.rows], run.rejected) == (["two"], {"a.mkv": "damaged"})

@@ -4,10 +4,13 @@ import hashlib
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from tests.support.commands import read_rows, snapshot, tool, write_lists
+from tests.support.known_media import noise
 
 
 def flip_a_bit(path):
@@ -23,7 +26,9 @@ def write_rows(path, rows):
 def forge(run, name, change):
     """Store a wrong tensor under a right checksum, as a bug in an encoder would."""
     path, index = run.folder / name, run.folder / "index/files.jsonl"
-    torch.save(change(torch.load(path, weights_only=True)), path)
+    tensor = torch.load(path, weights_only=True)
+    path.unlink()  # it may be a hard link
+    torch.save(change(tensor), path)
     facts = {"size": path.stat().st_size, "sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
     write_rows(index, [r | facts if r["path"] == name else r for r in read_rows(index)])
 
@@ -116,6 +121,24 @@ def test_reencode_finds_what_no_checksum_can(root, prepare, capsys):
     assert (
         "no sample could be encoded again" in tool(capsys, "verify", run.folder, "--reencode 1")[1]
     )
+
+
+def test_reencode_covers_masks_keyframes_and_mirrored_files(tmp_path, prepare, capsys):
+    (root := tmp_path / "data").mkdir()
+    pixels_HWC = np.dstack([noise(0, 1)[0], noise(1, 1)[0, ..., 0]])
+    Image.fromarray(pixels_HWC).save(root / "a.png")
+    (root / "global.yaml").write_text("flip_p: 0.5")
+    flags = "--layout everydream --alpha_mask --save_last_frame_latents"
+    run = prepare(root, flags, buckets="--height_buckets 32 --width_buckets 48 --frame_buckets 1")
+    assert tool(capsys, "verify", run.folder, "--reencode 1")[0] == 0
+    (row,) = run.rows
+    paths = row["loss_mask"], row["variants"]["mirrored"]["last_frame_latent"]
+    for path in paths:
+        forge(run, path, lambda tensor: tensor.flip(-1))
+
+    status, log = tool(capsys, "verify", run.folder, "--reencode 1")
+
+    assert (status, [f"{run.folder / path}: is" in log for path in paths]) == (1, [True, True])
 
 
 @pytest.mark.parametrize("name", ["data.jsonl", "prompts.txt", "videos.txt"])

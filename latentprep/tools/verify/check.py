@@ -39,7 +39,7 @@ def verify(root: Path, *, repair: bool, num_reencoded: int, device: str) -> int:
         findings.check_files()
         if num_reencoded:
             rng = Random()
-            rows = nsmallest(num_reencoded, findings.sound_rows(), key=lambda _: rng.random())
+            rows = nsmallest(num_reencoded, findings.intact_rows(), key=lambda _: rng.random())
             findings.add(reencode(folder, rows, device) if rows else ())
         return findings.conclude(repair)
 
@@ -63,7 +63,7 @@ class _Findings:
             self._bad.add(path)
             _say(f"{self._folder.root / path}: {problem}.")
 
-    def sound_rows(self) -> Iterator[Row]:
+    def intact_rows(self) -> Iterator[Row]:
         return (row for row in self._rows() if self._bad.isdisjoint(row.files.values()))
 
     def conclude(self, repair: bool) -> int:

@@ -1,51 +1,67 @@
-"""Compute some latents again, from their sources and with diffusers' own encoder."""
+"""Compute some latents and masks again, from their sources and with diffusers' own encoder."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from latentprep.core.errors import Rejected, RunError
-from latentprep.models.encoder import Encoder
+from latentprep.media.clips import Excerpt
+from latentprep.models.encoder import Encoder, Tensors
 from latentprep.models.fast.check import TOLERANCES
 from latentprep.models.hardware import choose_device
+from latentprep.models.masked_clip import MaskedClip
+from latentprep.plan.inputs import ControlPart, Description, Footage
 from latentprep.plan.kinds import (
     AUDIO,
     AUDIO_LATENT,
-    CONTROL_LATENT,
     HAS_AUDIO,
-    REFERENCE_LATENTS,
-    VIDEO_LATENT,
+    MASK_FOLDER,
+    MASK_POOLER,
+    VAE,
+    Kind,
 )
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import Row
-from latentprep.tools.recorded import recorded_excerpt, recorded_model, recorded_sound
+from latentprep.tools.recorded import RecordedFootage, recorded_model, recorded_sound
 
 logger = logging.getLogger(__name__)
 
+_WITHOUT_WEIGHTS = MASK_POOLER, MASK_FOLDER
+
 
 def reencode(folder: FolderReader, rows: Sequence[Row], device: str) -> Iterator[tuple[str, str]]:
-    """Yield the path and the problem of each latent that comes out differently."""
+    """Yield the path and the problem of each tensor that comes out differently."""
     model = recorded_model(folder)
-    vae = model.vae
+    vae, descriptions = model.vae, model.describe()
     assert vae
-    dtype = getattr(torch, vae.dtype)
+    dtype, place = getattr(torch, vae.dtype), choose_device(device, 0)
     tolerance = TOLERANCES[torch.float16 if vae.tf32 else dtype]  # TF32 is as precise as float16
-    encode = replace(vae, stock=True).load(choose_device(device, 0), dtype)
+    chosen = {name: one for name, one in model.encoders.items() if name in _WITHOUT_WEIGHTS}
+    chosen[VAE] = replace(vae, stock=True)
+    loaded = {name: encoder.load(place, dtype) for name, encoder in chosen.items()}
     errors, done = [], set()
-    kinds = VIDEO_LATENT, CONTROL_LATENT, *REFERENCE_LATENTS
-    for row, kind in ((row, kind) for row in rows for kind in kinds if row.path(kind)):
-        try:
-            pixels_FHWC = recorded_excerpt(folder, row.partner_of(kind) or row).read()
-        except Rejected as error:
-            logger.warning("%s cannot be encoded again: %s", row.id, error)
-            continue
-        expected = encode([pixels_FHWC], len(pixels_FHWC))[0]["moments"]
-        done.add(row.id)
-        errors.append(_error_of(folder.load(row, kind), expected))
-        if not errors[-1] <= tolerance:
-            yield row.files[kind, ""], f"is {errors[-1]:.2g} off the stock encoder's result"
+    for row in rows:
+        footage = {flip: RecordedFootage(folder, row, is_mirrored=flip) for flip in (False, True)}
+        problems = set()
+        for (kind, variant), path in row.files.items():
+            if (name := kind.encoder) not in loaded:
+                continue
+            try:
+                expected = _made(
+                    kind, footage[bool(variant)], row, loaded[name], descriptions[name]
+                )
+            except Rejected as error:
+                problems.add(str(error))
+                continue
+            done.add(row.id)
+            errors.append(_error_of(folder.load(row, kind, variant), expected))
+            if not errors[-1] <= tolerance:
+                yield path, f"is {errors[-1]:.2g} off the stock encoder's result"
+        for problem in sorted(problems):
+            logger.warning("%s cannot be encoded again: %s", row.id, problem)
     if not errors:
         raise RunError(f"{folder.root}: no sample could be encoded again. Bring back its sources.")
     print(
@@ -53,8 +69,28 @@ def reencode(folder: FolderReader, rows: Sequence[Row], device: str) -> Iterator
         f"and the limit {tolerance:g}."
     )
     if audio := model.optional_encoders.get(AUDIO):
-        del encode  # one network at a time
+        del loaded  # one network at a time
         yield from _reencode_sound(folder, [row for row in rows if row.id in done], audio, device)
+
+
+def _made(
+    kind: Kind,
+    footage: Footage,
+    row: Row,
+    encode: Callable[..., list[Tensors]],
+    encoder: Description,
+) -> torch.Tensor:
+    frames = kind.frames
+    assert frames
+    found = frames.resolve(footage, encoder)
+    assert found
+    value: Any = found.read() if isinstance(found, Excerpt) else [one.read() for one in found]
+    if isinstance(frames, ControlPart):
+        value = MaskedClip.of(value, under_white=frames.under_white)
+    length = frames.length(len((row.partner_of(kind) or row).clip.frames), encoder)
+    (result,) = encode([value], length) if kind.encoder == VAE else encode([value])
+    (tensor,) = result.values()
+    return tensor
 
 
 def _reencode_sound(
@@ -79,4 +115,5 @@ def _reencode_sound(
 
 
 def _error_of(stored: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((stored.float() - expected.float()).norm() / expected.float().norm())
+    size = float(expected.float().norm()) or 1  # a mask may be black all over
+    return float((stored.float() - expected.float()).norm()) / size
