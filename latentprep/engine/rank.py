@@ -69,11 +69,12 @@ class Rank:
             explain_cpu()
 
     def progress(self, totals: dict[str, int]) -> AbstractContextManager[None]:
-        """Show all ranks' progress through these queues. Only the leader should."""
-        return show_progress(totals, count_done=lambda queue: self.ranks.add(queue, 0))
+        """On the leader, show all ranks' progress through these queues."""
+        shown = totals if self.ranks.is_leader else {}
+        return show_progress(shown, count_done=lambda queue: self.ranks.add(queue, 0))
 
     def offer(self, queue: str, tasks: Iterable[Task], count: int) -> None:
-        """Leave `count` tasks for all ranks' decode workers. Only the leader should."""
+        """Leave tasks for all ranks' decode workers. All ranks together offer `count`."""
         num_workers = self.ranks.world_size * max(self.cores.decode_workers, 1)
         self.ranks.offer(queue, in_runs(tasks, fair_share=-(-count // num_workers)))
 

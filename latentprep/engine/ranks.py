@@ -9,8 +9,9 @@ import os
 import pickle
 import threading
 import time
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -45,6 +46,7 @@ class Ranks:
         # Many ranks ask less often, so that waiting never loads the store.
         self._longest_pause = min(max(0.05, self.world_size / 500), 2)
         self._num_collected: Counter[str] = Counter()
+        self._offerers: dict[str, list[int]] = {}  # by queue, those that may have tasks left
         self._error: BaseException | None = None
         self._left = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -85,16 +87,35 @@ class Ranks:
             values.append(self.receive(f"{name}/rank{rank}", last_reader=True, notice=notice))
         return values
 
-    def offer(self, queue: str, tasks: Iterable[object]) -> None:
-        """Let the ranks `claim` these, in order. A thread reads them a little ahead of need."""
-        lead = max(256, 16 * self.world_size)
+    def agree(self, name: str, value: Any, decide: Callable[[Any], Any] | None = list) -> Any:
+        """Wait for every rank's value, and return on all what the leader decides from them."""
+        values = self.gather(name, value)
+        if not self.is_leader:
+            return self.receive(name)
+        assert decide
+        decision = decide(values)
+        if self.world_size > 1:
+            self.announce(name, decision)
+        return decision
+
+    def expect(self, queue: str, offerers: Sequence[int]) -> None:
+        """Say which ranks offer to a queue, if not the leader alone. Each claims its own first."""
+        start = bisect_left(offerers, self.rank)
+        start = start if start < len(offerers) else self.rank % max(len(offerers), 1)
+        self._offerers[queue] = [*offerers[start:], *offerers[:start]]
+
+    def offer(self, queue: str, tasks: Iterable[object], lead: int | None = None) -> None:
+        """Let the ranks `claim` these, in order. A thread reads `lead` of them ahead of need."""
+        num_offerers = len(self._offerers.get(queue) or [0])
+        ahead = lead or max(256, 16 * self.world_size // num_offerers)
+        queue, pause = f"{queue}/{self.rank}", 0.02 * max(num_offerers / 8, 1)
 
         def feed() -> None:
             count = limit = 0
             for task in tasks:
                 while count >= limit:
-                    limit = self.add(f"{queue}/claimed", 0) + lead
-                    if count >= limit and self._left.wait(0.02):
+                    limit = self.add(f"{queue}/claimed", 0) + ahead
+                    if count >= limit and self._left.wait(pause):
                         return
                 self.announce(f"{queue}/task{count}", task)
                 count += 1
@@ -104,6 +125,13 @@ class Ranks:
 
     def claim(self, queue: str) -> Any | None:
         """Return a task that no other rank has, or None when none is left."""
+        for offerer in self._offerers.get(queue, [0]):
+            if (task := self._claim_from(f"{queue}/{offerer}")) is not None:
+                return task
+            self._offerers[queue] = [n for n in self._offerers.get(queue, ()) if n != offerer]
+        return None
+
+    def _claim_from(self, queue: str) -> Any | None:
         number = self.add(f"{queue}/claimed", 1) - 1
         name, count = f"{queue}/task{number}", f"{queue}/count"
         for _ in self._polls():
@@ -113,20 +141,21 @@ class Ranks:
                 break
         return None
 
-    def send(self, stream: str, value: object) -> None:
-        """Leave a value for the leader to `collect`."""
-        self.announce(f"{stream}/value{self.add(f'{stream}/sent', 1)}", value)
+    def send(self, stream: str, value: object, to: int = 0) -> None:
+        """Leave a value for one rank to `collect`."""
+        self.announce(f"{stream}/{to}/value{self.add(f'{stream}/{to}/sent', 1)}", value)
 
     def finish_sending(self, stream: str) -> None:
         self.add(f"{stream}/finished", 1)
 
     def collect(self, stream: str, *, to_the_end: bool = False) -> Iterator[Any]:
-        """Yield what has been sent so far, or until every rank has finished sending."""
+        """Yield what this rank has been sent so far, or until every rank has finished sending."""
+        own = f"{stream}/{self.rank}"
         for _ in self._polls():
             is_over = self.add(f"{stream}/finished", 0) == self.world_size
-            for number in range(self._num_collected[stream], self.add(f"{stream}/sent", 0)):
+            for number in range(self._num_collected[stream], self.add(f"{own}/sent", 0)):
                 self._num_collected[stream] += 1
-                yield self.receive(f"{stream}/value{number + 1}", last_reader=True)
+                yield self.receive(f"{own}/value{number + 1}", last_reader=True)
             if is_over or not to_the_end:
                 return
 

@@ -45,7 +45,7 @@ def run_stage(
 def offer_captions(
     rank: Rank, queue: str, members: Iterable[Member], batch_size: int = CAPTIONS_PER_BATCH
 ) -> None:
-    """On the leader. Give the longest first, so that a batch computes little padding."""
+    """Give the longest first, so that a batch computes little padding."""
     rank.ranks.offer(queue, in_lists(members, batch_size))
 
 

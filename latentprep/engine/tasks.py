@@ -29,7 +29,8 @@ _DECODED_PIXELS_PER_SECOND = 2_000_000
 @dataclass(frozen=True, slots=True)
 class ProbeTask:
     location: Location
-    state: SourceState  # as the leader saw it
+    state: SourceState  # as its owner saw it
+    owner: int = 0  # the rank that plans with the result
     decoder: ClassVar[Decoder] = "pyav"
 
     def __str__(self) -> str:

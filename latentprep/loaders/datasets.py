@@ -1,6 +1,7 @@
 """The video datasets, with the arguments and items of cogvideox-factory's."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, overload
@@ -84,8 +85,9 @@ class VideoDataset(Dataset[Any]):
             "random_flip": random_flip or 0.0,
             "id_token": (id_token or "").strip(),
         }
+        listing = list_items(self.data_root, table, columns)
         self._planner = Planner(
-            listing=list_items(self.data_root, table, columns),
+            listing=replace(listing, items=list(listing.items)),  # to be read at random
             geometry=COGVIDEOX,
             flags=tuple(flags.items()),
             seed=seed,

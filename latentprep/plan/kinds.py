@@ -58,6 +58,10 @@ class MediaFormat:
     bytes_per_pixel: float  # typical; it depends on the content
 
 
+def _no_corrections(_caption: str) -> list[str]:
+    return []
+
+
 @dataclass(frozen=True, kw_only=True)
 class Outputs:
     """What a run was asked to save, with everything outside the sample that shapes it."""
@@ -69,7 +73,7 @@ class Outputs:
     saves_media: bool = False
     image_template: bool = False
     # Names the faults of earlier releases that spoilt a caption's text. They enter its key.
-    text_corrections: Callable[[str], list[str]] = field(default=lambda _: [], repr=False)
+    text_corrections: Callable[[str], list[str]] = field(default=_no_corrections, repr=False)
 
     @property
     def text_sees_references(self) -> bool:

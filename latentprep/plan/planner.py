@@ -18,41 +18,19 @@ from latentprep.plan.partners import check_reference_count, check_uncut, plan_pa
 from latentprep.plan.sample import Sample
 from latentprep.plan.settings import Settings, resolve
 from latentprep.sources.item import Item, Listing, SettingPairs
+from latentprep.sources.item_list import ItemList
 
 Probe = Callable[[Location], Source | Rejected]
 
 
 @dataclass(kw_only=True)
-class Planner:
-    listing: Listing
+class ItemPlanner:
     geometry: Geometry
     flags: SettingPairs
     seed: int | None
-    probes: dict[Location, Source | Rejected] = field(default_factory=dict)  # filled on demand
-
-    def locations(self) -> Iterator[Location]:
-        """Yield each file that planning needs a probe of."""
-        return (one for item in self.listing.items if not item.problem for one in item.locations())
-
-    def probe_all(self) -> None:
-        locations = dict.fromkeys(self.locations())
-        unprobed = [location for location in locations if location not in self.probes]
-        with ThreadPoolExecutor(max_workers=8) as pool:
-            self.probes.update(zip(unprobed, pool.map(try_probe, unprobed), strict=True))
-
-    def checked_settings(self) -> Iterator[Settings]:
-        """Yield the settings of each config in the list, or raise if the model cannot take them."""
-        for item in {item.config: item for item in self.listing.items}.values():
-            settings = self.settings_of(item)
-            check(settings, origin=f"The dataset {item.dataset}" if item.dataset else "")
-            yield settings
 
     def settings_of(self, item: Item) -> Settings:
         return resolve(self.geometry, item.config, self.flags)
-
-    def plan(self, index: int, draw: int = 0) -> list[Sample]:
-        """Plan an item, and probe it unless that has been done."""
-        return self.samples_of(self.listing.items[index], self._probe, draw)
 
     def samples_of(self, item: Item, probe: Probe, draw: int = 0) -> list[Sample]:
         """Raise `Rejected` if it has none. Without a seed, `draw` decides the crop and flip."""
@@ -84,6 +62,35 @@ class Planner:
             )
             for clip, its_partners in zip(clips, partners, strict=True)
         ]
+
+
+@dataclass(kw_only=True)
+class Planner(ItemPlanner):
+    """Of one list."""
+
+    listing: Listing
+    probes: dict[Location, Source | Rejected] = field(default_factory=dict)  # filled on demand
+
+    def locations(self) -> Iterator[Location]:
+        """Yield each file that planning needs a probe of."""
+        return (one for item in self.listing.items if not item.problem for one in item.locations())
+
+    def probe_all(self) -> None:
+        locations = dict.fromkeys(self.locations())
+        unprobed = [location for location in locations if location not in self.probes]
+        with ThreadPoolExecutor(max_workers=8) as pool:
+            self.probes.update(zip(unprobed, pool.map(try_probe, unprobed), strict=True))
+
+    def checked_settings(self) -> Iterator[Settings]:
+        """Yield the settings of each config in the list, or raise if the model cannot take them."""
+        for item in ItemList.of(self.listing.items).one_of_each_config.values():
+            settings = self.settings_of(item)
+            check(settings, origin=f"The dataset {item.dataset}" if item.dataset else "")
+            yield settings
+
+    def plan(self, index: int, draw: int = 0) -> list[Sample]:
+        """Plan an item, and probe it unless that has been done."""
+        return self.samples_of(self.listing.items[index], self._probe, draw)
 
     def _probe(self, location: Location) -> Source | Rejected:
         if location not in self.probes:

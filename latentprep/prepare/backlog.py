@@ -1,9 +1,10 @@
 """The files that no run has made yet, grouped by encoder into the tasks that ranks claim."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from typing import NamedTuple
 
 from latentprep.core.hashing import digest
 from latentprep.engine.tasks import ClipJob, SourceTask
@@ -22,13 +23,25 @@ _IN_A_SHARD = (0, 0, 0)  # one bucket for all such sources, so that they keep th
 CaptionQueue = DiskDict[str, tuple[Prompt, dict[str, Kind | None]]]
 
 
+class Need(NamedTuple):
+    """The files that one row lacks."""
+
+    artifacts: list[Artifact]
+    target: Excerpt | None = None  # its own clip, unless only text is made
+    fps: Fraction = Fraction(1)  # of its MP4
+
+    @classmethod
+    def of(cls, artifacts: list[Artifact], sample: Sample) -> "Need":
+        return cls(artifacts, sample.excerpt, sample.settings.target_fps)
+
+
 class SourceQueue:
     """Decoding, with one task for each source however often it is listed."""
 
     def __init__(self) -> None:
         self.shapes: Counter[Shape] = Counter()
         self._numbers: DiskDict[str, int] = DiskDict()
-        self._tasks: DiskDict[int, SourceTask] = DiskDict()
+        self._tasks: DiskDict[int, SourceTask] = DiskDict(packed=True)
         self._first_shapes: list[Shape] = []  # of each task
         self._interned: dict[Shape, Shape] = {}
 
@@ -52,56 +65,45 @@ class SourceQueue:
 
 
 class Backlog:
-    """No key is made twice."""
+    """One rank's. No other has any of its keys."""
 
-    def __init__(self, is_cached: Callable[[str], bool], disk: DiskEstimate) -> None:
-        self._is_cached, self.disk = is_cached, disk
-        self.keys: DiskDict[str, None] = DiskDict()
+    def __init__(self, disk: DiskEstimate) -> None:
+        self.disk = disk
         # By the encoder's name. MP4s and PNGs go with the VAE, so that a clip is decoded once.
-        self.captions: defaultdict[str, CaptionQueue] = defaultdict(DiskDict)
+        self.captions: defaultdict[str, CaptionQueue] = defaultdict(lambda: DiskDict(packed=True))
         self.sources: defaultdict[str, SourceQueue] = defaultdict(SourceQueue)
 
-    def lacking(self, artifacts: Iterable[Artifact]) -> list[Artifact]:
-        """Return those that this run has to make."""
-        return [
-            one for one in artifacts if (one.prompt or one.pixels) and not self._is_cached(one.key)
-        ]
-
-    def add_captions(self, lacking: Iterable[Artifact]) -> None:
-        for one in lacking:
-            if one.prompt and not one.pixels and self._is_first_with(one):
+    def add(self, needs: Sequence[Need]) -> None:
+        """Add what the rows of one input need. Inputs must come in the order of the list."""
+        for one in (one for need in needs for one in need.artifacts):
+            self.disk.add(one)
+            if one.prompt and not one.pixels:
                 queue = self.captions[one.kind.encoder]
                 name = f"{_LONGEST - len(one.prompt[0]):08}{digest(one.prompt)}"
                 _, kinds = queue.get(name) or (None, {})
                 queue[name] = one.prompt, kinds | {one.key: one.kind}
+        self._add_pixels(needs)
 
-    def add_pixels(self, lacking: list[tuple[Sample, list[Artifact]]]) -> None:
+    def _add_pixels(self, needs: Sequence[Need]) -> None:
         """Add the jobs of an input's clips, each to the task of the file that it reads first."""
         jobs: defaultdict[tuple[str, str], list[ClipJob]] = defaultdict(list)
         files: dict[str, Excerpt] = {}
-        for sample, artifacts in lacking:
+        for artifacts, target, fps in needs:
             groups: defaultdict[tuple[str, str], list[tuple[Clip, Artifact]]] = defaultdict(list)
             for one in artifacts:
-                if one.pixels and self._is_first_with(one):
+                if one.pixels and target:
                     # One whose lists are all empty still needs a task.
-                    excerpt = (one.excerpts or [sample.excerpt])[0]
+                    excerpt = (one.excerpts or [target])[0]
                     name = f"{excerpt.decoder} {excerpt.clip.plane} {excerpt.source.location}"
                     if one.prompt:  # many may share a reference, and each needs the encoder
-                        name += f" {sample.source.location}"
+                        name += f" {target.source.location}"
                     files[name] = excerpt
                     groups[one.kind.encoder or VAE, name].append((excerpt.clip, one))
             for place, group in groups.items():
-                jobs[place] += _jobs_of(group, sample.settings.target_fps)
+                jobs[place] += _jobs_of(group, fps)
         for (encoder, name), its_jobs in jobs.items():
             source, _, decoder = files[name]
             self.sources[encoder].add(name, SourceTask(source, decoder, tuple(its_jobs)))
-
-    def _is_first_with(self, artifact: Artifact) -> bool:
-        if artifact.key in self.keys:
-            return False
-        self.keys[artifact.key] = None
-        self.disk.add(artifact)
-        return True
 
 
 def _jobs_of(group: list[tuple[Clip, Artifact]], fps: Fraction) -> list[ClipJob]:

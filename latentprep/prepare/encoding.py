@@ -1,8 +1,9 @@
-"""Work through a backlog on all ranks, with one stage for each encoder."""
+"""Work through the ranks' backlogs, with one stage for each encoder."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -19,102 +20,123 @@ from latentprep.models.pixels import Vae
 from latentprep.plan.kinds import TEXT, VAE
 from latentprep.prepare.backlog import Backlog
 from latentprep.prepare.options import Options
+from latentprep.prepare.share import Share
 from latentprep.prepare.text_parts import captions_to_join, part_key, parts_to_make
-from latentprep.store.index import Index
 from latentprep.store.scratch import DiskDict
-from latentprep.store.staging import Staging
-
-_STAGES = "stages"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stage:
     queue: str  # also its name in the progress display
+    name: str  # of its encoder in the model, and of its work in a backlog
     encoder: Encoder | None  # None if only MP4s and PNGs are saved
-    size: int  # how many captions or clips it has
+    counts: list[int]  # of the captions or sources that each rank offers
     shapes: Counter[Shape] = field(default_factory=Counter)  # of its clips
+    makes_parts: bool = False  # for a later stage to join
     joins: bool = False  # its members name the parts that earlier stages made
 
-
-@dataclass(frozen=True)
-class RankReport:
-    failures: Failures
-    seconds: dict[str, float]
-    bytes_written: int
+    @property
+    def size(self) -> int:
+        return self.shapes.total() or sum(self.counts)
 
 
-def lead_encoding(
-    rank: Rank, options: Options, model: Model | None, backlog: Backlog, index: Index
-) -> list[RankReport]:
-    """Offer the backlog and do a share of it. The index then has all that the ranks made."""
-    encoders, failures = model.encoders if model else {}, Failures()
-    earlier = model.text.encoders[:-1] if model and TEXT in backlog.captions else ()
-    stages: list[Stage] = []
-    captions: dict[str, Iterator[Member]] = {}  # by queue; each is read when its stage begins
+class _Workload(NamedTuple):
+    """The size of a backlog, by encoder."""
 
-    def add_caption_stage(stage: Stage, members: Iterator[Member]) -> None:
-        stages.append(stage)
-        captions[stage.queue] = members
-
-    for name, waiting in backlog.captions.items():
-        if name != TEXT:
-            members = (
-                Member.of_caption(text, Target(kinds)) for _, (text, kinds) in waiting.pairs()
-            )
-            add_caption_stage(Stage(f"captions, {name}", encoders[name], len(waiting)), members)
-            continue
-        for number, encoder in enumerate(earlier, 1):
-            stage = Stage(f"captions, encoder {number}", encoder, len(waiting))
-            add_caption_stage(stage, parts_to_make(waiting, encoder, index))
-        queue = f"captions, encoder {len(earlier) + 1}" if earlier else "captions"
-        stage = Stage(queue, encoders[name], len(waiting), joins=True)
-        add_caption_stage(stage, captions_to_join(waiting, earlier, index, failures))
-    for name, sources in sorted(backlog.sources.items(), key=lambda pair: pair[0] == VAE):
-        queue = "clips" if name == VAE else f"clips, {name}"
-        stages.append(Stage(queue, encoders.get(name), sources.shapes.total(), sources.shapes))
-        rank.offer(queue, sources.in_sampler_order(), len(sources))
-
-    rank.ranks.announce(_STAGES, (stages, bool(earlier)))
-    with rank.progress({stage.queue: stage.size for stage in stages}):
-        reports = _run_stages(rank, options, captions, failures)
-    index.collect_staged()
-    for encoder in earlier:
-        index.forget(part_key(encoder, text) for _, (text, _) in backlog.captions[TEXT].pairs())
-    return reports
+    captions: Counter[str]
+    sources: Counter[str]
+    shapes: dict[str, Counter[Shape]]
 
 
-def encode_share(rank: Rank, options: Options) -> None:
-    """What the other ranks do meanwhile."""
-    _run_stages(rank, options, {}, Failures())
+def encode(share: Share, backlog: Backlog) -> Failures:
+    """Offer this rank's backlog, and work on all. Return the failures of all ranks.
 
-
-def _run_stages(
-    rank: Rank, options: Options, captions: dict[str, Iterator[Member]], failures: Failures
-) -> list[RankReport]:
-    """One network is loaded at a time. The leader gets every rank's report."""
-    staging = Staging(options.output_dir, rank.ranks.rank)
-    stages, has_parts = rank.ranks.receive(_STAGES)
-    num_writers = options.num_artifact_workers or rank.cores.writers
+    One network is loaded at a time. Afterwards the index has all that the ranks made.
+    """
+    rank, ranks, options, index = share.rank, share.rank.ranks, share.options, share.folder.index
+    workload = _Workload(
+        Counter({name: len(queue) for name, queue in backlog.captions.items()}),
+        Counter({name: len(queue) for name, queue in backlog.sources.items()}),
+        {name: queue.shapes for name, queue in backlog.sources.items()},
+    )
+    stages = list(_stages(share.model, ranks.agree("workloads", workload)))
+    earlier = [stage.encoder for stage in stages if stage.makes_parts and stage.encoder]
+    failures, waiting = Failures(), backlog.captions[TEXT]
     for stage in stages:
-        if stage.joins and has_parts:  # which all ranks must have written
-            for share in rank.ranks.gather("parts", dict(failures)):
-                failures |= share
-        if members := captions.get(stage.queue):
-            offer_captions(
-                rank, stage.queue, _settled(rank, stage, members) if has_parts else members
+        ranks.expect(stage.queue, [owner for owner, count in enumerate(stage.counts) if count])
+        if stage.counts[ranks.rank] and not (earlier and stage.name == TEXT):
+            _offer(share, stage, backlog, failures)  # now, in case this rank gets stuck
+
+    with rank.progress({stage.queue: stage.size for stage in stages}):
+        for stage in stages:
+            if earlier and stage.name == TEXT:
+                assert stage.encoder
+                if stage.joins:  # all ranks must have written their parts
+                    failures |= ranks.agree("text parts", failures, _joined)
+                    index.refresh()
+                    members = captions_to_join(waiting, earlier, index, failures)
+                else:
+                    members = parts_to_make(waiting, stage.encoder, index)
+                offer_captions(rank, stage.queue, _settled(rank, stage, members))
+            num_writers = options.num_artifact_workers or rank.cores.writers
+            with WriterPool(num_writers, rank.stopwatch) as writers:
+                run = _run_on_pixels if stage.shapes else _run_on_captions
+                run(rank, options, stage, ArtifactWriter(share.staging, writers, failures))
+        failures |= ranks.agree("encoded", failures, _joined)
+    index.refresh()
+    for encoder in earlier:
+        keys = (part_key(encoder, text) for _, (text, _) in waiting.pairs())
+        index.delete(record for key in keys for record in index.copies(key))
+    return failures
+
+
+def _stages(model: Model | None, workloads: Sequence[_Workload]) -> Iterator[Stage]:
+    encoders = model.encoders if model else {}
+    for name, encoder in encoders.items():
+        if not any(counts := [one.captions[name] for one in workloads]):
+            continue
+        queue, earlier = f"captions, {name}", list[Encoder]()
+        if model and name == TEXT:
+            earlier += model.text.encoders[:-1]
+            queue = f"captions, encoder {len(earlier) + 1}" if earlier else "captions"
+        for number, one in enumerate(earlier, 1):
+            its_queue = f"captions, encoder {number}"
+            yield Stage(queue=its_queue, name=name, encoder=one, counts=counts, makes_parts=True)
+        yield Stage(queue=queue, name=name, encoder=encoder, counts=counts, joins=name == TEXT)
+    for name in (*(name for name in encoders if name != VAE), VAE):
+        if any(counts := [one.sources[name] for one in workloads]):
+            yield Stage(
+                queue="clips" if name == VAE else f"clips, {name}",
+                name=name,
+                encoder=encoders.get(name),
+                counts=counts,
+                shapes=sum((one.shapes.get(name, Counter()) for one in workloads), Counter()),
             )
-        with WriterPool(num_writers, rank.stopwatch) as writers:
-            run = _run_on_pixels if stage.shapes else _run_on_captions
-            run(rank, options, stage, ArtifactWriter(staging, writers, failures))
-    report = RankReport(failures, dict(rank.stopwatch.seconds), staging.bytes_written)
-    return rank.ranks.gather("reports", report)
+
+
+def _offer(share: Share, stage: Stage, backlog: Backlog, failures: Failures) -> None:
+    if stage.shapes:
+        tasks = backlog.sources[stage.name].in_sampler_order()
+        share.rank.offer(stage.queue, tasks, sum(stage.counts))
+        return
+    waiting = backlog.captions[stage.name]
+    members = (
+        captions_to_join(waiting, (), share.folder.index, failures)
+        if stage.joins
+        else (Member.of_caption(text, Target(kinds)) for _, (text, kinds) in waiting.pairs())
+    )
+    offer_captions(share.rank, stage.queue, members)
+
+
+def _joined(shares: Sequence[Failures]) -> Failures:
+    return {key: why for failures in shares for key, why in failures.items()}
 
 
 def _settled(rank: Rank, stage: Stage, members: Iterator[Member]) -> Iterator[Member]:
-    """Read them all now, since they come from the index, which no other thread may use."""
-    held: DiskDict[int, Member] = DiskDict()
+    """Read them all now, so that those that are left out can count as done."""
+    held: DiskDict[int, Member] = DiskDict(packed=True)
     held.update(enumerate(members))
-    rank.ranks.add(stage.queue, stage.size - len(held))  # these count as done
+    rank.ranks.add(stage.queue, stage.counts[rank.ranks.rank] - len(held))
     return (member for _, member in held.pairs())
 
 

@@ -1,6 +1,7 @@
 """List the inputs that the options name, and check their settings."""
 
 import logging
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
@@ -16,6 +17,7 @@ from latentprep.sources.columns import Columns
 from latentprep.sources.configs.recognise import list_config, list_configs
 from latentprep.sources.discover import list_items
 from latentprep.sources.item import Listing
+from latentprep.sources.item_list import ItemList
 from latentprep.sources.remembered import ListingMemo
 
 logger = logging.getLogger(__name__)
@@ -33,6 +35,7 @@ def list_inputs(options: Options, memo: ListingMemo | None = None) -> Listing:
                 "mix with the inputs. Use another --output_dir."
             )
     listing = _list(options, memo)
+    listing = replace(listing, items=ItemList.of(listing.items))
     logger.info("Found %d inputs in %s.", len(listing.items), listing.layout)
     return listing
 
@@ -43,7 +46,7 @@ def open_planner(options: Options, listing: Listing, geometry: Geometry) -> Plan
     for flag, why in idle[0].items():
         if all(flag in others for others in idle):
             logger.warning("--%s has no effect: %s.", flag, why)
-    roles = {partner.role for item in listing.items for partner in item.partners}
+    roles = ItemList.of(listing.items).roles
     if "reference_resolution" in dict(options.planning) and "reference" not in roles:
         logger.warning("--reference_resolution has no effect: no sample has a reference.")
     if (roles or LAST_FRAME_LATENT.flag in options.kind_flags) and not options.uses_model:

@@ -1,8 +1,12 @@
-"""The main job: list, probe, plan, encode and publish. All ranks probe and encode."""
+"""The main job: list, survey, probe, plan, encode, place and publish. All ranks share all but the
+first and the last."""
 
 import logging
 import time
+from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
 
 from latentprep.core.console import printable
 from latentprep.engine.hardware_warnings import warn_of_conv3d
@@ -10,34 +14,39 @@ from latentprep.engine.rank import Rank
 from latentprep.engine.ranks import Ranks
 from latentprep.models.family import PLANAR_VAES
 from latentprep.models.resolve import Resolver
-from latentprep.prepare.encoding import RankReport, encode_share, lead_encoding
+from latentprep.prepare.encoding import encode
+from latentprep.prepare.finishing import Finisher
 from latentprep.prepare.inputs import list_inputs, open_planner
-from latentprep.prepare.messages.dry_run import describe_plan
+from latentprep.prepare.leader import Leader
+from latentprep.prepare.messages.disk_estimate import DiskNeeds
+from latentprep.prepare.messages.plan_warnings import plan_warnings
 from latentprep.prepare.messages.summary import (
     Outcome,
     describe_selection,
     refuse_guessed_encodings,
     summarise,
 )
+from latentprep.prepare.messages.tally import ROW, Tally
 from latentprep.prepare.node_checks import agree_on_options, look_at_files, show_files
 from latentprep.prepare.options import Options
-from latentprep.prepare.plan import Plan, plan_samples
-from latentprep.prepare.probe_cache import ProbeCache
-from latentprep.prepare.probing import lead_probing, probe_share
-from latentprep.prepare.publishing import publish, reject_failed, unlist_what_is_redone
-from latentprep.prepare.receipt import Receipt
+from latentprep.prepare.plan import Plan
+from latentprep.prepare.probing import probe
 from latentprep.prepare.setup import Setup
-from latentprep.prepare.shrink_guard import ShrinkGuard
-from latentprep.prepare.text_only.keep_latents import plan_text
-from latentprep.store.memo import MemoFile
-from latentprep.store.reader import CONTENTS_FILE
+from latentprep.prepare.share import Share
+from latentprep.prepare.survey import offer_parts, survey
+from latentprep.store.memo import WatchedMemoFile
+from latentprep.store.parts import PartFiles
+from latentprep.store.reader import CONTENTS_FILE, FolderReader
 from latentprep.store.writer import FolderWriter
 
 logger = logging.getLogger(__name__)
 
-FLAT_LIMIT = 100_000  # rows, past which --fan_out is recommended
+_BRIEF, _STATUS = "brief", "status"
 
-_IS_UP_TO_DATE = "is up to date"
+
+class _RankReport(NamedTuple):
+    seconds: Mapping[str, float]
+    bytes_written: int
 
 
 def run_job(options: Options, ranks: Ranks) -> int:
@@ -48,19 +57,17 @@ def run_job(options: Options, ranks: Ranks) -> int:
     agree_on_options(ranks, options)
     if ranks.is_leader:
         status = _lead(rank, options, start)
-        ranks.announce("status", status)
+        ranks.announce(_STATUS, status)
         return status
     look_at_files(ranks, options)
-    if not ranks.receive(_IS_UP_TO_DATE):
-        probe_share(rank)
-        if not options.dry_run:
-            encode_share(rank, options)
-    return int(ranks.receive("status"))
+    brief = ranks.receive(_BRIEF)
+    _do_share(Share(rank, options, brief, FolderReader(options.output_dir)), None)
+    return int(ranks.receive(_STATUS))
 
 
 def _lead(rank: Rank, options: Options, start: float) -> int:
     with rank.stopwatch.time("planning"):
-        root, contents = options.output_dir, MemoFile(options.output_dir / CONTENTS_FILE)
+        root, contents = options.output_dir, WatchedMemoFile(options.output_dir / CONTENTS_FILE)
         listing = list_inputs(options, contents)
         if options.strict:
             refuse_guessed_encodings(listing)
@@ -71,28 +78,25 @@ def _lead(rank: Rank, options: Options, start: float) -> int:
         planner = open_planner(options, listing, family.geometry)
     with nullcontext(FolderWriter(root)) if options.dry_run else FolderWriter.open(root) as folder:
         with rank.stopwatch.time("planning"):
-            if options.prune:
-                contents.drop_unused()
             if not options.dry_run:
-                contents.save()
+                contents.drop_unused() if options.prune or contents.is_damaged else contents.save()
+            contents.close()
             show_files(rank.ranks, options, listing)
             setup = Setup.of(options, planner, resolver, folder, rank.device.type)
-            guard = ShrinkGuard(setup)
-            receipt = None if options.text_only or options.dry_run else Receipt(setup)
-            outcome = receipt.outcome() if receipt and not options.regenerate_cache else None
-        rank.ranks.announce(_IS_UP_TO_DATE, outcome is not None)
-        reports: list[RankReport] = []
-        if outcome:
-            _recommend_fan_out(setup.options, outcome.num_rows)
+            if not options.dry_run:
+                setup.info()  # it may need a download, which should fail before any encoding
+                folder.memo.save()
+            if rank.ranks.world_size > 1:
+                rank.ranks.announce(_BRIEF, setup.brief())
+            offer_parts(rank.ranks, setup.items, PartFiles(root))
+            leader = Leader(setup)  # reads the old manifest, while the others begin
+        reports = _do_share(Share(rank, options, setup.brief(), folder, leader.findings), leader)
+        if options.dry_run:
+            outcome, description = leader.dry_outcome()
+            lines = list(description)
         else:
-            probes = lead_probing(rank, setup)
-            plan = _plan(rank, setup, probes)
-            if options.dry_run:
-                outcome = Outcome(num_rows=plan.num_rows, num_rejected=len(plan.rejected))
-                outcome.warnings, lines = list(plan.warnings), list(describe_plan(plan))
-            else:
-                outcome, reports = _carry_out(rank, plan, probes, guard, receipt)
-        if not options.dry_run:
+            with rank.stopwatch.time("merging"):
+                outcome = leader.publish()
             lines = summarise(
                 outcome,
                 folder.rejected_rows(),
@@ -102,40 +106,44 @@ def _lead(rank: Rank, options: Options, start: float) -> int:
                 wall_seconds=time.perf_counter() - start,
             )
     lines += describe_selection(listing, options)
-    lines += (f"warning: {text}" for text in outcome.warnings)
+    lines += (f"warning: {text}" for text in plan_warnings(outcome.tally))
     if setup.model and setup.model.caveat:
         lines.append(setup.model.caveat)
     print(printable("\n".join(lines)), flush=True)
     return _status(options, outcome)
 
 
-def _plan(rank: Rank, setup: Setup, probes: ProbeCache) -> Plan:
+def _do_share(share: Share, leader: Leader | None) -> list[_RankReport]:
+    """Every rank runs this. Rank 0 has the `leader`, and gets the reports of all."""
+    rank, ranks, index = share.rank, share.rank.ranks, share.folder.index
     with rank.stopwatch.time("planning"):
-        plan = (plan_text if setup.options.text_only else plan_samples)(setup, probes)
-        plan.backlog.add_captions(plan.backlog.lacking(plan.empty_caption()))
-        plan.backlog.disk.warn_if_short(setup.folder.root, plan.num_new_rows)
-    _recommend_fan_out(setup.options, plan.num_rows)
-    return plan
-
-
-def _carry_out(
-    rank: Rank, plan: Plan, probes: ProbeCache, guard: ShrinkGuard, receipt: Receipt | None
-) -> tuple[Outcome, list[RankReport]]:
-    setup = plan.setup
+        unchanged = survey(share)
+    probe(share)
     with rank.stopwatch.time("planning"):
-        setup.folder.memo.save()
-        guard.check(plan)
-        if receipt:
-            receipt.withdraw()
-        unlist_what_is_redone(plan)
-    reports = lead_encoding(rank, setup.options, setup.model, plan.backlog, setup.folder.index)
+        plan = Plan(share)
+        plan.proposal.tally = Tally.sum([unchanged, plan.proposal.tally])
+        approve = leader.approve if leader else None
+        backlog = plan.backlog(*ranks.agree("plans", plan.proposal, approve))
+        del plan
+        needs = ranks.gather("disk", backlog.disk.needs())
+        if leader:
+            leader.check_room(DiskNeeds.sum(needs))
+    if share.options.dry_run:
+        return []
+    failures = encode(share, backlog)
+    del backlog
     with rank.stopwatch.time("merging"):
-        reject_failed(plan, {k: why for one in reports for k, why in one.failures.items()}, probes)
-        guard.check(plan)
-        outcome = publish(plan)
-        if receipt and (sources := probes.sources_seen()):
-            receipt.issue(outcome, sources)
-    return outcome, reports
+        finisher = Finisher(share, failures)
+        finisher.finish_parts()
+        done = Tally.sum([unchanged, finisher.tally]), share.finished_parts
+        take = partial(leader.take_parts, finisher.placer) if leader else None
+        folders = ranks.agree("finished parts", done, take)
+        index.refresh()
+        for folder in folders[ranks.rank :: ranks.world_size]:
+            finisher.placer.sweep(share.folder.root / folder)
+        share.folder.close()
+        report = _RankReport(dict(rank.stopwatch.seconds), share.staging.bytes_written)
+        return ranks.gather("reports", report)
 
 
 def _introduce(rank: Rank, options: Options, resolver: Resolver) -> None:
@@ -152,17 +160,8 @@ def _introduce(rank: Rank, options: Options, resolver: Resolver) -> None:
         warn_of_conv3d()
 
 
-def _recommend_fan_out(options: Options, num_rows: int) -> None:
-    if num_rows > FLAT_LIMIT and not options.fan_out:
-        logger.warning(
-            "%d files in one folder are slow on many file systems. Consider --fan_out, unless "
-            "your trainer needs the flat layout.",
-            num_rows,
-        )
-
-
 def _status(options: Options, outcome: Outcome) -> int:
-    if outcome.num_rejected and not outcome.num_rows:  # a shard may have no input at all
+    if outcome.num_rejected and not outcome.tally[ROW]:  # a shard may have no input at all
         logger.error("There is no sample. The reasons are above.")
         return 1
     if options.strict and outcome.num_rejected:

@@ -1,114 +1,154 @@
-"""The whole job as rank 0 sees it: every input's rows, or why it has none."""
+"""Plan the changed inputs of one rank's parts: their rows, and the files that those lack."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 
-from latentprep.core.errors import Rejected
 from latentprep.plan.keys import Artifact, caption_artifacts
-from latentprep.plan.sample import Sample
-from latentprep.prepare.backlog import Backlog
+from latentprep.plan.kinds import Outputs
+from latentprep.prepare.backlog import Backlog, Need
+from latentprep.prepare.drafting import Drafted, Drafter, draft_samples
+from latentprep.prepare.key_claims import KeyClaims
 from latentprep.prepare.messages.disk_estimate import DiskEstimate
-from latentprep.prepare.messages.dry_run import BucketTally
-from latentprep.prepare.messages.plan_warnings import PlanWarnings
-from latentprep.prepare.probe_cache import ProbeCache
-from latentprep.prepare.setup import Setup
-from latentprep.store.ledger import CachedSource, main_file
-from latentprep.store.naming import Draft, Namer, RelativePaths
-from latentprep.store.schema import RejectedRow, Row
+from latentprep.prepare.messages.dry_run import bucket_notes
+from latentprep.prepare.messages.plan_warnings import warning_notes
+from latentprep.prepare.messages.tally import INPUT, NEW_ROW, ROW, Tally
+from latentprep.prepare.share import OpenPart, PlannedInput, PlannedRow, Share
+from latentprep.prepare.survey import by_source
+from latentprep.prepare.text_only.keep_latents import TextDrafter
+from latentprep.store.ledger import LEDGER_FILE, CachedSource, ledger_lines, main_file
+from latentprep.store.naming import Draft, Namer
 from latentprep.store.scratch import DiskDict
 
+_OF_THE_EMPTY_CAPTION = 2**62  # a position after every input's
+_SOURCES_AT_ONCE = 10_000  # that are appended to the ledger
 
-class PlannedRow(NamedTuple):
-    row: Row
-    keys_by_path: dict[str, str]
-    is_cached: bool
+
+@dataclass
+class Proposal:
+    """What rank 0 must know of a rank's plan before anything is encoded."""
+
+    tally: Tally = field(default_factory=Tally)
+    claims: KeyClaims = field(default_factory=KeyClaims)
+    redoes_files: bool = False  # which the published manifest may name
 
 
 class Plan:
-    """Filled one input at a time, in their order, and held on the disk."""
+    def __init__(self, share: Share) -> None:
+        self._share, self.proposal = share, Proposal()
+        self._needs: DiskDict[int, list[Need]] = DiskDict(packed=True)  # by position
+        self._claimed: set[str] = set()  # by the part in hand
+        self._unfinished: list[CachedSource] = []
+        draft = self._drafter()
+        for number, part in share.open_parts.pairs():
+            self._plan_part(part, draft)
+            share.open_parts[number] = part
+            share.reporter.send()
+            if len(self._unfinished) >= _SOURCES_AT_ONCE:
+                self._record()
+        self._record()
+        share.reporter.send(is_last=True)
+        if share.rank.ranks.is_leader:
+            lacking = self._lacking(empty_caption(share.rules.outputs))
+            self._claim(_OF_THE_EMPTY_CAPTION, [Need(lacking)])
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup, options, index = setup, setup.options, setup.folder.index
-        self._name = Namer(fan_out=options.fan_out)
-        self.backlog = Backlog(
-            lambda key: not options.regenerate_cache and key in index, DiskEstimate(setup.model)
-        )
-        # Each input is in one of these two, under its position in the list.
-        self.accepted: DiskDict[int, list[PlannedRow]] = DiskDict()
-        self.rejected: DiskDict[int, Rejected] = DiskDict()
-        self.unfinished: list[int] = []  # the accepted that lack files
-        self.awaited: DiskDict[str, None] = DiskDict()  # keys for a later run, which no row names
-        self.warnings, self.buckets = PlanWarnings(), BucketTally()
-        self.num_rows = self.num_new_rows = 0  # as planned
+    def backlog(self, first_positions: Mapping[str, int], has_rows: bool) -> Backlog:
+        """Of the inputs that lack the same key, on any rank, only the first makes it."""
+        backlog, all_needs = Backlog(DiskEstimate(self._share.model)), self._needs
+        self._needs = DiskDict()  # so that their room on the disk is freed
+        for position, needs in all_needs.pairs():
+            if has_rows or position != _OF_THE_EMPTY_CAPTION:
+                for need in needs:
+                    need.artifacts[:] = (
+                        one
+                        for one in need.artifacts
+                        if first_positions.get(one.key, position) == position
+                    )
+                backlog.add(needs)
+        return backlog
 
-    def accept(self, position: int, drafts: Sequence[Draft], samples: Sequence[Sample]) -> None:
-        """Each draft comes with its sample, unless it is a draft of text alone."""
-        lacking = [self.backlog.lacking(draft.artifacts) for draft in drafts]
-        self.accepted[position] = list(map(self._planned, drafts, lacking))
-        self.num_rows += len(drafts)
-        for sample in samples:
-            self.warnings.add(sample)
-            if self.setup.options.dry_run:
-                self.buckets.add(sample)
+    def _drafter(self) -> Drafter:
+        share = self._share
+        if not share.options.text_only:
+            return partial(draft_samples, share.rules, share.probes, share.relative)
+        parts = (part.inputs.items() for _, part in share.open_parts.pairs())
+        sources = (item.source for items in parts for item in items)
+        return TextDrafter(share.rules, share.probes, share.folder, sources).draft
+
+    def _plan_part(self, part: OpenPart, draft: Drafter) -> None:
+        items = part.inputs.items() if part.changed else []
+        for group in by_source(items, part.changed):
+            name = Namer(fan_out=self._share.rules.fan_out)
+            for number, drafted in zip(group, draft([items[n] for n in group]), strict=True):
+                item, position = items[number], part.inputs.positions[number]
+                if not self._share.probes.are_settled(item, part.changed[number]):
+                    part.fingerprints[number] = ""
+                if drafted.rejection:
+                    self._share.reporter.reject(position, item, drafted.rejection)
+                part.planned[number] = self._planned(position, drafted, name)
+        part.changed = {}
+        self._claimed = set()
+
+    def _planned(self, position: int, drafted: Drafted, name: Namer) -> PlannedInput:
+        share, (drafts, samples, rejection, for_later) = self._share, drafted
+        if rejection:
+            for artifact in for_later:
+                share.reporter.await_key(artifact.key)
+            self._claim(position, [Need(self._lacking(for_later))])
+            return PlannedInput([], [], rejection)
+        lacking = [self._lacking(draft.artifacts) for draft in drafts]
+        rows = [self._row(one, its, name) for one, its in zip(drafts, lacking, strict=True)]
+        notes = [note for sample in samples for note in warning_notes(sample)]
+        counted = [INPUT, *[ROW] * len(rows), *(NEW_ROW for row in rows if not row.is_cached)]
+        if share.options.dry_run:
+            counted += (*notes, *(note for sample in samples for note in bucket_notes(sample)))
+        self.proposal.tally.add(counted)
+        row, keys_by_path, _ = rows[0]
+        share.reporter.accept(position, row)
         if any(lacking):
-            self.num_new_rows += sum(map(bool, lacking))
-            self.unfinished.append(position)
-            self.backlog.add_captions(one for artifacts in lacking for one in artifacts)
-            self.backlog.add_pixels(list(zip(samples, lacking, strict=False)))
+            self._unfinished.append(CachedSource.of(row, keys_by_path.get(main_file(row))))
+            needs = map(Need.of, lacking, samples) if samples else map(Need, lacking)
+            self._claim(position, list(needs))
+        return PlannedInput(rows, notes, None)
 
-    def make_for_later(self, artifacts: Sequence[Artifact]) -> None:
-        self.awaited.update((artifact.key, None) for artifact in artifacts)
-        self.backlog.add_captions(self.backlog.lacking(artifacts))
-
-    def reject(self, position: int, error: Rejected) -> None:
-        """Leave out all the rows of an input that was accepted."""
-        self.rejected[position] = error.about(self.accepted.pop(position)[0].row.source)
-
-    def rows(self) -> Iterator[tuple[int, PlannedRow]]:
-        return ((position, row) for position, rows in self.accepted.pairs() for row in rows)
-
-    def unfinished_sources(self) -> Iterator[CachedSource]:
-        for position in self.unfinished:
-            row, keys_by_path, _ = self.accepted[position][0]
-            yield CachedSource.of(row, keys_by_path.get(main_file(row)))
-
-    def empty_caption(self) -> list[Artifact]:
-        """Return what trainers swap in for caption dropout, unless each row has its own."""
-        outputs = self.setup.outputs
-        is_shared = self.accepted and not outputs.text_sees_references
-        return list(caption_artifacts([""], False, outputs)) if is_shared else []
-
-    def rejected_rows(self) -> Iterator[RejectedRow]:
-        for position, error in self.rejected.pairs():
-            item = self.setup.planner.listing.items[position]
-            yield RejectedRow(
-                source=item.source,
-                dataset=item.dataset,
-                reason=error.reason.value,
-                message=str(error),
-                position=self.position_in_whole_list(position),
+    def _row(self, draft: Draft, lacking: list[Artifact], name: Namer) -> PlannedRow:
+        row, folder = name(draft), self._share.folder
+        if folder.info.num_samples != 0 and not self.proposal.redoes_files:
+            paths = (row.files[one.kind, one.variant] for one in lacking)
+            self.proposal.redoes_files = any(
+                folder.index.record_of(path) or os.path.lexists(f"{folder.root}/{path}")
+                for path in paths
             )
-
-    def position_in_whole_list(self, position: int) -> int | None:
-        """Only a shard's rows say this, for `latentprep merge`."""
-        return self.setup.shard.positions[position] if self.setup.shard else None
-
-    def _planned(self, draft: Draft, lacking: list[Artifact]) -> PlannedRow:
-        row = self._name(draft)
         keys_by_path = {row.files[one.kind, one.variant]: one.key for one in draft.artifacts}
         return PlannedRow(row, keys_by_path, is_cached=not lacking)
 
+    def _lacking(self, artifacts: Iterable[Artifact]) -> list[Artifact]:
+        """Return those that this run has to make."""
+        share = self._share
+        return [
+            one
+            for one in artifacts
+            if (one.prompt or one.pixels)
+            and (share.is_regenerating or one.key not in share.folder.index)
+        ]
 
-def plan_samples(setup: Setup, probes: ProbeCache) -> Plan:
-    plan, relative = Plan(setup), RelativePaths(setup.folder.root)
-    for position, item in enumerate(setup.planner.listing.items):
-        try:
-            samples = setup.planner.samples_of(item, probes.probe_of)
-        except Rejected as error:
-            plan.rejected[position] = error
-            continue
-        if failure := probes.failure_of(samples, setup.outputs):
-            plan.rejected[position] = failure.about(item.source)
-        else:
-            plan.accept(position, [Draft.of(s, setup.outputs, relative) for s in samples], samples)
-    return plan
+    def _claim(self, position: int, needs: list[Need]) -> None:
+        for need in needs:
+            new = {one.key: one for one in need.artifacts[::-1] if one.key not in self._claimed}
+            need.artifacts[:] = reversed(new.values())
+            self._claimed.update(new)
+            self.proposal.claims.add(new, position)
+        if needs := [need for need in needs if need.artifacts]:
+            self._needs[position] = needs
+
+    def _record(self) -> None:
+        if self._unfinished:
+            self._share.journal(LEDGER_FILE)(ledger_lines(self._unfinished))
+            self._unfinished = []
+        self._share.save_memo()
+
+
+def empty_caption(outputs: Outputs) -> list[Artifact]:
+    """Return what trainers swap in for caption dropout, unless each row has its own."""
+    return [] if outputs.text_sees_references else list(caption_artifacts([""], False, outputs))

@@ -3,11 +3,11 @@
 import os
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from latentprep.core.errors import Reason, Rejected
 from latentprep.core.hashing import digest
@@ -19,10 +19,12 @@ from latentprep.media.sound import SOUND_VERSION
 from latentprep.plan.keys import pixel_key
 from latentprep.plan.kinds import AUDIO, Outputs
 from latentprep.plan.sample import Sample
-from latentprep.prepare.source_states import SourceStates
+from latentprep.prepare.source_states import State
+from latentprep.sources.item import Item
 from latentprep.store.memo import MemoFile
 from latentprep.store.scratch import DiskDict
 
+_PROBE = "probe "  # begins the memo's key for one
 # These follow from a file's content. Others, such as a lost mount, may pass.
 _LASTING_REASONS = {
     Reason.DAMAGED,
@@ -34,49 +36,65 @@ _LASTING_REASONS = {
 }
 
 
+class Stamps(NamedTuple):
+    """Hashes of one rank's stamps, which are the same in every process."""
+
+    all: "array[int]"
+    renumbered: set[int]
+
+
 class ProbeCache:
-    def __init__(self, memo: MemoFile, *, trust: bool) -> None:
-        self._memo, self._trust = memo, trust
+    """Of the files of one rank's parts. `need` each, probe `tasks`, and then look them up."""
+
+    def __init__(self, memo: MemoFile, rank: int, *, trust: bool) -> None:
+        self._memo, self._rank, self._trust = memo, rank, trust
         self._passing: DiskDict[str, Rejected] = DiskDict()  # failures that the next run retries
         self._out_of_reach: DiskDict[str, None] = DiskDict()
-        self._absolute = partial(os.path.join, Path.cwd())
-        self._seen = SourceStates()  # a digest of the sources that this run plans from
-        self._has_retries = False
+        self._key = _key_maker()
+        self._stamps = Stamps(array("q"), set())
+        self._needed: DiskDict[str, None] = DiskDict()
+        # By their places in the list, which for a shard's members is the order to read them in.
+        self._tasks: DiskDict[str, ProbeTask] = DiskDict(packed=True)
+        self._renumbered: DiskDict[str, ProbeTask] = DiskDict(packed=True)
 
-    def probes_needed(self, locations: Iterable[Location]) -> Iterator[ProbeTask]:
-        """Yield what to do before these files' probes can be looked up."""
-        stamps, renumbered = array("q"), DiskDict[str, ProbeTask]()
-        for location, state in self._seen.look_at(locations):
+    def note_stamps(self, states: Iterable[State]) -> None:
+        """Give those of all inputs, changed or not."""
+        self._stamps.all.extend(hash(one.stamp) for one in states if isinstance(one, SourceState))
+
+    def need(self, position: int, locations: Iterable[Location], states: Iterable[State]) -> None:
+        for number, (location, state) in enumerate(zip(locations, states, strict=True)):
             key = self._key(location)
             if isinstance(state, Rejected):
                 self._passing[key], self._out_of_reach[key] = state, None
                 continue
-            stamps.append(hash(state.stamp))
-            task, known = ProbeTask(location, state), self._memo.get(key) if self._trust else None
-            if not known or known["readers"] != _readers() or not _looks_the_same(known, state):
-                yield task
-            elif known["inode"] not in (None, state.inode):
-                if known["folder_time"] == state.folder_time:
-                    renumbered[key] = task
-                else:
-                    yield task
-        # These files have only a new inode, as some network disks give for no reason. Probe one
-        # again only if another has the same stamp, since their folders may have been swapped.
-        counts = Counter(stamps if renumbered else ())
-        yield from (task for _, task in renumbered.pairs() if counts[hash(task.state.stamp)] > 1)
+            known = self._memo.get(key) if self._trust else None
+            if (known and _describes(known, state)) or key in self._needed:
+                continue
+            self._needed[key], tasks = None, self._tasks
+            if known and _is_only_renumbered(known, state):
+                tasks = self._renumbered
+                self._stamps.renumbered.add(hash(state.stamp))
+            tasks[f"{position:012} {number:02}"] = ProbeTask(location, state, self._rank)
 
-    def sources_seen(self) -> str | None:
-        """Return `identify_sources` as of `probes_needed`, unless a file deserves another try."""
-        return None if self._has_retries else _identify_states(self._seen)
+    def stamps(self) -> Stamps:
+        return self._stamps
 
-    def remember_probe(self, task: ProbeTask, result: Source | Rejected) -> str | None:
-        """Return its key in the memo, if the result lasts."""
+    def tasks(self, shared_stamps: set[int]) -> DiskDict[str, ProbeTask]:
+        """Return what to probe, once.
+
+        Some files have only a new inode, as network disks give for no reason. Probe one again only
+        if another has the same stamp, since their folders may have been swapped.
+        """
+        tasks, renumbered = self._tasks, self._renumbered.pairs()
+        tasks.update(one for one in renumbered if hash(one[1].state.stamp) in shared_stamps)
+        self._tasks, self._renumbered, self._needed = DiskDict(), DiskDict(), DiskDict()
+        return tasks
+
+    def remember_probe(self, task: ProbeTask, result: Source | Rejected) -> None:
         key, state = self._key(task.location), task.state
         known = state._asdict()
         if isinstance(result, Source):
             known |= {"stamp": result.stamp, "sha256": result.sha256, "info": result.info.to_json()}
-            # If it changed after the leader looked, `_seen` does not describe what was probed.
-            self._has_retries |= result.stamp != state.stamp
             old = self._memo.get(key, {})
             is_same_file = old.get("sha256") == result.sha256 and _looks_the_same(old, state)
             if is_same_file and old["inode"] != state.inode:
@@ -84,10 +102,19 @@ class ProbeCache:
         elif result.reason in _LASTING_REASONS:
             known |= _fields_of(result)
         else:
-            self._passing[key], self._has_retries = result, True
-            return None
-        self._memo[key] = known | {"readers": _readers()}
-        return key
+            self._passing[key] = result
+            return
+        self._memo[key] = known | {"readers": identify_readers()}
+
+    def are_settled(self, item: Item, states: Sequence[State]) -> bool:
+        """Whether the probes of its files are of these very states, and need no other try."""
+        keys = map(self._key, item.locations() if states else ())
+        return all(
+            isinstance(state, SourceState)
+            and key not in self._passing
+            and _describes(self._memo[key], state)
+            for key, state in zip(keys, states, strict=True)
+        )
 
     def probe_of(self, location: Location) -> Source | Rejected:
         key = self._key(location)
@@ -107,8 +134,8 @@ class ProbeCache:
     def media_by_content(self) -> DiskDict[str, MediaInfo]:
         """Return what any run has learnt of the files with each hash, wherever they were."""
         media: DiskDict[str, MediaInfo] = DiskDict()
-        for key, known in self._memo.pairs():
-            if key.startswith("probe ") and "info" in known:
+        for key, known in self._memo.items():
+            if key.startswith(_PROBE) and "info" in known:
                 media[known["sha256"]] = MediaInfo.from_json(known["info"])
         return media
 
@@ -124,27 +151,41 @@ class ProbeCache:
 
     def remember_failure(
         self, samples: Sequence[Sample], outputs: Outputs, error: Rejected
-    ) -> None:
-        if error.reason in _LASTING_REASONS:
+    ) -> bool:
+        """Return whether it lasts. Otherwise the next run tries again."""
+        if lasts := error.reason in _LASTING_REASONS:
             clips = _identify(samples, outputs)
             self._memo[_failure_key(samples)] = {"clips": clips, **_fields_of(error)}
-        else:
-            self._has_retries = True
-
-    def _key(self, location: Location) -> str:
-        return f"probe {location.address(self._absolute)}"
+        return lasts
 
 
-def identify_sources(locations: Iterable[Location]) -> str:
-    """Identify what probing and decoding these files would give, without opening them."""
-    states = SourceStates()
-    for _ in states.look_at(locations):
-        pass
-    return _identify_states(states)
+def shared_stamps(shares: Sequence[Stamps]) -> set[int]:
+    """Return the stamps of renumbered files that another file has too, on any rank."""
+    suspects = set[int]().union(*(share.renumbered for share in shares))
+    stamps = (stamp for share in shares for stamp in share.all) if suspects else ()
+    counts = Counter(stamp for stamp in stamps if stamp in suspects)
+    return {stamp for stamp, count in counts.items() if count > 1}
 
 
-def _identify_states(states: SourceStates) -> str:
-    return digest(_readers(), states.identify())
+def is_needed_for(locations: Iterable[Location]) -> Callable[[str], bool]:
+    """Return a test for a memo's keys, which only the probes of other files fail."""
+    listed = set(map(hash, map(_key_maker(), locations)))
+    return lambda key: not key.startswith(_PROBE) or hash(key) in listed
+
+
+def _key_maker() -> Callable[[Location], str]:
+    absolute = partial(os.path.join, Path.cwd())
+    return lambda location: f"{_PROBE}{location.address(absolute)}"
+
+
+def _describes(known: dict[str, Any], state: SourceState) -> bool:
+    is_same_file = _looks_the_same(known, state) and known["inode"] in (None, state.inode)
+    return is_same_file and known["readers"] == identify_readers()
+
+
+def _is_only_renumbered(known: dict[str, Any], state: SourceState) -> bool:
+    with_old_inode = state._replace(inode=known.get("inode", 0))
+    return _describes(known, with_old_inode) and known["folder_time"] == state.folder_time
 
 
 def _looks_the_same(known: dict[str, Any], state: SourceState) -> bool:
@@ -167,11 +208,11 @@ def _failure_key(samples: Sequence[Sample]) -> str:
 def _identify(samples: Sequence[Sample], outputs: Outputs) -> str:
     excerpts = (one for sample in samples for one in (sample.excerpt, *sample.partners))
     sound = [SOUND_VERSION] if AUDIO in outputs.encoders else []  # it may be the track that failed
-    return digest(_readers(), [pixel_key(*one) for one in excerpts], *sound)
+    return digest(identify_readers(), [pixel_key(*one) for one in excerpts], *sound)
 
 
 @cache
-def _readers() -> str:
+def identify_readers() -> str:
     """Identify the decoders, since a new one may read what the last could not."""
     names = ("av", "decord", "pillow", "pillow-heif")
     versions = [[found.version for found in metadata.distributions(name=name)] for name in names]

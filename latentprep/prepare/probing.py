@@ -1,15 +1,14 @@
 """Probe the files that no earlier run has, on all ranks."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from latentprep.core.errors import Rejected
-from latentprep.engine.rank import Rank
 from latentprep.engine.tasks import ProbeTask, probe_file
 from latentprep.media.info import Source
-from latentprep.prepare.probe_cache import ProbeCache
-from latentprep.prepare.setup import Setup
-from latentprep.store.scratch import DiskDict
+from latentprep.prepare.probe_cache import shared_stamps
+from latentprep.prepare.share import Share
 
 PROBES = "probing"  # the task queue
 
@@ -19,59 +18,41 @@ _RESULTS = "probes"
 _SECONDS_BETWEEN_RESULTS = 0.5
 
 
-def lead_probing(rank: Rank, setup: Setup) -> ProbeCache:
-    """Have the ranks probe what is new. The cache that is returned knows every input."""
-    options, folder = setup.options, setup.folder
-    cache = ProbeCache(folder.memo, trust=not options.regenerate_cache)
+def probe(share: Share) -> None:
+    """Each rank offers the probes that its parts need, and gets their results from any rank."""
+    rank, ranks, cache = share.rank, share.rank.ranks, share.probes
 
-    def take(probes: Probes) -> None:
-        keys = [cache.remember_probe(*probe) for probe in probes]
-        if not options.dry_run:  # probing a large set takes hours, and may be cut short
-            folder.memo.append(filter(None, keys))
+    def take(*, to_the_end: bool) -> None:
+        for probes in ranks.collect(_RESULTS, to_the_end=to_the_end):
+            for one in probes:
+                cache.remember_probe(*one)
+            share.save_memo()  # probing a large set takes hours, and may be cut short
 
     with rank.stopwatch.time("planning"):
-        needs_media = not options.text_only or options.model.image_template or folder.has_pixels()
-        tasks: DiskDict[int, ProbeTask] = DiskDict()  # in listed order, which is a shard's own
-        needed = cache.probes_needed(setup.locations() if needs_media else ())
-        tasks.update(enumerate(_each_once(needed)))
-        num_tasks = len(tasks)
-        rank.offer(PROBES, (task for _, task in tasks.pairs()), num_tasks)
-    with rank.progress({PROBES: num_tasks}):
-        probe_share(rank, take)
-    return cache
-
-
-def probe_share(rank: Rank, take: Callable[[Probes], None] | None = None) -> None:
-    """Probe this rank's share. The leader gives `take`, and gets all results as they come."""
-    ranks = rank.ranks
-    with rank.stopwatch.time("probing"):
+        tasks = cache.tasks(ranks.agree("stamps", cache.stamps(), shared_stamps))
+        counts = ranks.agree("probe counts", len(tasks))
+        ranks.expect(PROBES, [owner for owner, count in enumerate(counts) if count])
+        rank.offer(PROBES, (task for _, task in tasks.pairs()), sum(counts))
+    if not any(counts):
+        return
+    with rank.progress({PROBES: sum(counts)}), rank.stopwatch.time("probing"):
         with rank.decoders(probe_file, PROBES, capacity=16) as results:
             for batch in _batches(results):
-                ranks.send(_RESULTS, batch)
-                ranks.add(PROBES, len(batch))
-                if take:
-                    for arrived in ranks.collect(_RESULTS):
-                        take(arrived)
+                for owner, probes in batch.items():
+                    ranks.send(_RESULTS, probes, to=owner)
+                ranks.add(PROBES, sum(map(len, batch.values())))
+                take(to_the_end=False)
         ranks.finish_sending(_RESULTS)
-        if take:
-            for arrived in ranks.collect(_RESULTS, to_the_end=True):
-                take(arrived)
+        take(to_the_end=True)
 
 
-def _each_once(tasks: Iterable[ProbeTask]) -> Iterator[ProbeTask]:
-    seen: DiskDict[str, None] = DiskDict()
-    for task in tasks:
-        if (name := str(task)) not in seen:
-            seen[name] = None
-            yield task
-
-
-def _batches(results: Iterable[tuple[ProbeTask, Source | Rejected]]) -> Iterator[Probes]:
-    batch, start = [], time.monotonic()
-    for result in results:
-        batch.append(result)
+def _batches(results: Iterable[tuple[ProbeTask, Source | Rejected]]) -> Iterator[dict[int, Probes]]:
+    """By owner."""
+    batch, start = defaultdict(list), time.monotonic()
+    for task, result in results:
+        batch[task.owner].append((task, result))
         if time.monotonic() - start > _SECONDS_BETWEEN_RESULTS:
             yield batch
-            batch, start = [], time.monotonic()
+            batch, start = defaultdict(list), time.monotonic()
     if batch:
         yield batch

@@ -1,30 +1,29 @@
 """All that is settled on rank 0 before any source is opened."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cached_property
 
 from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
-from latentprep.core.location import Location
 from latentprep.models.model import Model
 from latentprep.models.resolve import Resolver
 from latentprep.plan.checks import check_keeps_speed
 from latentprep.plan.kinds import AUDIO, FIRST_KINDS, FLAGS, KINDS, SEEN_PICTURES, VAE, Outputs
-from latentprep.plan.planner import Planner
+from latentprep.plan.planner import ItemPlanner, Planner
 from latentprep.plan.references import ReferenceRule
 from latentprep.prepare.options import Options
+from latentprep.prepare.rules import Rules
 from latentprep.prepare.shard import Shard
+from latentprep.prepare.share import Brief
 from latentprep.prepare.text_only.earlier_run import check_text_flags, keeping_layout
+from latentprep.sources.item_list import ItemList
 from latentprep.store.files import write_atomically
 from latentprep.store.index import INDEX_FOLDER
 from latentprep.store.schema import DatasetInfo
 from latentprep.store.writer import FolderWriter
 
 logger = logging.getLogger(__name__)
-
-_NOT_IN_RECEIPT = {"strict", "allow_shrink", "regenerate_cache"}  # they leave no mark on a folder
 
 
 class Regeneration:
@@ -64,7 +63,7 @@ class Setup:
         device_type: str,
     ) -> "Setup":
         old, listing, flags = folder.info, planner.listing, options.kind_flags
-        flags |= {partner.role for item in listing.items for partner in item.partners}
+        flags |= ItemList.of(listing.items).roles
         _check_references(options, planner.geometry.references, "reference" in flags, old)
         if options.text_only:
             if folder.has_pixels():
@@ -82,14 +81,14 @@ class Setup:
                 outputs,
                 encoders=model.describe(),
                 image_template=options.model.image_template,
-                text_corrections=partial(model.text.corrections, memo=folder.memo),
             )
         for settings in planner.checked_settings() if AUDIO in outputs.encoders else ():
             check_keeps_speed(settings)
         fps = float(planner.settings_of(listing.items[0]).target_fps)
         if shard := options.shard and Shard.of(listing, *options.shard):
             shard.check_fits(folder)
-            items = [listing.items[position] for position in shard.positions]
+            own = set(shard.positions)
+            items = ItemList(item for n, item in enumerate(listing.items) if n in own)
             planner = replace(planner, listing=replace(listing, items=items))
         if model and options.text_only and old.latents:
             check_text_flags(options, model, old)
@@ -105,13 +104,15 @@ class Setup:
             fps=fps,
         )
 
-    def locations(self) -> Iterator[Location]:
-        return self.planner.locations()
+    @cached_property
+    def items(self) -> ItemList:
+        return ItemList.of(self.planner.listing.items)
 
-    def settings(self) -> object:
-        """Return all that a plan depends on, beside the inputs and the folder."""
-        flags = {k: v for k, v in self.options.shared().items() if k not in _NOT_IN_RECEIPT}
-        return flags, self.info(), self.outputs, self.planner.geometry
+    def brief(self) -> Brief:
+        whole, options = self.planner, self.options
+        planner = ItemPlanner(geometry=whole.geometry, flags=whole.flags, seed=whole.seed)
+        rules = Rules(planner=planner, outputs=self.outputs, fan_out=options.fan_out)
+        return Brief(rules, self.model, options.regenerate_cache)
 
     def info(self) -> DatasetInfo:
         """Return the next dataset_info.json, without what only the finished files can tell."""

@@ -4,17 +4,19 @@ import logging
 import os
 from collections.abc import Iterator
 from functools import cache
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
+
+import numpy as np
 
 from latentprep.core.errors import Reason, RunError
 from latentprep.core.url import InputPath
 from latentprep.plan.kinds import VIDEO_LATENT
+from latentprep.prepare.findings import Findings
 from latentprep.prepare.messages.summary import describe_rejections
-from latentprep.prepare.plan import Plan
 from latentprep.prepare.setup import Setup
-from latentprep.sources.item import Item
-from latentprep.store.ledger import CachedSource, Ledger, listed_as
+from latentprep.store.ledger import CachedSource, Ledger
+from latentprep.store.schema import RejectedRow
 from latentprep.store.scratch import DiskDict
 from latentprep.store.writer import MAX_LOST_SHARE
 
@@ -41,12 +43,10 @@ _CHOSEN_REASONS = {
 class ShrinkGuard:
     def __init__(self, setup: Setup) -> None:
         options, listing, folder = setup.options, setup.planner.listing, setup.folder
-        self._options, self._listing, self._folder = options, listing, folder
-        self._cached: set[Name] = set()
-        had_tensors = False
-        for row in folder.rows():
-            self._cached.add((row.source, row.dataset or ""))
-            had_tensors = had_tensors or bool(row.path(VIDEO_LATENT))
+        self._options, self._folder = options, folder
+        # Hashes of the manifest's names, which take a twentieth of the memory.
+        self._cached = np.unique(np.fromiter(map(hash, folder.sources()), np.int64))
+        had_tensors = any(row.path(VIDEO_LATENT) for row in islice(folder.rows(), 1))
         self._drops_tensors = had_tensors and not options.uses_model
         if self._drops_tensors:
             logger.warning(
@@ -54,7 +54,8 @@ class ShrinkGuard:
                 "--save_latents_and_embeddings. A run with that flag lists them again.",
                 options.output_dir,
             )
-        unlisted = self._cached - set(map(_name_of, listing.items))
+        gone = set(np.setdiff1d(self._cached, setup.items.name_hashes).tolist())
+        unlisted = {name for name in folder.sources() if hash(name) in gone} if gone else set()
         if unlisted:
             logger.warning(
                 "%d sources cached before are no longer listed, such as %s.",
@@ -69,44 +70,41 @@ class ShrinkGuard:
             if source.startswith(prefix) and is_unmounted((path / source[len(prefix) :]).parent)
         }
         # A shard that cannot be read is rejected under its own name, and lists none of its members.
-        unread = {item.source for item in listing.items if unlisted and item.problem}
+        unread = {item.source for item in (listing.items if unlisted else ()) if item.problem}
         self._vanished |= {name for name in unlisted if not unread.isdisjoint(_above(name[0]))}
 
-    def check(self, plan: Plan) -> None:
-        if not self._options.allow_shrink and (problem := self._problem(plan)):
-            rejections = describe_rejections(plan.rejected_rows())
+    def check(self, findings: Findings, has_rows: bool) -> None:
+        if not self._options.allow_shrink and (problem := self._problem(findings, has_rows)):
+            rejections = describe_rejections(findings.rejected_rows())
             raise RunError(
                 f"{self._options.output_dir}: {problem} The old manifest is kept, and nothing is "
                 f"pruned. To go on, add --allow_shrink.\n{rejections}".strip()
             )
 
-    def _problem(self, plan: Plan) -> str | None:
-        lost = self._vanished | self._cached.intersection(
-            _name_of(self._listing.items[position])
-            for position, error in plan.rejected.pairs()
-            if error.reason not in _CHOSEN_REASONS
-        )
+    def _problem(self, findings: Findings, has_rows: bool) -> str | None:
+        unread = (row for row in findings.rejected_rows() if row.reason not in _CHOSEN_REASONS)
+        lost = self._vanished.union(filter(self._is_cached, map(_name_of, unread)))
         if len(lost) > MAX_LOST_SHARE * len(self._cached):
-            reasons = {error.reason for _, error in plan.rejected.pairs()}
+            reasons = {row.reason for row in findings.rejected_rows()}
             is_gone = bool(self._vanished or reasons & {Reason.MISSING, Reason.UNREADABLE})
             return (
                 f"{len(lost)} of the {len(self._cached)} sources cached here cannot be read, such "
                 f"as {min(lost)[0]}.{' Is a disk not mounted?' * is_gone}"
             )
-        if self._cached and not plan.accepted:
+        if len(self._cached) and not has_rows:
             return "every input is rejected this time."
         if not self._options.prune:
             return None
         if self._drops_tensors:
             return "without --save_latents_and_embeddings, --prune would delete every tensor."
-        if waiting := self._out_of_reach(plan):
+        if waiting := self._out_of_reach(findings):
             return (
                 f"--prune would delete the files of {len(waiting)} sources whose storage gave no "
                 f"answer, such as {min(waiting)[0]}. Run again when it is back."
             )
         cached = self._sources_with_files()
         total = len(cached)
-        _remove_those_with_a_row(cached, plan)
+        _remove_those_with_a_row(cached, findings)
         if len(cached) > _MAX_PRUNED_SHARE * total:
             example = min(source.source for _, source in cached.pairs())
             return (
@@ -116,14 +114,17 @@ class ShrinkGuard:
             )
         return None
 
-    def _out_of_reach(self, plan: Plan) -> set[Name]:
+    def _is_cached(self, name: Name) -> bool:
+        place = self._cached.searchsorted(hash(name))
+        return hash(name) in self._cached[place : place + 1]
+
+    def _out_of_reach(self, findings: Findings) -> set[Name]:
         """An earlier run may have unlisted them already, so the manifest is not enough."""
-        items = (
-            self._listing.items[position]
-            for position, error in plan.rejected.pairs()
-            if error.reason in (Reason.UNREADABLE, Reason.TIMED_OUT)
-        )
-        names = {_name_of(item) for item in items if _needs_storage(item)}
+        names = {
+            _name_of(row)
+            for _, (row, needs_storage) in findings.rejections.pairs()
+            if needs_storage and row.reason in (Reason.UNREADABLE, Reason.TIMED_OUT)
+        }
         with_files = {one.source for _, one in self._sources_with_files().pairs()} if names else ()
         return {name for name in names if name[0] in with_files}
 
@@ -135,26 +136,20 @@ class ShrinkGuard:
         return cached
 
 
-def _remove_those_with_a_row(cached: DiskDict[str, CachedSource], plan: Plan) -> None:
+def _remove_those_with_a_row(cached: DiskDict[str, CachedSource], findings: Findings) -> None:
     """A source keeps its row if it was edited in its place, or moved with its content."""
     contents = set()
-    for _, planned in plan.rows():
-        source = CachedSource.of(planned.row)
+    for _, (source, listed_as) in findings.accepted.pairs():
         cached.pop(source.place, None)
-        cached.pop(listed_as(planned.row), None)
+        cached.pop(listed_as, None)
         contents.add(hash(source.sha256))
     for place, source in cached.pairs():
         if source.sha256 and hash(source.sha256) in contents:
             del cached[place]
 
 
-def _name_of(item: Item) -> Name:
-    return item.source, item.dataset or ""
-
-
-def _needs_storage(item: Item) -> bool:
-    locations = item.location, *(partner.location for partner in item.partners)
-    return any(location.is_remote for location in locations if location)
+def _name_of(row: RejectedRow) -> Name:
+    return row.source, row.dataset or ""
 
 
 def _above(source: str) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """How the results of a family's text encoders meet, though only one is loaded at a time.
 
 Each encoder but the last leaves a part for every caption in its rank's folder. The last reads
-those, and joins them with its own result. All of this runs on the leader.
+those, and joins them with its own result. A rank does this for its own backlog.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,8 +29,6 @@ def captions_to_join(
     captions: CaptionQueue, earlier: Sequence[Encoder], index: Index, failures: Failures
 ) -> Iterator[Member]:
     """Yield members whose value is a prompt, then the paths of its parts."""
-    if earlier:
-        index.collect_staged()
     for _, (prompt, kinds) in captions.pairs():
         keys = [part_key(encoder, prompt) for encoder in earlier]
         paths = [record.path for key in keys if (record := index.find(key))]

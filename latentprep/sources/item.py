@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -119,7 +119,7 @@ class Item:
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Listing:
     layout: str  # where the items were found, in words
-    items: list[Item]
+    items: Sequence[Item]
     # Each folder that was scanned, after the prefix that its sources carry. A file that vanishes
     # from these is no longer listed.
     folders: tuple[tuple[str, InputPath], ...] = ()

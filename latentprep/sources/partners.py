@@ -13,6 +13,7 @@ from latentprep.core.systems import real_path
 from latentprep.core.url import InputPath
 from latentprep.sources.folders import Folder
 from latentprep.sources.item import Item, Listing, Partner, Role
+from latentprep.sources.item_list import ItemList
 from latentprep.sources.names import stem_of
 from latentprep.sources.options import ListingOptions
 from latentprep.sources.partner_folder import MASK_ENDING, PartnerFolder
@@ -68,7 +69,10 @@ class Pairer:
         return any(_real(folder).is_relative_to(_real(one[1])) for one in self._flagged)
 
     def finish(self, listing: Listing) -> Listing:
-        items = listing.items
+        has_partners = not isinstance(listing.items, ItemList) or listing.items.roles
+        if not (has_partners or self._flagged or self._labels or self.options.gives("mask")):
+            return listing  # a long table stays packed
+        items = list(listing.items)
         for role, path, listed_as in self._flagged:
             items = self.paired(items, role, path, listed_as)
         if self.options.gives("mask"):

@@ -15,6 +15,7 @@ from latentprep.sources.cells import as_list, is_empty
 from latentprep.sources.columns import Column, Columns, Header, TableRow
 from latentprep.sources.condition import Condition
 from latentprep.sources.item import Item, Listing, SettingPairs, make_item
+from latentprep.sources.item_list import ItemList
 from latentprep.sources.kept_columns import KeptColumns
 from latentprep.sources.options import ListingOptions
 from latentprep.sources.partners import with_partners
@@ -78,7 +79,7 @@ def list_rows(
     for reader in readers:
         reader.survey(kept)
     kept.warn_of_strays()
-    items = [item for reader in readers for item in reader.items(kept)]
+    items = ItemList(item for reader in readers for item in reader.items(kept))
     num_left_out = sum(reader.num_left_out for reader in readers)
     if num_left_out and not items:
         raise UsageError(f"{layout}: --where is true of none of its {num_left_out} rows. Check it.")

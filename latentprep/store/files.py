@@ -23,6 +23,8 @@ R = TypeVar("R")
 
 PARTIAL_SUFFIX = ".partial"
 
+AppendLines = Callable[[Iterable[bytes]], None]  # puts them on the disk, at the end of some file
+
 _LEADS_OUT = re.compile(r"^/|[\\:\0]|(^|/)\.\.+ *(/|$)")
 _FILE_THREADS = 16
 _NUM_TRIALS = 8
@@ -39,7 +41,7 @@ def partial_of(path: Path) -> Path:
 
 
 @contextmanager
-def synced(path: Path, mode: Literal["wb", "ab"] = "wb") -> Iterator[BinaryIO]:
+def synced(path: Path, mode: Literal["wb", "ab", "a+b"] = "wb") -> Iterator[BinaryIO]:
     """Open a file whose content is on the disk when the context ends."""
     try:
         with path.open(mode) as file:
@@ -129,20 +131,16 @@ def json_lines(rows: Iterable[dict[str, Any]]) -> Iterator[bytes]:
     return (json.dumps(row).encode() + b"\n" for row in rows)
 
 
-def append_json_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    with synced(path, "ab") as file:
-        file.write(b"\n")  # in case a crash cut the last line
-        file.writelines(json_lines(rows))
+def append_lines(path: Path, lines: Iterable[bytes]) -> None:
+    with synced(path, "a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        if file.read() not in (b"", b"\n"):  # a crash cut the last line
+            file.write(b"\n")
+        file.writelines(lines)
 
 
 def read_json_lines(path: Path, *, skip_damaged: bool = False) -> Iterator[dict[str, Any]]:
     """Yield the rows of one of our files. One that is absent has none."""
-    return (row for _, row in read_lines_and_rows(path, skip_damaged=skip_damaged))
-
-
-def read_lines_and_rows(
-    path: Path, *, skip_damaged: bool = False
-) -> Iterator[tuple[bytes, dict[str, Any]]]:
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -150,7 +148,7 @@ def read_lines_and_rows(
             if not line.strip():
                 continue
             try:
-                yield line.rstrip() + b"\n", dict(json.loads(line.decode()))
+                yield dict(json.loads(line.decode()))
             except (ValueError, TypeError) as error:
                 if skip_damaged:
                     logger.warning("%s: line %d is damaged, so its work is redone.", path, number)

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from latentprep.plan.kinds import VIDEO_LATENT
-from latentprep.store.files import append_json_lines, json_lines, read_json_lines, write_atomically
+from latentprep.store.files import append_lines, json_lines, read_json_lines, write_atomically
 from latentprep.store.index import INDEX_FOLDER
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import Row
+
+LEDGER_FILE = f"{INDEX_FOLDER}/sources.jsonl"
 
 
 class CachedSource(NamedTuple):
@@ -27,7 +29,7 @@ class Ledger:
     """index/sources.jsonl. Each run adds its sources, and only --prune removes any."""
 
     def __init__(self, folder: FolderReader) -> None:
-        self._folder, self._file = folder, folder.root / INDEX_FOLDER / "sources.jsonl"
+        self._folder, self._file = folder, folder.root / LEDGER_FILE
 
     def exists(self) -> bool:
         return self._file.exists()
@@ -40,11 +42,15 @@ class Ledger:
         return (CachedSource.of(row, folder.index.key_of(main_file(row))) for row in folder.rows())
 
     def add(self, sources: Iterable[CachedSource]) -> None:
-        append_json_lines(self._file, (source._asdict() for source in sources))
+        append_lines(self._file, ledger_lines(sources))
 
     def reset(self) -> None:
         """Keep only the sources that the manifest lists."""
-        write_atomically(self._file, json_lines(one._asdict() for one in self.of_the_manifest()))
+        write_atomically(self._file, ledger_lines(self.of_the_manifest()))
+
+
+def ledger_lines(sources: Iterable[CachedSource]) -> Iterator[bytes]:
+    return json_lines(source._asdict() for source in sources)
 
 
 def listed_as(row: Row) -> str:

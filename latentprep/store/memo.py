@@ -1,49 +1,98 @@
 """Facts that are slow to learn, such as a file's hash, kept from one run to the next."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from latentprep.store.files import append_json_lines, json_lines, read_json_lines, write_atomically
+from latentprep.store.files import AppendLines, append_lines, json_lines
+from latentprep.store.log import Log
 from latentprep.store.scratch import DiskDict
 
+Line = dict[str, Any]  # a key and its value, or a key and that it `is_deleted`
 
-class MemoFile(DiskDict[str, Any]):
-    """A key or its value must cover all that the fact depends on. Losing it costs only time."""
 
-    def __init__(self, file: Path) -> None:
-        super().__init__()
-        self._file = file
-        self._used: set[int] = set()  # hashes, which are smaller; a collision only keeps too much
-        self._changed = False
-        for row in read_json_lines(file, skip_damaged=True):
-            super().__setitem__(row["key"], row["value"])
+class MemoFile(MutableMapping[str, Any]):
+    """A key or its value must cover all that the fact depends on. Losing it costs only time.
+
+    It has what the file and the journals held at its first lookup, and what was set here since.
+    """
+
+    def __init__(self, file: Path, journals: Callable[[], Sequence[Path]] = tuple) -> None:
+        self._file, self._journals = file, journals
+        self._loaded: Log | None = None
+        self._new: DiskDict[str, Line] = DiskDict(packed=True)
+        self._unsaved: dict[str, None] = {}
+        self._was_damaged = False
 
     def __getitem__(self, key: str) -> Any:
-        value = super().__getitem__(key)
-        self._used.add(hash(key))
-        return value
+        line = self._new.get(key) or self._log.newest("key", key)
+        if not line or line.get("is_deleted"):
+            raise KeyError(key)
+        return line["value"]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self._used.add(hash(key))
-        self._changed = True
-        super().__setitem__(key, value)
+        self._new[key], self._unsaved[key] = {"key": key, "value": value}, None
 
     def __delitem__(self, key: str) -> None:
-        self._changed = True
-        super().__delitem__(key)
+        self._new[key], self._unsaved[key] = {"key": key, "value": None, "is_deleted": True}, None
+
+    def __iter__(self) -> Iterator[str]:
+        saved = (key for _, key in self._saved_keys() if key not in self._new)
+        yield from saved
+        yield from (key for key, line in self._new.pairs() if "is_deleted" not in line)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def save(self, journal: AppendLines | None = None) -> None:
+        """Append what is new to the file, or on one rank of several to its journal."""
+        if self._unsaved:
+            lines = json_lines(map(self._new.__getitem__, self._unsaved))
+            journal(lines) if journal else append_lines(self._file, lines)
+            self._unsaved.clear()
+
+    @property
+    def is_damaged(self) -> bool:
+        return self._was_damaged or (self._loaded is not None and self._loaded.is_damaged)
+
+    def compact(self, keep: Callable[[str], bool] = lambda _: True) -> None:
+        """Drop what is superseded, and the facts not to `keep`. No rank may have a journal."""
+        self.save()
+        self.close()
+        if self._file.exists():
+            self._log.compact(self._file, (n for n, key in self._saved_keys() if keep(key)))
+            self._loaded, self._new = None, DiskDict(packed=True)
+
+    def close(self) -> None:
+        """Let go of the files. A later lookup reads them again."""
+        if self._loaded is not None:
+            self._loaded.close()
+        self._loaded, self._was_damaged = None, self.is_damaged
+
+    @property
+    def _log(self) -> Log:
+        if self._loaded is None:
+            self._loaded = Log([self._file, *self._journals()], ("key",))
+        return self._loaded
+
+    def _saved_keys(self) -> Iterator[tuple[int, str]]:
+        log = self._log
+        for number in range(len(log)):
+            line = log[number]
+            if line and "is_deleted" not in line and log.is_newest(number, "key", line["key"]):
+                yield number, line["key"]
+
+
+class WatchedMemoFile(MemoFile):
+    """For facts that each run asks for again, so that the others can go."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file)
+        self._used: set[int] = set()  # hashes, which are smaller; a collision only keeps too much
+
+    def __getitem__(self, key: str) -> Any:
+        self._used.add(hash(key))
+        return super().__getitem__(key)
 
     def drop_unused(self) -> None:
-        for key in self:
-            if hash(key) not in self._used:
-                del self[key]
-
-    def append(self, keys: Iterable[str]) -> None:
-        """Save these facts now, without writing all the others again."""
-        append_json_lines(self._file, ({"key": key, "value": self[key]} for key in keys))
-
-    def save(self) -> None:
-        if self._changed:
-            rows = ({"key": key, "value": value} for key, value in self.pairs())
-            write_atomically(self._file, json_lines(rows))
-            self._changed = False
+        self.compact(lambda key: hash(key) in self._used)

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from latentprep.core.hashing import digest
+from latentprep.core.marker import EMPTY_CAPTION_LINE
 from latentprep.core.systems import real_path
 from latentprep.media.clips import Excerpt
 from latentprep.plan.keys import Artifact, artifacts_of
@@ -104,7 +106,10 @@ def _origin_of(excerpt: Excerpt, relative: RelativePaths) -> Origin:
 
 
 class Namer:
-    """Hashes the keys of a row's files into its stem, so that new content gets a new name."""
+    """Hashes the keys of a row's files into its stem, so that new content gets a new name.
+
+    One must name all the rows of a source, in their order, since it may be listed twice alike.
+    """
 
     def __init__(self, *, fan_out: bool) -> None:
         self._fan_out = fan_out
@@ -156,9 +161,22 @@ def texts_of(row: Row, fan_out: bool) -> dict[str, str]:
     return texts
 
 
-def listed_path(row: Row, fan_out: bool) -> str:
-    """Return a row's line in videos.txt. Trainers find the tensors by it, saved or not."""
-    return _path(IMAGE if row.is_still else VIDEO, "", row.id, fan_out)
+class RowLines(NamedTuple):
+    """A row's lines in the three aligned lists, without their ends."""
+
+    caption: bytes
+    path: bytes  # trainers find the tensors by it, whether or not that file was saved
+    row: bytes
+
+    @classmethod
+    def of(cls, row: Row, fan_out: bool) -> "RowLines":
+        caption = " ".join(row.prompt.splitlines()) or EMPTY_CAPTION_LINE
+        path = _path(IMAGE if row.is_still else VIDEO, "", row.id, fan_out)
+        return cls(caption.encode(), path.encode(), json.dumps(row.to_json()).encode())
+
+    def at(self, position: int) -> "RowLines":
+        """Add the last field of a shard's row. It moves with other inputs, so no part holds it."""
+        return self._replace(row=b'%b, "position": %d}' % (self.row[:-1], position))
 
 
 def empty_caption_path(artifact: Artifact) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -16,6 +16,7 @@ from latentprep.store.files import read_json_lines, stays_inside
 from latentprep.store.index import INDEX_FOLDER, Index
 from latentprep.store.memo import MemoFile
 from latentprep.store.schema import DatasetInfo, RejectedRow, Row
+from latentprep.store.staging import journals_of
 
 if TYPE_CHECKING:
     import torch
@@ -59,7 +60,12 @@ class FolderReader:
 
     @cached_property
     def memo(self) -> MemoFile:
-        return MemoFile(self.root / MEMO_FILE)
+        return MemoFile(self.root / MEMO_FILE, partial(journals_of, self.root, MEMO_FILE))
+
+    def close(self) -> None:
+        """Let go of the files that the index and the memo have open. Both can still be used."""
+        self.index.refresh()
+        self.memo.close()
 
     def rows(self) -> Iterator[Row]:
         for number, line in enumerate(read_json_lines(self.root / MANIFEST_FILE), 1):
@@ -72,6 +78,13 @@ class FolderReader:
                     "without encoding again."
                 ) from error
             yield row
+
+    def sources(self) -> Iterator[tuple[str, str]]:
+        """Yield each row's source and dataset, in a fraction of the time of `rows`."""
+        manifest = self.root / MANIFEST_FILE
+        if manifest.exists() and hash_file(manifest) == self.info.checksums.get(MANIFEST_FILE):
+            return ((row["source"], row["dataset"] or "") for row in read_json_lines(manifest))
+        return ((row.source, row.dataset or "") for row in self.rows())
 
     def rejected_rows(self) -> Iterator[RejectedRow]:
         return (RejectedRow.from_json(line) for line in read_json_lines(self.root / REJECTED_FILE))

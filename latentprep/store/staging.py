@@ -1,4 +1,8 @@
-"""A rank's own folder, where it writes files under their keys until they are published."""
+"""A rank's own folder, where it writes files under their keys until they are placed.
+
+Appending to one file from several nodes is not safe. So what a rank has to add to a log in index/
+goes into a journal of the same name here, which the holder of the folder's lock takes in.
+"""
 
 import hashlib
 import itertools
@@ -6,13 +10,23 @@ import json
 import re
 import secrets
 import threading
-from pathlib import Path
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from latentprep.store.files import PARTIAL_SUFFIX, stage, synced
+from latentprep.store.files import (
+    PARTIAL_SUFFIX,
+    AppendLines,
+    append_lines,
+    stage,
+    sync_folder,
+    synced,
+)
 
 TMP_FOLDER = "tmp"
-JOURNAL_FILE = "journal.jsonl"
+JOURNAL_FILE = "journal.jsonl"  # the records of the files beside it
 
 _FILES_PER_FOLDER = 10_000
 # Anything else under tmp/ is somebody else's.
@@ -61,12 +75,23 @@ class Staging:
         record = Record.of(f"{folder}/{key}{suffix}", key, data, **facts)
         path = self._root / record.path
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = stage(path, [data])
+        unfinished = stage(path, [data])
         # The journal goes first: a line without its file is harmless, but not the reverse.
         with self._lock, synced(path.parent / JOURNAL_FILE, "ab") as journal:
             journal.write(record.line())
             self.bytes_written += len(data)
-        partial.replace(path)
+        unfinished.replace(path)
+
+    def journal(self, log: str) -> AppendLines:
+        """Return what appends to this rank's journal for a log, such as index/files.jsonl."""
+        return partial(self._append, self._root / f"{self._prefix}_0" / PurePosixPath(log).name)
+
+    def _append(self, journal: Path, lines: Iterable[bytes]) -> None:
+        is_new = not journal.exists()
+        journal.parent.mkdir(parents=True, exist_ok=True)
+        append_lines(journal, lines)
+        for folder in journal.parents[:4] if is_new else ():  # up to the output folder
+            sync_folder(folder)
 
 
 def staging_folders(root: Path) -> list[Path]:
@@ -74,6 +99,31 @@ def staging_folders(root: Path) -> list[Path]:
     found = (root / TMP_FOLDER).glob("[0-9]*/*")
     ours = (path for path in found if _OUR_FOLDER.fullmatch(f"{path.parent.name}/{path.name}"))
     return sorted(path for path in ours if path.is_dir() and not path.is_symlink())
+
+
+def journals_of(root: Path, log: str) -> list[Path]:
+    journals = (folder / PurePosixPath(log).name for folder in staging_folders(root))
+    return [journal for journal in journals if journal.exists()]
+
+
+def take_in_journals(root: Path, log: str) -> None:
+    """No rank may be writing them."""
+    for journal in (journals := journals_of(root, log)):
+        with journal.open("rb") as lines:
+            append_lines(root / log, lines)
+    if journals:
+        sync_folder((root / log).parent)
+    for journal in journals:
+        journal.unlink()
+
+
+def remove_staging_folders(root: Path) -> None:
+    """Call this when their files have been swept, and their other journals taken in."""
+    for folder in staging_folders(root):
+        (folder / JOURNAL_FILE).unlink(missing_ok=True)
+        with suppress(OSError):  # it holds other folders of ours, or files that are not ours
+            for emptied in (folder, folder.parent, folder.parent.parent):
+                emptied.rmdir()
 
 
 def partial_files(root: Path) -> list[Path]:

@@ -1,16 +1,16 @@
 """Who may write to an output folder, and how its manifest is replaced."""
 
-import filecmp
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from latentprep.core.hashing import hash_file
-from latentprep.core.marker import EMPTY_CAPTION_LINE, GENERATOR, INFO_FILE
+from latentprep.core.marker import GENERATOR, INDEX_FILE, INFO_FILE
 from latentprep.core.version import __version__
 from latentprep.store.files import (
+    in_lists,
     json_lines,
     partial_of,
     stage,
@@ -19,22 +19,24 @@ from latentprep.store.files import (
     write_atomically,
 )
 from latentprep.store.index import INDEX_FOLDER
-from latentprep.store.ledger import Ledger
+from latentprep.store.ledger import LEDGER_FILE, Ledger
 from latentprep.store.lock import locked
-from latentprep.store.naming import listed_path
+from latentprep.store.naming import RowLines
 from latentprep.store.reader import (
     CAPTION_LIST,
     LISTS,
     MANIFEST_FILE,
+    MEMO_FILE,
     PATH_LIST,
     REJECTED_FILE,
     FolderReader,
 )
 from latentprep.store.schema import DatasetInfo, Json, RejectedRow, Row
+from latentprep.store.staging import partial_files, remove_staging_folders, take_in_journals
 
 MAX_LOST_SHARE = 0.05  # of a manifest's sources, past which its successor looks like an accident
 
-_ALIGNED_LISTS = (CAPTION_LIST, PATH_LIST, MANIFEST_FILE)  # each has a line for each row
+_ALIGNED_LISTS = (CAPTION_LIST, PATH_LIST, MANIFEST_FILE)  # in the order of `RowLines`
 
 
 class FolderWriter(FolderReader):
@@ -48,12 +50,28 @@ class FolderWriter(FolderReader):
             folder = cls(root)
             if not (root / INFO_FILE).exists():  # marks an unfinished folder as ours
                 write_atomically(root / INFO_FILE, _info_bytes({}, DatasetInfo().format_version))
-            for name in (*LISTS, INFO_FILE):
-                partial_of(root / name).unlink(missing_ok=True)  # of a job that was killed
-            folder.index.collect_staged()
+            lists = (partial_of(root / name) for name in (*LISTS, INFO_FILE))
+            for litter in (*lists, *partial_files(root)):  # of a job that was killed
+                litter.unlink(missing_ok=True)
+            folder.take_in_journals()
             if not (ledger := Ledger(folder)).exists():  # in a folder of an earlier release
                 ledger.reset()
-            yield folder
+            try:
+                yield folder
+            finally:
+                folder.close()
+
+    def take_in_journals(self, *, is_swept: bool = False) -> None:
+        """Append what the ranks have recorded to index/, in this run or one that was cut short.
+
+        Once their folders have been swept, those go too.
+        """
+        self.close()
+        for log in (INDEX_FILE, MEMO_FILE, LEDGER_FILE):
+            take_in_journals(self.root, log)
+        if is_swept:
+            remove_staging_folders(self.root)
+        self.index.refresh()
 
     def withdraw_broken_rows(self) -> int:
         """Unlist the rows whose files are lost or about to be replaced, and count them."""
@@ -64,14 +82,15 @@ class FolderWriter(FolderReader):
         count = sum(not is_whole(row) for row in self.rows())
         if count:
             info = replace(self.info, num_withdrawn=(self.info.num_withdrawn or 0) + count)
-            self.publish(filter(is_whole, self.rows()), self.rejected_rows(), info)
+            lines = (RowLines.of(row, info.fan_out) for row in self.rows() if is_whole(row))
+            self.publish(lines, self.rejected_rows(), info)
         return count
 
     def publish(
-        self, rows: Iterable[Row], rejected: Iterable[RejectedRow], info: DatasetInfo
+        self, rows: Iterable[RowLines], rejected: Iterable[RejectedRow], info: DatasetInfo
     ) -> None:
         """Replace the manifest. The files that its rows name must be on the disk."""
-        num_samples = self._stage_aligned_lists(rows, info.fan_out)
+        num_samples = self._stage_aligned_lists(rows)
         stage(self.root / REJECTED_FILE, json_lines(row.to_json() for row in rejected))
         checksums = {name: hash_file(partial_of(self.root / name)) for name in LISTS}
         info = replace(info, num_samples=num_samples, checksums=checksums)
@@ -80,28 +99,26 @@ class FolderWriter(FolderReader):
             # For an instant there is no manifest, rather than old rows under a new scaling.
             for name in (MANIFEST_FILE, PATH_LIST):
                 (self.root / name).unlink(missing_ok=True)
-        self._replace((REJECTED_FILE, INFO_FILE, *_ALIGNED_LISTS))
+        checksums = checksums | {INFO_FILE: hash_file(partial_of(self.root / INFO_FILE))}
+        self._replace({n: checksums[n] for n in (REJECTED_FILE, INFO_FILE, *_ALIGNED_LISTS)})
         self.info = info
 
-    def _stage_aligned_lists(self, rows: Iterable[Row], fan_out: bool) -> int:
+    def _stage_aligned_lists(self, rows: Iterable[RowLines]) -> int:
         count = 0
         with ExitStack() as stack:
             files = [stack.enter_context(staged(self.root / name)) for name in _ALIGNED_LISTS]
-            for row in rows:
-                caption = " ".join(row.prompt.splitlines()) or EMPTY_CAPTION_LINE
-                lines = caption, listed_path(row, fan_out), json.dumps(row.to_json())
-                for file, line in zip(files, lines, strict=True):
-                    file.write(f"{line}\n".encode())
-                count += 1
+            for some in in_lists(rows):
+                for file, lines in zip(files, zip(*some, strict=True), strict=True):
+                    file.write(b"\n".join(lines) + b"\n")
+                count += len(some)
         return count
 
-    def _replace(self, names: Sequence[str]) -> None:
+    def _replace(self, checksums: dict[str, str]) -> None:
         """Rename the staged files that differ from the present ones, in order."""
         changed = []
-        for name in names:
+        for name, checksum in checksums.items():
             path = self.root / name
-            filecmp.clear_cache()
-            is_same = path.exists() and filecmp.cmp(path, partial_of(path), shallow=False)
+            is_same = path.exists() and hash_file(path) == checksum
             # The two lists pair by position, so a new one must never lie beside an old one.
             if is_same and not (name == PATH_LIST and CAPTION_LIST in changed):
                 partial_of(path).unlink()

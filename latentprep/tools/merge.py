@@ -1,9 +1,10 @@
 """`latentprep merge`: join the folders of independent jobs, without encoding."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,14 @@ from latentprep.core.console import printable
 from latentprep.core.errors import RunError, UsageError
 from latentprep.core.hashing import hash_file
 from latentprep.core.location import Location
+from latentprep.core.marker import INDEX_FILE
 from latentprep.plan.kinds import FLAGS, TEXT, VAE
-from latentprep.store.index import DAMAGED_FOLDER, Wanted
-from latentprep.store.ledger import Ledger
-from latentprep.store.naming import RelativePaths, texts_of
-from latentprep.store.reader import MANIFEST_FILE, FolderReader
+from latentprep.store.files import append_lines, in_lists
+from latentprep.store.index import DAMAGED_FOLDER
+from latentprep.store.ledger import CachedSource, Ledger, main_file
+from latentprep.store.naming import RelativePaths, RowLines, texts_of
+from latentprep.store.placing import Placer, Wanted
+from latentprep.store.reader import MANIFEST_FILE, MEMO_FILE, FolderReader
 from latentprep.store.schema import DatasetInfo, RejectedRow, Row
 from latentprep.store.scratch import DiskDict
 from latentprep.store.writer import MAX_LOST_SHARE, FolderWriter
@@ -48,18 +52,18 @@ def merge(roots: Sequence[Path], output_dir: Path, *, allow_shrink: bool) -> int
     # An empty shard has no empty caption.
     info = max(infos.values(), key=lambda info: bool(info.empty_caption))
     with _open_destination(output_dir, roots) as folder:
-        joined = _Joined(folder)
-        folder.index.place(file for root in infos for file in joined.take(root))
-        folder.memo.save()
+        joined, is_again = _Joined(folder), (output_dir / MEMO_FILE).exists()
+        for root in infos:
+            joined.take(FolderReader(root))
+        if is_again:
+            folder.memo.compact()
         if not allow_shrink:
             _check_not_shrunk(folder, joined)
         folder.publish(
-            (row for _, row in joined.rows.pairs()),
+            (lines for _, lines in joined.rows.pairs()),
             (row for _, row in joined.rejected.pairs()),
             replace(info, shard=None, merged_folders=len(infos)),
         )
-        ledger = Ledger(folder)
-        ledger.add(ledger.of_the_manifest())
     counts = f"{len(joined.rows)} samples in {output_dir / MANIFEST_FILE}"
     print(printable(f"{counts}, from {len(infos)} folders. {len(joined.rejected)} were rejected."))
     return int(not joined.rows)
@@ -69,47 +73,72 @@ class _Joined:
     """The rows of shards keep the order of their one list. Other folders follow each other."""
 
     def __init__(self, destination: FolderReader) -> None:
-        self._destination, self._relative = destination, RelativePaths(destination.root)
-        self.rows: DiskDict[str, Row] = DiskDict()
+        self._destination, root = destination, destination.root
+        self._relative, self._has_been_repaired = (
+            RelativePaths(root),
+            (root / DAMAGED_FOLDER).exists(),
+        )
+        self._placer = Placer(root, destination.index, partial(append_lines, root / INDEX_FILE))
+        self.rows: DiskDict[str, RowLines] = DiskDict()
         self.rejected: DiskDict[str, RejectedRow] = DiskDict()
-        self._ids: DiskDict[str, None] = DiskDict()
+        self._taken: DiskDict[str, None] = DiskDict()  # ids, and the empty caption's paths
         self._count = 0
 
-    def take(self, root: Path) -> Iterator[Wanted]:
-        """Take in a folder's rows, and yield the files that they need."""
-        folder = FolderReader(root)
-        for row in folder.rows():
-            if row.id in self._ids:  # equal ids have equal content
-                continue
-            self._ids[row.id] = None
-            yield from self._files(folder, row.files.values())
-            for path, text in texts_of(row, folder.info.fan_out).items():
-                yield Wanted.with_text(path, text)
-            for origin in filter(None, [row.origin, *(one.origin for one in row.partners)]):
-                origin.path = Location.at(root, origin.path).address(self._relative)
-            self.rows[self._sort_key(row)] = replace(row, position=None)
+    def take(self, folder: FolderReader) -> None:
+        """Take in a folder's rows, and link the files that they need."""
+        # Equal ids have equal content.
+        for rows in in_lists(filter(lambda row: self._is_new(row.id), folder.rows()), 1024):
+            self._placer.place(file for row in rows for file in self._files_of(folder, row))
+            Ledger(self._destination).add(self._take_row(folder, row) for row in rows)
+        paths = filter(self._is_new, folder.info.empty_caption.values())
+        self._placer.place(self._original(folder, path) for path in paths)
+        self._placer.sync()
         for rejected in folder.rejected_rows():
             self.rejected[self._sort_key(rejected)] = replace(rejected, position=None)
-        yield from self._files(folder, folder.info.empty_caption.values())
-        self._destination.memo.update(folder.memo.pairs())  # so a later run there probes nothing
+        if (memo := folder.root / MEMO_FILE).exists():  # so a later run there probes nothing
+            with memo.open("rb") as lines:
+                append_lines(self._destination.root / MEMO_FILE, lines)
+        folder.close()
+
+    def _take_row(self, folder: FolderReader, row: Row) -> CachedSource:
+        for origin in filter(None, [row.origin, *(one.origin for one in row.partners)]):
+            origin.path = Location.at(folder.root, origin.path).address(self._relative)
+        place, row.position = self._sort_key(row), None
+        self.rows[place] = RowLines.of(row, folder.info.fan_out)
+        record = folder.index.record_of(main_file(row))
+        return CachedSource.of(row, record and record.key)
+
+    def _is_new(self, name: str) -> bool:
+        if is_new := name not in self._taken:
+            self._taken[name] = None
+        return is_new
 
     def _sort_key(self, row: Row | RejectedRow) -> str:
         self._count += 1
         return f"{row.position or 0:012} {self._count:012}"
 
-    def _files(self, folder: FolderReader, paths: Iterable[str]) -> Iterator[Wanted]:
-        damaged = self._destination.root / DAMAGED_FOLDER
-        has_been_repaired = damaged.exists()
-        for path in paths:
-            record, file = folder.index.at(path), folder.root / path
-            # A merged file is a hard link, so damage found in the destination may be here too.
-            is_suspect = has_been_repaired and (damaged / path).exists()
-            if not record or (is_suspect and hash_file(file) != record.sha256):
-                raise RunError(
-                    f"{file}: is missing or damaged. Run latentprep verify --repair on that "
-                    "folder, then its job again."
-                )
-            yield Wanted.like(record, folder.root)
+    def _files_of(self, folder: FolderReader, row: Row) -> Iterator[Wanted]:
+        yield from (self._original(folder, path) for path in row.files.values())
+        for path, text in texts_of(row, folder.info.fan_out).items():
+            # A link saves the sync that writing would take.
+            yield self._link(folder, path) or Wanted.with_text(path, text)
+
+    def _original(self, folder: FolderReader, path: str) -> Wanted:
+        if not (file := self._link(folder, path)):
+            raise RunError(
+                f"{folder.root / path}: is missing or damaged. Run latentprep verify --repair on "
+                "that folder, then its job again."
+            )
+        return file
+
+    def _link(self, folder: FolderReader, path: str) -> Wanted | None:
+        if not ((record := folder.index.at(path)) and record.key):
+            return None
+        # A merged file is a hard link, so damage found in the destination may be here too.
+        damaged = self._destination.root / DAMAGED_FOLDER if self._has_been_repaired else None
+        if damaged and (damaged / path).exists() and hash_file(folder.root / path) != record.sha256:
+            return None
+        return Wanted(path, record.key, origin=(f"{folder.root}/{path}", record))
 
 
 def _check_finished(folder: FolderReader) -> None:
@@ -122,7 +151,7 @@ def _check_finished(folder: FolderReader) -> None:
 
 
 def _check_not_shrunk(destination: FolderReader, joined: _Joined) -> None:
-    earlier = {row.source for row in destination.rows()}
+    earlier = {source for source, _ in destination.sources()}
     lost = earlier.intersection(row.source for _, row in joined.rejected.pairs())
     if len(lost) > MAX_LOST_SHARE * len(earlier):
         raise RunError(

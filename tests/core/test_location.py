@@ -141,7 +141,7 @@ def test_the_state_of_a_plain_file_costs_one_stat(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "stat", counting(os.stat))
     monkeypatch.setattr(os, "lstat", counting(os.lstat))
-    list(SourceStates().look_at(map(Location, paths)))
+    SourceStates().of(list(map(Location, paths)))
 
     assert [asked[str(path)] for path in paths] == [1, 1]
 
@@ -151,7 +151,7 @@ def test_a_link_has_the_state_of_its_target(media, tmp_path, name):
     link(tmp_path / "link", media / name)
     locations = Location(tmp_path / "link"), Location(media / name)
 
-    (_, of_link), (_, of_target) = SourceStates().look_at(locations)
+    of_link, of_target = SourceStates().of(locations)
 
     assert of_link == of_target
     assert of_link.stamp == probe(locations[0]).stamp

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import stat
 import sys
@@ -274,7 +275,7 @@ def test_a_disk_that_is_full_when_a_folder_is_synced(root, prepare, monkeypatch)
     run = prepare(root, tensors=False)
 
     assert (run.status, "Traceback" in run.log) == (1, False)
-    assert f"error: {run.folder / 'index'}: No space left on device" in run.log
+    assert re.search(rf"error: {re.escape(str(run.folder))}.*: No space left on device", run.log)
 
 
 def test_a_link_that_loops(root, prepare, tmp_path):

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import sys
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -18,9 +19,10 @@ from safetensors.torch import load_file, save_file
 
 from latentprep.engine import tasks
 from latentprep.plan import keys
-from latentprep.prepare import receipt
-from latentprep.store.index import Wanted
-from latentprep.store.writer import FolderWriter
+from latentprep.prepare import rules
+from latentprep.store.files import append_lines
+from latentprep.store.index import Index
+from latentprep.store.placing import Placer, Wanted
 from tests.support import stock_diffusers
 from tests.support.commands import (
     link,
@@ -47,6 +49,11 @@ def halve(weights):
 
 def inodes(run):
     return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in run.named_files()}
+
+
+def placer_in(folder):
+    (folder / "index").mkdir(exist_ok=True)
+    return Placer(folder, Index(folder), partial(append_lines, folder / "index/files.jsonl"))
 
 
 class TestStems:
@@ -97,7 +104,7 @@ class TestNothingStale:
     def test_new_pixel_code(self, root, prepare, work, monkeypatch):
         prepare(root)
         monkeypatch.setattr(keys, "PIXEL_VERSION", -1)
-        monkeypatch.setattr(receipt, "CODE", "edited")
+        monkeypatch.setattr(rules, "CODE", "edited")
         prepare(root)
 
         assert work["latents"] == 6
@@ -171,7 +178,7 @@ class TestNothingTwice:
         assert first.rejected == {"1.mkv": "damaged", "2.mkv": "not_media"}
         assert work["captions"] == 3  # so the damage was found while decoding
         files, before = inodes(first), snapshot(first.folder)
-        (first.folder / "index/receipt").unlink()  # so that it plans
+        shutil.rmtree(first.folder / "index/parts")  # so that it plans
         work.clear()
         monkeypatch.setattr("latentprep.models.checkpoint.hash_file", None)
 
@@ -229,9 +236,10 @@ class TestNothingTwice:
             hard_link(source, target)
 
         monkeypatch.setattr(os, "link", limited_link)
-        with FolderWriter.open(tmp_path) as folder:
-            folder.index.place([first := Wanted.with_text("first/one.txt", "text")])
-            folder.index.place(Wanted(path, first.key) for path in paths)
+        placer = placer_in(tmp_path)
+        placer.place([first := Wanted.with_text("first/one.txt", "text")])
+        for start in range(0, 2000, 250):
+            placer.place(Wanted(path, first.key) for path in paths[start : start + 250])
 
         assert {(tmp_path / path).read_text() for path in paths} == {"text"}
         assert len({(tmp_path / path).stat().st_ino for path in paths}) < 300
@@ -239,17 +247,14 @@ class TestNothingTwice:
     def test_a_link_has_the_record_of_the_copy_that_it_links(self, tmp_path):
         """Shards that both encode a key may round it differently."""
         paths = [f"linked/{number}.txt" for number in range(600)]
-        with FolderWriter.open(tmp_path) as folder:
-            folder.index.place([Wanted("a/a.txt", "key", b"a"), Wanted("b/b.txt", "key", b"bb")])
-            folder.index.place(
-                [Wanted("c/c.txt", "key", b"ccc"), *(Wanted(path, "key") for path in paths)]
-            )
+        placer_in(tmp_path).place([Wanted("a/a.txt", "key", b"a"), Wanted("b/b.txt", "key", b"bb")])
+        placer_in(tmp_path).place(
+            [Wanted("c/c.txt", "key", b"ccc"), *(Wanted(path, "key") for path in paths)]
+        )
 
-            for path in paths:
-                assert (
-                    folder.index.at(path).sha256
-                    == sha256((tmp_path / path).read_bytes()).hexdigest()
-                )
+        index = Index(tmp_path)
+        for path in paths:
+            assert index.at(path).sha256 == sha256((tmp_path / path).read_bytes()).hexdigest()
 
     def test_a_deleted_or_cut_file_is_redone_alone(self, root, prepare, work):
         run = prepare(root)
@@ -381,7 +386,7 @@ class TestManifestStaysWhole:
             assert snapshot(prepare(root, flags, out=out, tensors=False).folder) == expected
             if run.status == 0:
                 break
-        assert 15 < moment < 99
+        assert 10 < moment < 99
 
 
 class TestResultIsIndependentOfTheRun:

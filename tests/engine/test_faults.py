@@ -65,8 +65,9 @@ class TestKill:
         root, old, expected = update
         out, rng = shutil.copytree(old, old.with_name(f"out{seed}")), Random(seed)
         ranks, flags = rng.choice([1, 2]), "--save_image_latents --prune --allow_shrink"
-        # The leader makes over 140 changes, most of them in the merge.
-        victim, moment = (1, seed % 5) if ranks == 2 and seed % 3 == 0 else (0, 5 * seed)
+        # The leader makes over 115 changes alone, and over 46 even if rank 1 has all the parts.
+        moment = seed * (5 if ranks == 1 else 2)
+        victim, moment = (1, seed % 5) if ranks == 2 and seed % 3 == 0 else (0, moment)
         rigs_by_rank = {victim: partial(planted_faults.die_at, moment, out)}
 
         job = start(root, out, flags, ranks=ranks, rigs=rigs_by_rank, together=True)
@@ -122,7 +123,7 @@ class TestKill:
 
     def test_probes_are_kept(self, tmp_path, prepare, work):
         root = write_dataset(tmp_path / "data", 2)
-        rig = partial(planted_faults.die_at, 0, tmp_path / "out", only=".memo.jsonl")
+        rig = partial(planted_faults.die_at, 0, tmp_path / "out", only=".mp4")
         assert start(root, tmp_path / "out", rigs={0: rig}).finish().status == -signal.SIGKILL
 
         assert prepare(root, "--no_save_videos", tensors=False).status == 0

@@ -112,7 +112,7 @@ class TestOurOwnFolder:
         with monkeypatch.context() as as_released:
             if was_misread:
                 as_released.setattr(tiff, "odd_black_and_white", lambda _: None)
-                as_released.setattr(probe_cache, "_readers", lambda: "earlier")
+                as_released.setattr(probe_cache, "identify_readers", lambda: "earlier")
             prepare(tmp_path / "data")
 
         run = prepare(tmp_path / "data", **TEXT)

@@ -142,7 +142,7 @@ def test_a_passing_fault_is_tried_again(s3, bucket, stills, tmp_path, layout):
     assert (run.status, pairs_of(run)) == (0, captioned([0]))
 
 
-@pytest.mark.parametrize("step", ["lead_probing", "lead_encoding"])
+@pytest.mark.parametrize("step", ["probe", "encode"])
 @pytest.mark.parametrize("layout", ["caption files", "parquet"])
 def test_a_fault_is_not_remembered_as_damage(s3, bucket, stills, tmp_path, layout, step):
     root = upload(s3, bucket, files_of(layout, tmp_path, range(5)))

@@ -220,11 +220,11 @@ def test_a_rewritten_shard_is_not_read_at_its_old_places(stills, shards):
 
 
 def test_a_shard_that_is_replaced_in_mid_run_mispairs_nothing(stills, shards, monkeypatch):
-    def probing(*arguments, probe=job.lead_probing):
+    def probing(*arguments, probe=job.probe):
         write_tar(shards / "00000.tar", members_of([2, 1, 0]))
         return probe(*arguments)
 
-    monkeypatch.setattr(job, "lead_probing", probing)
+    monkeypatch.setattr(job, "probe", probing)
     run = stills(shards)
 
     assert pairs_of(run) == captioned([3, 4, 5])

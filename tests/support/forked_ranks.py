@@ -33,7 +33,7 @@ def free_port():
 
 
 def staged_files(out):
-    return [path for path in out.glob("tmp/*/*/[!.]*") if path.name != "journal.jsonl"]
+    return [path for path in out.glob("tmp/*/*/[!.]*") if path.suffix != ".jsonl"]
 
 
 @dataclass

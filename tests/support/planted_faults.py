@@ -43,6 +43,22 @@ def start_together(out):
     before_each_source(meet)
 
 
+def survey_together(folder):
+    """Have each rank wait with its first part for the others, so that all get some."""
+    from latentprep.prepare.source_states import SourceStates
+
+    states_of = SourceStates.of
+    folder.mkdir(exist_ok=True)
+
+    def meeting(*arguments):
+        (folder / os.environ["RANK"]).touch()
+        while len(list(folder.iterdir())) < int(os.environ["WORLD_SIZE"]):
+            time.sleep(0.01)
+        return states_of(*arguments)
+
+    SourceStates.of = meeting
+
+
 def die_once(out):
     """Die in the first attempt, once another rank has finished something."""
 

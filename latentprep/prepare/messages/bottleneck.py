@@ -6,7 +6,7 @@ from latentprep.prepare.options import Options
 
 _MIN_SECONDS = 10  # a shorter run is not worth tuning
 _MIN_IDLE_SHARE = 0.1
-_LEADER_ALONE = ("planning", "merging")  # the other ranks wait, and do not count that time
+_BETWEEN_ENCODING = ("planning", "merging")  # the other ranks count only their share of these
 
 
 def name_bottleneck(
@@ -15,7 +15,7 @@ def name_bottleneck(
     """Both map an activity to its time: summed over the ranks, and on rank 0."""
     if (whole := sum(leader_seconds.values())) < _MIN_SECONDS:
         return
-    alone = {name: leader_seconds.get(name, 0) / whole for name in _LEADER_ALONE}
+    alone = {name: leader_seconds.get(name, 0) / whole for name in _BETWEEN_ENCODING}
     shared = {name: time for name, time in total_seconds.items() if name not in alone}
     scale = (1 - sum(alone.values())) / (sum(shared.values()) or 1)
     shares = alone | {name: time * scale for name, time in shared.items()}
@@ -38,5 +38,5 @@ def _remedies_for_idling(options: Options) -> dict[str, str]:
         "waiting for frames": f"{decoders} For a few large files, raise --num_decode_threads.",
         "waiting for writers": f"{fewer_files}For a slow disk, raise --num_artifact_workers.",
         "probing": f"A rerun does not repeat it. {decoders}",
-        **dict.fromkeys(_LEADER_ALONE, "Rank 0 does that alone. --shard divides it among jobs."),
+        **dict.fromkeys(_BETWEEN_ENCODING, "More ranks divide most of it, and --shard all of it."),
     }

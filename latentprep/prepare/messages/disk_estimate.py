@@ -5,8 +5,10 @@ import math
 import os
 import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -22,6 +24,43 @@ _TENSOR_FILE_OVERHEAD = len(tensor_bytes(torch.empty(0)))  # it varies with torc
 _MAX_TOKENIZED = 2000  # captions; their lengths stand for all
 _ID_BYTES = 9  # a token id and its mask; there are about as many as an embedding has rows
 _ROW_BYTES = 12_000  # a block for each of its two text files, and its lines in our lists
+
+
+class DiskNeeds(NamedTuple):
+    num_files: int = 0
+    tensor_bytes: float = 0
+    media_bytes: float = 0
+
+    @classmethod
+    def sum(cls, shares: Iterable["DiskNeeds"]) -> "DiskNeeds":
+        return cls(*map(sum, zip(*shares, strict=True)))
+
+    def describe(self) -> str:
+        tensors, media = _in_words(self.tensor_bytes), _in_words(self.media_bytes)
+        return f"Disk needed: {tensors} for tensors, and roughly {media} for MP4s and PNGs."
+
+    def warn_if_short(self, root: Path, num_new_rows: int) -> None:
+        """A warning and no error: the estimate is rough, and space may be freed meanwhile."""
+        if not self.num_files:
+            return
+        folder = next(path for path in (root, *root.absolute().parents) if path.exists())
+        needed = self.tensor_bytes + self.media_bytes + num_new_rows * _ROW_BYTES
+        if needed > (free := shutil.disk_usage(folder).free):
+            logger.warning(
+                "%s: the plan needs about %s, and %s are free. Make room, or the run will stop "
+                "when the disk is full. --dtype bf16 and --no_save_videos need less.",
+                *(root, _in_words(needed), _in_words(free)),
+            )
+        num_files = self.num_files + 2 * num_new_rows
+        if (
+            sys.platform != "win32"
+            and (disk := os.statvfs(folder)).f_files
+            and num_files > disk.f_favail
+        ):
+            logger.warning(
+                "%s: the plan needs about %d files, and the disk can take %d more. Make room.",
+                *(root, num_files, disk.f_favail),
+            )
 
 
 class DiskEstimate:
@@ -55,32 +94,8 @@ class DiskEstimate:
             lengths = (one.start if isinstance(one, range) else one for one in extents)
             self._tensor_bytes += math.prod(lengths) * _itemsize(encoder)
 
-    def describe(self) -> str:
-        tensors, media = _in_words(self._all_tensor_bytes()), _in_words(self._media_bytes)
-        return f"Disk needed: {tensors} for tensors, and roughly {media} for MP4s and PNGs."
-
-    def warn_if_short(self, root: Path, num_new_rows: int) -> None:
-        """A warning and no error: the estimate is rough, and space may be freed meanwhile."""
-        if not self._num_files:
-            return
-        folder = next(path for path in (root, *root.absolute().parents) if path.exists())
-        needed = self._all_tensor_bytes() + self._media_bytes + num_new_rows * _ROW_BYTES
-        if needed > (free := shutil.disk_usage(folder).free):
-            logger.warning(
-                "%s: the plan needs about %s, and %s are free. Make room, or the run will stop "
-                "when the disk is full. --dtype bf16 and --no_save_videos need less.",
-                *(root, _in_words(needed), _in_words(free)),
-            )
-        num_files = self._num_files + 2 * num_new_rows
-        if (
-            sys.platform != "win32"
-            and (disk := os.statvfs(folder)).f_files
-            and num_files > disk.f_favail
-        ):
-            logger.warning(
-                "%s: the plan needs about %d files, and the disk can take %d more. Make room.",
-                *(root, num_files, disk.f_favail),
-            )
+    def needs(self) -> DiskNeeds:
+        return DiskNeeds(self._num_files, self._all_tensor_bytes(), self._media_bytes)
 
     def _keep_a_fair_sample(self, prompt: Prompt) -> None:
         self._num_prompts += 1
@@ -90,7 +105,7 @@ class DiskEstimate:
             self._prompts[slot] = prompt
 
     def _all_tensor_bytes(self) -> float:
-        if self._model and self._prompts:  # once, since it loads the tokenizer
+        if self._model and self._prompts:  # this loads the tokenizer
             share = len(self._prompts) / self._num_prompts
             text, num_tokens = self._encoders[TEXT], self._model.text.last.count_stored_rows
             rows = sum(num_tokens(self._prompts)) + text.get("leading_rows", 0) * len(self._prompts)

@@ -3,49 +3,37 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 from tqdm import tqdm
 
 from latentprep.core.errors import RunError
 from latentprep.prepare.messages.bottleneck import name_bottleneck
+from latentprep.prepare.messages.tally import EMPTY, NEW_ROW, ROW, TRUNCATED, Tally
 from latentprep.prepare.options import Options
 from latentprep.sources.item import Listing
+from latentprep.sources.item_list import ItemList
 from latentprep.store.reader import MANIFEST_FILE, REJECTED_FILE
-from latentprep.store.schema import RejectedRow, Row
+from latentprep.store.schema import RejectedRow
 
 logger = logging.getLogger(__name__)
 
 _MAX_SETS = 10
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Outcome:
     """What the summary needs to know of the manifest."""
 
+    tally: Tally
+    num_rejected: int  # inputs
     max_tokens: int | None = None
-    num_rows: int = 0
-    num_rejected: int = 0  # inputs
-    num_reused: int = 0
-    num_empty: int = 0  # captions
-    num_truncated: int = 0
-    first_truncated: str | None = None
     num_unnamed_files: int = 0  # ours, but not in the manifest
     pruned: bool = False
-    warnings: list[str] = field(default_factory=list)
 
-    def add(self, row: Row, is_reused: bool) -> None:
-        self.num_rows += 1
-        self.num_reused += is_reused
-        self.num_empty += not row.prompt
-        if self.max_tokens and (row.prompt_tokens or 0) > self.max_tokens:
-            self.num_truncated += 1
-            self.first_truncated = self.first_truncated or row.source
-
-    def repeated(self) -> "Outcome":
-        """Return the outcome of the same run once more."""
-        num_left = 0 if self.pruned else self.num_unnamed_files
-        return replace(self, num_reused=self.num_rows, num_unnamed_files=num_left)
+    @property
+    def num_encoded(self) -> int:
+        return self.tally[NEW_ROW]
 
 
 def summarise(
@@ -58,8 +46,8 @@ def summarise(
     wall_seconds: float,
 ) -> list[str]:
     lines = [
-        f"{outcome.num_rows} samples in {options.output_dir / MANIFEST_FILE}: "
-        f"{outcome.num_rows - outcome.num_reused} encoded, {outcome.num_reused} reused, "
+        f"{outcome.tally[ROW]} samples in {options.output_dir / MANIFEST_FILE}: "
+        f"{outcome.num_encoded} encoded, {outcome.tally[ROW] - outcome.num_encoded} reused, "
         f"{outcome.num_rejected} rejected.",
         f"Wrote {tqdm.format_sizeof(bytes_written, 'B') if bytes_written else '0 bytes'} "
         f"in {wall_seconds:.1f} s. {_describe_time(seconds_by_rank)}",
@@ -76,7 +64,7 @@ def describe_selection(listing: Listing, options: Options) -> Iterator[str]:
     if options.listing.where:
         yield f"--where left out {listing.num_left_out} rows."
     if options.listing.split_column or options.listing.holdout:
-        counts = Counter(item.dataset for item in listing.items if item.dataset)
+        counts = Counter({k: n for k, n in ItemList.of(listing.items).datasets.items() if k})
         sets = ", ".join(f"{count} in {name}" for name, count in counts.most_common(_MAX_SETS))
         yield f"Inputs by set: {sets}{', ...' * (len(counts) > _MAX_SETS)}."
 
@@ -126,13 +114,13 @@ def _describe_time(seconds_by_rank: Sequence[Mapping[str, float]]) -> str:
 def _notes(outcome: Outcome, options: Options) -> Iterator[str]:
     if not options.uses_model:
         yield "No tensors were written. For those, add --save_latents_and_embeddings."
-    if outcome.num_truncated:
+    if first := outcome.tally.first_truncated:
         yield (
-            f"{outcome.num_truncated} captions were truncated to {outcome.max_tokens} tokens, as "
-            f"for {outcome.first_truncated}."
+            f"{outcome.tally[TRUNCATED]} captions were truncated to {outcome.max_tokens} tokens, "
+            f"as for {first[1]}."
         )
-    if outcome.num_empty:
-        yield f"{outcome.num_empty} samples have an empty caption."
+    if count := outcome.tally[EMPTY]:
+        yield f"{count} samples have an empty caption."
     if outcome.pruned:
         yield f"Pruned {outcome.num_unnamed_files} files that the manifest no longer names."
     elif outcome.num_unnamed_files:

@@ -1,7 +1,7 @@
 """The plan of encode_text.py: new text for every input, beside whatever pixels a folder has."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
@@ -11,14 +11,14 @@ from latentprep.core.hashing import digest
 from latentprep.media.info import MediaInfo, Source
 from latentprep.plan.captions import final_caption, other_captions
 from latentprep.plan.clip import plan_clips
+from latentprep.plan.geometry import Geometry
 from latentprep.plan.keys import Artifact, artifact_key, caption_artifacts, pixel_key
 from latentprep.plan.kinds import VIDEO_LATENT
-from latentprep.plan.planner import Planner
 from latentprep.plan.settings import recorded_flags, resolve
-from latentprep.prepare.plan import Plan
+from latentprep.prepare.drafting import Drafted
 from latentprep.prepare.probe_cache import ProbeCache
-from latentprep.prepare.setup import Setup
-from latentprep.sources.item import Item, Partner, SettingPairs
+from latentprep.prepare.rules import Rules
+from latentprep.sources.item import Item, Partner
 from latentprep.store.naming import Draft
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import PartnerOrigin, RejectedRow, Row
@@ -28,22 +28,36 @@ _STILL_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".bmp", "
 _CAPTION_REASONS = (Reason.BAD_CAPTION, Reason.NO_CAPTION, Reason.NON_FINITE)
 
 
-def plan_text(setup: Setup, probes: ProbeCache) -> Plan:
+class TextDrafter:
     """The media need not be on this machine. Where it is, a changed file loses its old pixels."""
-    plan, planner, outputs, folder = Plan(setup), setup.planner, setup.outputs, setup.folder
-    has_pixels = folder.has_pixels()
-    old_clips = _OldClips(folder, planner, probes) if has_pixels else None
-    rejections = {(row.dataset, row.source): row for row in folder.rejected_rows()}
 
-    for position, item in enumerate(planner.listing.items):
+    def __init__(
+        self, rules: Rules, probes: ProbeCache, folder: FolderReader, sources: Iterable[str]
+    ) -> None:
+        """It keeps what the folder says of `sources`, the only ones that it will be asked for."""
+        self._rules, self._probes, self._folder = rules, probes, folder
+        self._old_clips, self._rejections = None, {}
+        if folder.has_pixels() and (own := set(map(hash, sources))):
+            rows = (row for row in folder.rows() if hash(row.source) in own)
+            self._old_clips = _OldClips(folder, rows, rules.planner.geometry, probes)
+            rejected = (row for row in folder.rejected_rows() if hash(row.source) in own)
+            self._rejections = {(row.dataset, row.source): row for row in rejected}
+
+    def draft(self, items: Sequence[Item]) -> Iterator[Drafted]:
+        """Give all the items of one source."""
+        configs = defaultdict[str | None, set[object]](set)
+        for item in items:
+            configs[item.dataset].update([item.config] if item.config else ())
+        return (self._drafted(item, len(configs[item.dataset]) > 1) for item in items)
+
+    def _drafted(self, item: Item, is_listed_in_several_ways: bool) -> Drafted:
         if item.problem:
-            plan.rejected[position] = item.problem.about(item.source)
-            continue
-        probe = (
-            probes.probe_if_here(item.location) if has_pixels or outputs.image_template else None
-        )
+            return Drafted(rejection=item.problem.about(item.source))
+        planner, outputs, old_clips = self._rules.planner, self._rules.outputs, self._old_clips
+        needs_probe = old_clips or outputs.image_template
+        probe = self._probes.probe_if_here(item.location) if needs_probe else None
         source = probe if isinstance(probe, Source) else None
-        rows = old_clips.of(item, source) if old_clips else []
+        rows = old_clips.of(item, source, is_listed_in_several_ways) if old_clips else []
         if source:
             is_still = source.info.kind == "still"
         else:
@@ -59,41 +73,33 @@ def plan_text(setup: Setup, probes: ProbeCache) -> Plan:
             artifacts=tuple(caption_artifacts(captions, is_still, outputs)),
         )
 
-        if not has_pixels:
-            plan.accept(position, [text], samples=())
-        elif not isinstance(probe, Rejected) and (drafts := _with_pixels(text, rows, folder)):
-            plan.accept(position, drafts, samples=())
-        else:  # a row without latents would stop a trainer that reads this folder
-            plan.make_for_later(text.artifacts)
-            plan.rejected[position] = (
-                probe.about(item.source)
-                if isinstance(probe, Rejected)
-                else _not_encoded(item, rejections.get((item.dataset, item.source)))
-            )
-    return plan
+        if not old_clips:
+            return Drafted([text])
+        if isinstance(probe, Rejected):
+            return Drafted(rejection=probe.about(item.source), for_later=text.artifacts)
+        if drafts := _with_pixels(text, rows, self._folder):
+            return Drafted(drafts)
+        # A row without latents would stop a trainer that reads this folder.
+        why = _not_encoded(item, self._rejections.get((item.dataset, item.source)))
+        return Drafted(rejection=why, for_later=text.artifacts)
 
 
 class _OldClips:
     """Tells which of a folder's rows hold the clips of an input."""
 
-    def __init__(self, folder: FolderReader, planner: Planner, probes: ProbeCache) -> None:
-        self._geometry, self._probes = planner.geometry, probes
+    def __init__(
+        self, folder: FolderReader, rows: Iterable[Row], geometry: Geometry, probes: ProbeCache
+    ) -> None:
+        self._geometry, self._probes = geometry, probes
         self._info, self._index = folder.info, folder.index
         self._flags = recorded_flags(self._info.options)
-        self._rows: DiskDict[str, list[Row]] = DiskDict()
-        for name, rows in groupby(
-            folder.rows(), lambda row: digest(row.dataset, row.source, row.time_range)
+        self._rows: DiskDict[str, list[Row]] = DiskDict(packed=True)
+        for name, some in groupby(
+            rows, lambda one: digest(one.dataset, one.source, one.time_range)
         ):
-            self._rows[name] = [*self._rows.get(name, ()), *rows]
-        configs: dict[tuple[str | None, str], SettingPairs | None] = {}
-        self._listed_in_several_ways = {
-            (item.dataset, item.source)
-            for item in planner.listing.items
-            if item.config
-            and configs.setdefault((item.dataset, item.source), item.config) != item.config
-        }
+            self._rows[name] = [*self._rows.get(name, ()), *some]
 
-    def of(self, item: Item, source: Source | None) -> list[Row]:
+    def of(self, item: Item, source: Source | None, is_listed_in_several_ways: bool) -> list[Row]:
         """Return a row for each clip, or none if the source is new or has changed."""
         time_range = item.time_range and item.time_range.to_json()
         rows = self._rows.get(digest(item.dataset, item.source, time_range), [])
@@ -104,7 +110,7 @@ class _OldClips:
         if source and source.info.corrections and not all(self._is_right(r, source) for r in rows):
             return []
         by_clip = {_clip_of(row): row for row in rows}
-        if (item.dataset, item.source) not in self._listed_in_several_ways and _are_shared(rows):
+        if not is_listed_in_several_ways and _are_shared(rows):
             return list(by_clip.values())
         # A row does not say which listing it came from, so plan this one as the last run did.
         info = source.info if source else self._known_media.get(origin.sha256)

@@ -84,7 +84,7 @@ def cache_text(options: MusubiOptions, ranks: Ranks) -> int:
     return status
 
 
-def _captions_by_path(items: list[Item]) -> tuple[dict[Path, str], list[str]]:
+def _captions_by_path(items: Iterable[Item]) -> tuple[dict[Path, str], list[str]]:
     owners: dict[Path, Item] = {}
     problems, orphans = [], set()
     for item in items:

@@ -1,25 +1,33 @@
-"""A run with nothing to change does not plan, and comes to what a run that plans comes to."""
+"""A run plans only what has changed, and comes to what a run that plans it all comes to."""
 
 import re
 import shutil
+from functools import partial
 
 import pytest
 
 from latentprep.core.errors import Reason, Rejected
 from latentprep.core.location import Location
 from latentprep.engine import tasks
-from latentprep.prepare import job, probe_cache, receipt
+from latentprep.plan.planner import ItemPlanner
+from latentprep.prepare import probe_cache, rules
 from latentprep.store.files import partial_of
-from tests.support import forked_ranks
-from tests.support.commands import link, snapshot, tool, write_lists
+from tests.support import forked_ranks, planted_faults
+from tests.support.commands import link, read_rows, snapshot, tool, write_lists
 from tests.support.known_media import LOSSLESS, noise, write_holed_video, write_video
 
 
 @pytest.fixture
 def plans(monkeypatch):
-    made, plan = [], job.plan_samples
-    monkeypatch.setattr(job, "plan_samples", lambda *given: made.append(1) or plan(*given))
-    return made
+    """The sources that are planned."""
+    sources, plan = [], ItemPlanner.samples_of
+
+    def noting(planner, item, *rest):
+        sources.append(item.source)
+        return plan(planner, item, *rest)
+
+    monkeypatch.setattr(ItemPlanner, "samples_of", noting)
+    return sources
 
 
 def result_of(run):
@@ -35,14 +43,14 @@ def test_it_says_what_a_planned_rerun_says(root, prepare, plans, flags):
     plans.clear()
 
     quick = prepare(root, flags)
-    assert not plans
+    assert plans == ["no"]  # it may have come back
     assert "0 encoded, 3 reused, 2 rejected" in quick.log
     assert quick.status == (flags == "--strict")
     expected = result_of(quick)
 
-    (quick.folder / "index/receipt").unlink()
+    shutil.rmtree(quick.folder / "index/parts")
     assert result_of(prepare(root, flags)) == expected
-    assert plans
+    assert "0.mkv" in plans
 
 
 def test_a_clip_that_failed_to_decode_is_not_in_the_warnings(root, prepare):
@@ -54,13 +62,13 @@ def test_a_clip_that_failed_to_decode_is_not_in_the_warnings(root, prepare):
         assert "the speed of motion in 2 clips" in run.log
 
 
-def test_a_killed_job_s_partial_list_is_removed(root, prepare, plans):
+def test_a_killed_job_s_partial_list_is_removed(root, prepare):
     litter = partial_of(prepare(root, tensors=False).folder / "data.jsonl")
     litter.write_text("{}")
 
     prepare(root, tensors=False)
 
-    assert (len(plans), litter.exists()) == (1, False)
+    assert not litter.exists()
 
 
 def first_file(out, kind):
@@ -86,41 +94,89 @@ CHANGES = {
     "a line more": lambda _, out: append(out / "prompts.txt", "more\n"),
     "a list gone": lambda _, out: (out / "videos.txt").unlink(),
     "the index gone": lambda _, out: (out / "index/files.jsonl").unlink(),
-    "the receipt cut": lambda _, out: (out / "index/receipt").write_bytes(b"\xff\n"),
-    "the receipt edited": lambda _, out: (out / "index/receipt").write_text(
-        (out / "index/receipt").read_text().replace('"num_rows": 3', '"num_rows": 4')
+    "a record cut": lambda _, out: (out / "index/files.jsonl").write_text(
+        (out / "index/files.jsonl").read_text()[:-9]
+    ),
+    "a part cut": lambda _, out: first_file(out, "index/parts").write_bytes(b"\xff\n"),
+    "a part edited": lambda _, out: first_file(out, "index/parts").write_bytes(
+        first_file(out, "index/parts").read_bytes().replace(b"clip number", b"clip rumour")
     ),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_taken_up(root, prepare, plans, tmp_path, change):
+def test_a_change_is_taken_up(root, prepare, tmp_path, change):
     flags = "--prune --allow_shrink"
     out = prepare(root, flags, tensors=False).folder
     CHANGES[change](root, out)
 
     run = prepare(root, flags, tensors=False)
 
-    assert len(plans) == 2
     fresh = prepare(root, flags, tensors=False, out=tmp_path / "fresh")
     assert snapshot(run.folder) == snapshot(fresh.folder)
 
 
-@pytest.mark.parametrize(
-    "flags", ["--prune", "--fan_out", "--seed 1", "--regenerate_cache", "--dry_run"]
-)
+@pytest.mark.parametrize("flags", ["--fan_out", "--seed 1", "--regenerate_cache", "--dry_run"])
 def test_another_flag_plans(root, prepare, plans, flags):
     prepare(root, tensors=False)
 
     assert prepare(root, flags, tensors=False).status == 0
-    assert len(plans) == 2
+    assert len(plans) == 6
 
 
-def test_flags_for_speed_do_not_plan(root, prepare, plans):
+def test_flags_that_shape_no_row_plan_nothing(root, prepare, plans):
     prepare(root)
 
-    assert prepare(root, "--batch_size 2 --num_artifact_workers 1").status == 0
-    assert len(plans) == 1
+    assert prepare(root, "--batch_size 2 --num_artifact_workers 1 --prune --strict").status == 0
+    assert len(plans) == 3
+
+
+def test_only_what_changed_is_planned(root, prepare, plans):
+    prepare(root, tensors=False)
+    shutil.copy(root / "0.mkv", root / "new.mkv")
+    captions = {"new.mkv": "x", "2.mkv": "clip number 2", "0.mkv": "edited"}
+    write_lists(root, captions | {"1.mkv": "clip number 1"})
+    plans.clear()
+
+    run = prepare(root, tensors=False)
+
+    assert sorted(plans) == ["0.mkv", "new.mkv"]
+    assert [row["source"] for row in run.rows] == ["new.mkv", "2.mkv", "0.mkv", "1.mkv"]
+
+
+def test_the_index_is_appended_to_until_it_is_pruned(root, prepare):
+    index = prepare(root, tensors=False).folder / "index/files.jsonl"
+    before = index.read_text()
+    write_lists(root, {f"{n}.mkv": f"clip number {n or 'zero'}" for n in range(3)})
+
+    prepare(root, tensors=False)
+    assert index.read_text().startswith(before)
+    assert len(read_rows(index)) == 12  # an MP4 and two texts for each of four stems
+
+    prepare(root, "--prune", tensors=False)
+    assert len(read_rows(index)) == 9
+
+
+def test_a_damaged_record_is_warned_of_once(root, prepare):
+    append(prepare(root, tensors=False).folder / "index/files.jsonl", '{"key": "0123')
+
+    logs = [prepare(root, tensors=False).log for _ in range(2)]
+
+    assert ["files.jsonl: line 10 is damaged" in log for log in logs] == [True, False]
+
+
+def test_ranks_share_the_parts_and_make_no_file_twice(root, tmp_path):
+    names = [f"copy{number}.mkv" for number in range(12)]
+    for name in names:
+        shutil.copy(root / "0.mkv", root / name)
+    write_lists(root, dict.fromkeys(names, "same"))
+    rig = partial(planted_faults.survey_together, tmp_path / "arrived")
+
+    run = forked_ranks.start(root, tmp_path / "out", ranks=2, rigs={0: rig, 1: rig}).finish()
+
+    assert [row["source"] for row in run.rows] == names
+    assert len({(run.folder / row["video"]).stat().st_ino for row in run.rows}) == 1
+    assert "clips: 1/1" in run.log
 
 
 def test_text_that_was_refreshed_is_put_back(root, prepare):
@@ -200,7 +256,7 @@ def test_a_passing_failure_is_tried_again(root, prepare, monkeypatch, step):
 
 def test_a_new_decoder_probes_again(root, prepare, work, monkeypatch):
     prepare(root, tensors=False)
-    monkeypatch.setattr(probe_cache, "_readers", lambda: "newer")
+    monkeypatch.setattr(probe_cache, "identify_readers", lambda: "newer")
     work.clear()
 
     prepare(root, tensors=False)
@@ -209,23 +265,23 @@ def test_a_new_decoder_probes_again(root, prepare, work, monkeypatch):
 
 
 def test_any_edit_of_the_package_counts_as_new_code(tmp_path):
-    package = shutil.copytree(receipt.PACKAGE, tmp_path / "latentprep")
-    assert receipt.identify_code(package) == receipt.CODE
+    package = shutil.copytree(rules.PACKAGE, tmp_path / "latentprep")
+    assert rules.identify_code(package) == rules.CODE
 
     append(package / "plan/clip.py", "\n")
 
-    assert receipt.identify_code(package) != receipt.CODE
+    assert rules.identify_code(package) != rules.CODE
 
 
 def test_other_ranks_end_with_the_same_status(root, prepare, tmp_path):
     append(root / "videos.txt", "absent.mkv\n")
     append(root / "prompts.txt", "x\n")
     out = prepare(root, tensors=False).folder
-    issued = (out / "index/receipt").stat().st_mtime_ns
+    written = (out / "data.jsonl").stat().st_mtime_ns
 
     job = forked_ranks.start(root, out, "--strict", ranks=2)
     run = job.finish()
 
     assert "0 encoded, 3 reused, 1 rejected" in run.log
     assert [process.exitcode for process in job.processes] == [1, 1]
-    assert (out / "index/receipt").stat().st_mtime_ns == issued
+    assert (out / "data.jsonl").stat().st_mtime_ns == written

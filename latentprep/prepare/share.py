@@ -1,0 +1,89 @@
+"""What one rank works with, on the parts of the list that it claims."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+from latentprep.core.errors import Rejected
+from latentprep.engine.rank import Rank
+from latentprep.models.model import Model
+from latentprep.prepare.findings import Findings, Reporter
+from latentprep.prepare.options import Options
+from latentprep.prepare.probe_cache import ProbeCache
+from latentprep.prepare.rules import Rules
+from latentprep.prepare.source_states import State
+from latentprep.sources.item_list import PackedPart
+from latentprep.store.files import AppendLines
+from latentprep.store.naming import RelativePaths
+from latentprep.store.parts import Note, PartFiles
+from latentprep.store.reader import MEMO_FILE, FolderReader
+from latentprep.store.schema import Row
+from latentprep.store.scratch import DiskDict
+from latentprep.store.staging import Staging
+
+
+class Brief(NamedTuple):
+    """What rank 0 tells the others of the job."""
+
+    rules: Rules
+    model: Model | None
+    is_regenerating: bool
+
+
+class PlannedRow(NamedTuple):
+    row: Row
+    keys_by_path: dict[str, str]
+    is_cached: bool
+
+
+class PlannedInput(NamedTuple):
+    rows: list[PlannedRow]
+    notes: list[Note]
+    rejection: Rejected | None
+
+
+@dataclass
+class OpenPart:
+    """A part whose file must be written anew. Its inputs go by their numbers in it."""
+
+    inputs: PackedPart
+    old_files: list[str]
+    fingerprints: list[str]  # of each input; empty where the next run must plan it again
+    changed: dict[int, list[State]]  # the inputs to plan, with the states of their files
+    planned: dict[int, PlannedInput] = field(default_factory=dict)
+
+
+class Share:
+    """On rank 0, `folder` holds the lock, and `findings` takes what all ranks report."""
+
+    def __init__(
+        self,
+        rank: Rank,
+        options: Options,
+        brief: Brief,
+        folder: FolderReader,
+        findings: Findings | None = None,
+    ) -> None:
+        self.rank, self.options, self.folder = rank, options, folder
+        self.rules, self.model, self.is_regenerating = brief
+        if self.model:
+            corrections = partial(self.model.text.corrections, memo=folder.memo)
+            outputs = replace(self.rules.outputs, text_corrections=corrections)
+            self.rules = replace(self.rules, outputs=outputs)
+        self.staging = Staging(folder.root, rank.ranks.rank)
+        self.relative, self.part_files = RelativePaths(folder.root), PartFiles(folder.root)
+        self.probes = ProbeCache(folder.memo, rank.ranks.rank, trust=not self.is_regenerating)
+        self.reporter = Reporter(rank.ranks, findings, with_sources=options.prune)
+        self.open_parts: DiskDict[int, OpenPart] = DiskDict(packed=True)
+        self.finished_parts: dict[int, str] = {}  # their files' names
+
+    def journal(self, log: str) -> AppendLines:
+        return _discard if self.options.dry_run else self.staging.journal(log)
+
+    def save_memo(self) -> None:
+        self.folder.memo.save(self.journal(MEMO_FILE))
+
+
+def _discard(_lines: Iterable[bytes]) -> None:
+    """A dry run writes nothing."""

@@ -1,0 +1,114 @@
+"""Find the inputs that have changed since their part's file was written."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+from latentprep.core.errors import Rejected
+from latentprep.core.location import Location
+from latentprep.engine.ranks import Ranks
+from latentprep.prepare.messages.tally import Tally
+from latentprep.prepare.share import OpenPart, Share
+from latentprep.prepare.source_states import SourceStates, State
+from latentprep.sources.item import Item
+from latentprep.sources.item_list import ItemList, PackedPart
+from latentprep.store.files import in_threads
+from latentprep.store.parts import Entry, PartFiles
+
+_QUEUE = "parts"
+
+
+class _Task(NamedTuple):
+    inputs: PackedPart
+    old_files: list[str]
+
+
+def offer_parts(ranks: Ranks, items: ItemList, part_files: PartFiles) -> None:
+    names = part_files.names()
+    tasks = (_Task(part, names[part.number]) for part in items.parts())
+    # Few are on offer at once where they are large.
+    ranks.offer(_QUEUE, tasks, lead=max(2 * ranks.world_size, 20_000_000 // (len(items) + 1)))
+
+
+def survey(share: Share) -> Tally:
+    """Claim parts until none is left. Return the tally of the inputs that need no planning."""
+    surveyor = _Surveyor(share)
+    while task := share.rank.ranks.claim(_QUEUE):
+        surveyor.survey(*task)
+        share.reporter.send()
+    return surveyor.unchanged
+
+
+def by_source(items: Sequence[Item], numbers: Iterable[int]) -> list[list[int]]:
+    """A source's items are planned together, since a row's id may depend on the earlier ones."""
+    groups = defaultdict(list)
+    for number in numbers:
+        groups[items[number].source].append(number)
+    return list(groups.values())
+
+
+class _Surveyor:
+    def __init__(self, share: Share) -> None:
+        self._share, options = share, share.options
+        self._rules, self._states = share.rules.identify().encode(), SourceStates()
+        # A run of text alone builds on the folder's rows, and a dry run describes every sample.
+        self._reuses = not (options.text_only or options.dry_run or share.is_regenerating)
+        self._needs_media = (
+            not options.text_only or options.model.image_template or share.folder.has_pixels()
+        )
+        self.unchanged = Tally()
+
+    def survey(self, inputs: PackedPart, old_files: list[str]) -> None:
+        share, items = self._share, inputs.items()
+        locations = [[] if i.problem or not self._needs_media else i.locations() for i in items]
+        found = iter(self._states.of(list(chain(*locations))))
+        states = [list(islice(found, len(its_locations))) for its_locations in locations]
+        share.probes.note_stamps(chain(*states))
+        groups, fingerprints = by_source(items, range(len(items))), [""] * len(items)
+        for group in () if share.options.text_only else groups:
+            whole = self._fingerprint((items[n], locations[n], states[n]) for n in group)
+            for place, number in enumerate(group):
+                fingerprints[number] = f"{whole} {place}"
+
+        old = list(chain(*map(share.part_files.read, old_files))) if self._reuses else []
+        entries = self._still_right(old, fingerprints)
+        changed: dict[int, list[State]] = {}
+        for group in groups:
+            is_unchanged = all(fingerprints[number] in entries for number in group)
+            for number in group:
+                position = inputs.positions[number]
+                if is_unchanged:
+                    self._keep(position, items[number], entries[fingerprints[number]])
+                else:
+                    changed[number] = states[number]
+                    share.probes.need(position, locations[number], states[number])
+        is_as_written = len(old_files) == 1 and fingerprints == [one.fingerprint for one in old]
+        if is_as_written and not changed:
+            share.finished_parts[inputs.number] = old_files[0]
+        else:
+            share.open_parts[inputs.number] = OpenPart(inputs, old_files, fingerprints, changed)
+
+    def _fingerprint(self, group: Iterable[tuple[Item, list[Location], list[State]]]) -> str:
+        hasher = hashlib.sha256(self._rules)
+        for item, locations, states in group:
+            addresses = [location.address(self._share.relative) for location in locations]
+            # Leave out `folder_time`, or a new file beside a source would have it planned again.
+            seen = [state if isinstance(state, Rejected) else state[:3] for state in states]
+            hasher.update(ascii((item, addresses, seen)).encode())
+        return hasher.hexdigest()[:32]
+
+    def _still_right(self, old: list[Entry], fingerprints: list[str]) -> dict[str, Entry]:
+        """Return the entries of these fingerprints whose files the index still vouches for."""
+        wanted, index = set(fingerprints), self._share.folder.index
+        matching = [entry for entry in old if entry.fingerprint in wanted]
+        are_whole = in_threads(lambda entry: all(map(index.at, entry.paths)), matching)
+        return {e.fingerprint: e for e, is_it in zip(matching, are_whole, strict=True) if is_it}
+
+    def _keep(self, position: int, item: Item, entry: Entry) -> None:
+        if entry.rejection:
+            self._share.reporter.reject(position, item, entry.rejection)
+        else:
+            self._share.reporter.accept(position, entry.rows[0])
+            self.unchanged.add(entry.notes, position, item.source)

@@ -1,0 +1,115 @@
+"""index/parts/: the finished rows of each part of the inputs, under the inputs' fingerprints.
+
+Rank 0 copies the manifest out of these files. The next run takes from them the rows of the inputs
+that have not changed, and comes to the same result without them.
+"""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from latentprep.core.errors import Reason, Rejected, RunError
+from latentprep.store.files import partial_of
+from latentprep.store.index import INDEX_FOLDER
+from latentprep.store.naming import RowLines
+
+Note = tuple[Any, ...]  # a fact that the summary counts: its name, then numbers
+
+_FOLDER = f"{INDEX_FOLDER}/parts"
+# A name holds its content's hash, so neither damage nor a node's stale cache can pass for it.
+_NAME = re.compile(r"([0-9a-f]{2})-([0-9a-f]{32})\.rows")
+_SEPARATOR = b"\x1e"  # JSON escapes it, and in prompts.txt it counts as a line break
+_BYTES_AT_ONCE = 1 << 16
+
+
+class Entry(NamedTuple):
+    """What one input has come to. It is one line."""
+
+    fingerprint: str  # empty if the next run must plan the input again
+    paths: Sequence[str] = ()  # of all its files
+    notes: Sequence[Note] = ()
+    rejection: Rejected | None = None
+    rows: Sequence[RowLines] = ()
+
+    def line(self) -> bytes:
+        rejection = self.rejection and [str(self.rejection), self.rejection.reason.value]
+        head = json.dumps([self.fingerprint, self.paths, self.notes, rejection]).encode()
+        return _SEPARATOR.join([head, *chain(*self.rows)]) + b"\n"
+
+    @classmethod
+    def parse(cls, line: bytes) -> "Entry":
+        head, *fields = line[:-1].split(_SEPARATOR)
+        fingerprint, paths, notes, why = json.loads(head.decode())
+        rejection = why and Rejected(why[0], Reason(why[1]))
+        return cls(fingerprint, paths, list(map(tuple, notes)), rejection, _rows_in(fields))
+
+
+class PartFiles:
+    """Any rank may read and write them, each its own parts."""
+
+    def __init__(self, root: Path) -> None:
+        self._folder = root / _FOLDER
+
+    def names(self) -> defaultdict[int, list[str]]:
+        """By part. One has several files after a run that was cut short."""
+        found = defaultdict(list)
+        for file in self._folder.glob("*"):
+            if match := _NAME.fullmatch(file.name):
+                found[int(match[1], 16)].append(file.name)
+        return found
+
+    def read(self, name: str) -> list[Entry]:
+        """A damaged file has no entries."""
+        data = (self._folder / name).read_bytes()
+        is_whole = name[3:].startswith(_hash(data))
+        return [Entry.parse(line + b"\n") for line in data.split(b"\n")[:-1]] if is_whole else []
+
+    def write(self, part: int, entries: Iterable[Entry]) -> str:
+        """Return the file's name. It is not synced, since a power cut can only damage it."""
+        data = b"".join(entry.line() for entry in entries)
+        file = self._folder / f"{part:02x}-{_hash(data)}.rows"
+        self._folder.mkdir(exist_ok=True)
+        partial_of(file).write_bytes(data)
+        partial_of(file).replace(file)
+        return file.name
+
+    def paths(self, names: Iterable[str]) -> Iterator[str]:
+        for line in chain.from_iterable(map(self._lines, names)):
+            yield from json.loads(line.partition(_SEPARATOR)[0].decode())[1]
+
+    def rows(self, names: dict[int, str], parts: Iterable[int]) -> Iterator[list[RowLines]]:
+        """Yield each input's rows. `parts` has the part of each, in the order of the list."""
+        readers = {part: self._lines(name) for part, name in names.items()}
+        for part in parts:
+            if not (line := next(readers[part], b"")).endswith(b"\n"):
+                raise RunError(f"{self._folder / names[part]}: was cut during the run. Run again.")
+            yield _rows_in(line[:-1].split(_SEPARATOR)[1:])
+
+    def keep_only(self, names: Collection[str]) -> None:
+        for file in self._folder.glob("*"):
+            if file.name not in names and _NAME.search(file.name):  # partial files too
+                file.unlink()
+
+    def _lines(self, name: str) -> Iterator[bytes]:
+        """Keep no file open, since 256 of them would pass the limit of macOS."""
+        offset = 0
+        while True:
+            with (self._folder / name).open("rb") as file:
+                file.seek(offset)
+                lines, offset = file.readlines(_BYTES_AT_ONCE), file.tell()
+            if not lines:
+                return
+            yield from lines
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def _rows_in(fields: list[bytes]) -> list[RowLines]:
+    return [RowLines(*fields[start : start + 3]) for start in range(0, len(fields), 3)]
