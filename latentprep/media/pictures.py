@@ -33,7 +33,7 @@ from latentprep.media.info import (
     size_within,
     too_large,
 )
-from latentprep.media.masks import as_mask
+from latentprep.media.masks import as_mask, check_painted
 from latentprep.media.timing import time_animation
 
 logger = logging.getLogger(__name__)
@@ -108,6 +108,8 @@ def read_frames(
             return
         if has_fallback := _has_fallback(image):
             _skip_fallback(image)
+        if request.plane == "mask" and info.kind == "still":
+            check_painted(image)
         for index, scalings in request.scalings.items():
             if info.kind == "animation":
                 image.seek(index + has_fallback)

@@ -105,6 +105,19 @@ def test_a_mask_as_people_save_it(target, tmp_path, mode, painted, rest, name):
 
 
 @pytest.mark.parametrize(
+    ("mode", "painted", "words"), [("L", 1, "Multiply it"), ("RGBA", (0, 0, 0, 255), "in white")]
+)
+def test_a_shape_that_would_train_nothing_is_refused(target, tmp_path, mode, painted, words):
+    (mask := Image.new(mode, (96, 64))).save(black := tmp_path / "black.png")
+    mask.paste(Image.new(mode, (32, 64), painted))
+    mask.save(tmp_path / "m.png")
+
+    assert not samples_of(target, black, "mask")[0].partners[0].read().any()
+    with pytest.raises(Rejected, match=words):
+        samples_of(target, tmp_path / "m.png", "mask")[0].partners[0].read()
+
+
+@pytest.mark.parametrize(
     ("name", "options", "tolerance"),
     [
         ("a.mkv", "-c:v ffv1 -pix_fmt bgra", 0),
