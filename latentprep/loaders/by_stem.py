@@ -12,15 +12,8 @@ import torch
 from latentprep.core.hashing import Stamp, stamp_of
 from latentprep.core.marker import INFO_FILE, is_output_folder
 from latentprep.media.clips import Shape
-from latentprep.plan.kinds import (
-    IMAGE,
-    PROMPT_EMBED,
-    PROMPT_EXTRAS,
-    VIDEO,
-    Description,
-    Kind,
-    frames_in_each_latent,
-)
+from latentprep.plan.kinds import IMAGE, PROMPT_EMBED, PROMPT_EXTRAS, VIDEO, Description, Kind
+from latentprep.plan.shapes import frames_in_each_latent
 from latentprep.store.checked import MissingFile, blaming
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import DatasetInfo

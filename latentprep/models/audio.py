@@ -17,7 +17,8 @@ from latentprep.models.encoder import Tensors
 from latentprep.models.family import AudioRecipe
 from latentprep.models.request import DtypeName
 from latentprep.models.weights import Weights, without_decoder
-from latentprep.plan.kinds import AUDIO_LATENT, HAS_AUDIO, Description, audio_latent_shape
+from latentprep.plan.kinds import AUDIO_LATENT, HAS_AUDIO, Description
+from latentprep.plan.shapes import audio_latent_shape
 
 if TYPE_CHECKING:
     from latentprep.models.resolve import Resolver

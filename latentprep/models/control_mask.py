@@ -11,7 +11,6 @@ from latentprep.core.hashing import digest
 from latentprep.models.checkpoint import Memo
 from latentprep.models.devices import Pixels
 from latentprep.models.encoder import Tensors
-from latentprep.models.request import DtypeName
 from latentprep.plan.kinds import Description
 
 if TYPE_CHECKING:
@@ -19,16 +18,16 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class MaskFolder:
+class MaskPacker:
     """It has no weights, and runs on the CPU."""
 
     spatial_stride: int
     temporal_stride: int
-    dtype: DtypeName = "float32"  # of no result, since the levels stay uint8
+    dtype = "uint8"
     title = "control mask"
 
     @classmethod
-    def open(cls, resolver: "Resolver", _memo: Memo) -> "MaskFolder | None":
+    def open(cls, resolver: "Resolver", _memo: Memo) -> "MaskPacker | None":
         family = resolver.family
         strides = family.spatial_stride, family.geometry.temporal_stride
         return cls(*strides) if family.takes_masked_control else None
@@ -43,9 +42,9 @@ class MaskFolder:
     def load(
         self, _device: torch.device, _dtype: torch.dtype
     ) -> Callable[[Sequence[Pixels]], list[Tensors]]:
-        return lambda masks: [{"mask": self._folded(mask)} for mask in masks]
+        return lambda masks: [{"mask": self._packed(mask)} for mask in masks]
 
-    def _folded(self, mask_FHW1: Pixels) -> torch.Tensor:
+    def _packed(self, mask_FHW1: Pixels) -> torch.Tensor:
         """Return uint8 [stride * stride, f, h, w], from the frame nearest each latent frame."""
         length = (len(mask_FHW1) - 1) // self.temporal_stride + 1
         numbers = torch.arange(len(mask_FHW1), dtype=torch.float32)[None, None]

@@ -5,7 +5,6 @@ from typing import Protocol
 
 import torch
 
-from latentprep.models.request import DtypeName
 from latentprep.plan.kinds import Description
 
 Tensors = dict[str, torch.Tensor]  # the results for one input, by name, on the CPU
@@ -19,7 +18,8 @@ class Encoder(Protocol):
         """Its name in messages."""
 
     @property
-    def dtype(self) -> DtypeName: ...
+    def dtype(self) -> str:
+        """torch's name of the type in which its results are stored."""
 
     @property
     def identity(self) -> str:

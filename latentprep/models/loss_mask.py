@@ -11,7 +11,8 @@ from latentprep.models.checkpoint import Memo
 from latentprep.models.devices import Pixels
 from latentprep.models.encoder import Tensors
 from latentprep.models.request import DtypeName
-from latentprep.plan.kinds import Description, frames_in_each_latent
+from latentprep.plan.kinds import Description
+from latentprep.plan.shapes import frames_in_each_latent
 
 if TYPE_CHECKING:
     from latentprep.models.resolve import Resolver

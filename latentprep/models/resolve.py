@@ -19,7 +19,7 @@ from latentprep.models.checkpoint import (
     only,
     tokenizer_files,
 )
-from latentprep.models.control_mask import MaskFolder
+from latentprep.models.control_mask import MaskPacker
 from latentprep.models.encoder import Encoder
 from latentprep.models.family import CHUNKED_LENGTHS, Config, Configs, Family, TextRecipe
 from latentprep.models.fast.registry import find_fast_encoder
@@ -38,7 +38,7 @@ from latentprep.models.text import TextEncoder
 from latentprep.models.tokenizer import Tokenizer
 from latentprep.models.vision_text import VisionText
 from latentprep.models.weights import StoredWeights, Weights
-from latentprep.plan.kinds import AUDIO, IMAGE_ENCODER, KINDS, MASK_FOLDER, MASK_POOLER
+from latentprep.plan.kinds import AUDIO, IMAGE_ENCODER, KINDS, MASK_PACKER, MASK_POOLER
 from latentprep.sources.item import Listing
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ _CLIP_TOKENS = 77
 OPTIONAL_ENCODERS: dict[str, Callable[["Resolver", Memo], Encoder | None]] = {
     IMAGE_ENCODER: ImageEncoder.open,
     MASK_POOLER: MaskPooler.open,
-    MASK_FOLDER: MaskFolder.open,
+    MASK_PACKER: MaskPacker.open,
     AUDIO: AudioVae.open,
 }
 

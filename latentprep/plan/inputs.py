@@ -79,15 +79,6 @@ class LastFrame(FirstFrame):
 
 
 @dataclass(frozen=True)
-class Every(Frames):
-    """The encoder gets a list, which may be empty, of the clips of all files of a role."""
-
-    def resolve(self, sample: Footage, encoder: Description) -> tuple[Excerpt, ...]:
-        assert self.role
-        return sample.partners_as(self.role)
-
-
-@dataclass(frozen=True)
 class MaskOrWhite(Frames):
     """The sample's mask, which is white all over if it has none."""
 

@@ -9,8 +9,9 @@ from latentprep.media.clips import Clip, Excerpt
 from latentprep.media.info import Decoder, Source
 from latentprep.media.sound import SOUND_VERSION, Span
 from latentprep.plan.inputs import Audio, Caption, Frames
-from latentprep.plan.kinds import MIRRORED, NO_CAPTION, TEXT, Kind, Outputs, mirrored, tag_order
+from latentprep.plan.kinds import TEXT, Kind, Outputs
 from latentprep.plan.sample import Sample
+from latentprep.plan.variants import MIRRORED, NO_CAPTION, mirrored, tag_order
 
 # Raise this when the same clip of the same file gives other pixels, so that caches are redone.
 PIXEL_VERSION = 1

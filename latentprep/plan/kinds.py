@@ -26,26 +26,20 @@ from latentprep.plan.inputs import (
 )
 from latentprep.plan.inputs import Description as Description
 from latentprep.plan.partners import MAX_REFERENCES
+from latentprep.plan.shapes import (
+    ANY_LENGTH,
+    Extents,
+    audio_embedding_shape,
+    audio_latent_shape,
+    embedding_shape,
+    latent_shape,
+    latent_size,
+)
+from latentprep.plan.shapes import SEEN_PICTURES as SEEN_PICTURES
 
 # Names in a model's encoders.
 TEXT, VAE, IMAGE_ENCODER, MASK_POOLER = "text", "vae", "image_encoder", "mask"
-MASK_FOLDER, AUDIO = "control_mask", "audio"
-MIRRORED = "mirrored"  # the variant of a kind that is made from pixels
-# In the description of a text encoder that sees the references. A row then has its own empty
-# caption, as a variant, and each of its captions may be mirrored.
-SEEN_PICTURES, NO_CAPTION = "pictures", "no_caption"
-
-Extents = tuple[int | range, ...]  # the length of each axis, or the lengths that it may have
-ANY_LENGTH = range(1, 2**31)
-
-
-def tag_order(number: int) -> str:
-    """Name a variant of a kind that is made from a caption. Number 0 is the caption itself."""
-    return f"tags_{number}" if number else ""
-
-
-def mirrored(variant: str) -> str:
-    return f"{variant}_{MIRRORED}" if variant else MIRRORED
+MASK_PACKER, AUDIO = "control_mask", "audio"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,42 +138,6 @@ class Kind:
         return self.shape(encoder, (length, height, width)) if self.shape else None
 
 
-def frames_in_each_latent(num_frames: int, vae: Description) -> list[int]:
-    """Return the sizes of the VAE's groups of frames. A chunk's first takes what is left over."""
-    stride, chunk = vae["temporal_stride"], vae.get("chunk_frames", num_frames)
-    sizes = []
-    for start in range(0, num_frames, chunk):
-        num_whole, rest = divmod(min(chunk, num_frames - start) - 1, stride)
-        sizes += [rest + 1, *[stride] * num_whole]
-    return sizes
-
-
-def _latent_size(vae: Description, clip: Shape) -> Shape:
-    (num_frames, height, width), stride = clip, vae["spatial_stride"]
-    return len(frames_in_each_latent(num_frames, vae)), height // stride, width // stride
-
-
-def _latent_shape(vae: Description, clip: Shape) -> Extents:
-    return 2 * vae["channels"], *_latent_size(vae, clip)
-
-
-def _embedding_shape(text: Description, _clip: Shape) -> Extents:
-    if SEEN_PICTURES in text:  # their rows come on top of `max_tokens`
-        return ANY_LENGTH, text["width"]
-    most = text.get("leading_rows", 0) + text["max_tokens"]
-    return most if text["padding_stored"] else range(most + 1), text["width"]
-
-
-def _audio_embedding_shape(text: Description, clip: Shape) -> Extents:
-    return _embedding_shape(text, clip)[0], text["audio_width"]
-
-
-def audio_latent_shape(audio: Description, num_samples: int) -> tuple[int, ...]:
-    """The length is rounded as the pipelines round it."""
-    length = max(1, round(num_samples / audio["sample_rate"] * audio["latents_per_second"]))
-    return tuple(side or length for side in audio["shape"])
-
-
 NO_AUDIO = "no_audio"
 _FIRST_FRAMES, _LAST_FRAMES = "save_image_latents", "save_last_frame_latents"
 # The command line's switches for optional kinds, with their help.
@@ -195,7 +153,7 @@ PROMPT_EMBED = Kind(
     inputs=(Caption(),),
     encoder=TEXT,
     output="prompt_embed",
-    shape=_embedding_shape,
+    shape=embedding_shape,
     batch_key="prompt_embeds",
 )
 PROMPT_EXTRAS = Kind(
@@ -220,7 +178,7 @@ VIDEO_LATENT = Kind(
     folder="video_latents",
     inputs=(Frames(),),
     encoder=VAE,
-    shape=_latent_shape,
+    shape=latent_shape,
     batch_key="latents",
     is_moments=True,
 )
@@ -230,7 +188,7 @@ IMAGE_LATENT = Kind(
     inputs=(FirstFrame(),),
     encoder=VAE,
     flag=_FIRST_FRAMES,
-    shape=_latent_shape,
+    shape=latent_shape,
     batch_key="image_latents",
     is_moments=True,
 )
@@ -275,7 +233,7 @@ LAST_FRAME_LATENT = Kind(
     inputs=(LastFrame(),),
     encoder=VAE,
     flag=_LAST_FRAMES,
-    shape=_latent_shape,
+    shape=latent_shape,
     batch_key="last_frame_latents",
     is_moments=True,
 )
@@ -294,7 +252,7 @@ LOSS_MASK = Kind(
     inputs=(Frames("mask"),),
     encoder=MASK_POOLER,
     flag="mask",
-    shape=lambda pooler, clip: (1, *_latent_size(pooler, clip)),
+    shape=lambda pooler, clip: (1, *latent_size(pooler, clip)),
     batch_key="loss_mask",
 )
 CONTROL_LATENT = Kind(
@@ -303,8 +261,8 @@ CONTROL_LATENT = Kind(
     inputs=(Frames("control"),),
     encoder=VAE,
     flag="control",
-    only_if=lambda outputs, _: MASK_FOLDER not in outputs.encoders,
-    shape=_latent_shape,
+    only_if=lambda outputs, _: MASK_PACKER not in outputs.encoders,
+    shape=latent_shape,
     batch_key="control_latents",
     is_moments=True,
 )
@@ -315,7 +273,7 @@ REFERENCE_LATENTS = [
         inputs=(Frames("reference", number),),
         encoder=VAE,
         flag="reference",
-        shape=_latent_shape,
+        shape=latent_shape,
         batch_key="reference_latents",
         is_moments=True,
         is_listed=True,
@@ -330,8 +288,8 @@ INACTIVE_LATENT, REACTIVE_LATENT = (
         inputs=(ControlPart(under_white=part == "reactive"),),
         encoder=VAE,
         output=part,
-        only_if=lambda outputs, _: MASK_FOLDER in outputs.encoders,
-        shape=_latent_shape,
+        only_if=lambda outputs, _: MASK_PACKER in outputs.encoders,
+        shape=latent_shape,
         batch_key=f"{part}_latents",
         is_moments=True,
     )
@@ -341,8 +299,8 @@ CONTROL_MASK = Kind(
     name="control_mask",
     folder="control_masks",
     inputs=(MaskOrWhite(),),
-    encoder=MASK_FOLDER,
-    shape=lambda folder, clip: (folder["spatial_stride"] ** 2, *_latent_size(folder, clip)),
+    encoder=MASK_PACKER,
+    shape=lambda packer, clip: (packer["spatial_stride"] ** 2, *latent_size(packer, clip)),
     batch_key="control_mask",
 )
 AUDIO_LATENT = Kind(
@@ -373,7 +331,7 @@ AUDIO_PROMPT_EMBED = Kind(
     encoder=TEXT,
     output="audio_prompt_embed",
     only_if=lambda outputs, _: "audio_width" in outputs.encoders[TEXT],
-    shape=_audio_embedding_shape,
+    shape=audio_embedding_shape,
     batch_key="audio_prompt_embeds",
 )
 

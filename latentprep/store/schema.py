@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, TypeVar
 from latentprep.media.clips import Clip, Shape
 from latentprep.media.info import Decoder, Plane, Resampling, Size
 from latentprep.plan import kinds
-from latentprep.plan.kinds import KINDS, MIRRORED, TEXT, VAE, Description, Kind, tag_order
+from latentprep.plan.kinds import KINDS, TEXT, VAE, Description, Kind
+from latentprep.plan.variants import MIRRORED, NO_CAPTION, tag_order
 from latentprep.sources.item import Role
 from latentprep.store.files import stays_inside
 
@@ -33,7 +34,7 @@ _MIRRORED_FIELDS = dict.fromkeys(
     kind.name for kind in (kinds.VIDEO_LATENT, kinds.IMAGE_LATENT, kinds.IMAGE_EMBED)
 )
 # The further variants of a text that sees references.
-_OF_TEXT = re.compile(rf"{kinds.NO_CAPTION}|\w+_{MIRRORED}")
+_OF_TEXT = re.compile(rf"{NO_CAPTION}|\w+_{MIRRORED}")
 
 
 _AUDIO_FIELDS = "first_audio_sample", "num_audio_samples"

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from latentprep.plan.kinds import SEEN_PICTURES, Description, Extents
+from latentprep.plan.kinds import SEEN_PICTURES, Description
+from latentprep.plan.shapes import Extents
 from latentprep.store.checked import blaming, read_checked
 from latentprep.store.schema import FoldInfo
 

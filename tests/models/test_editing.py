@@ -185,6 +185,15 @@ def test_each_caption_and_the_empty_one_see_the_references_as_they_are_flipped(
     assert run.info["empty_prompt_embed"] is None
 
 
+def test_an_export_takes_the_empty_caption_for_no_tag_order(edit, capsys, tmp_path):
+    pytest.importorskip("pyarrow")
+    run = edit("qwen edit", {CAPTION: [WIDE]}, SMALL)
+
+    status, log = tool(capsys, "export", run.folder, "--format parquet --to", tmp_path / "files")
+
+    assert (status, "reference_latent_0" in log, "Tag orders" in log) == (0, True, False)
+
+
 def test_editing_a_reference_redoes_only_what_saw_it(edit, work, monkeypatch):
     seen, encode = [], VisionText._encode_batch
 

@@ -63,6 +63,8 @@ def test_a_batch_is_what_the_pipeline_gives_its_denoiser(run_with, work, capsys,
         ours, theirs = (one["control_hidden_states"][:, part] for one in (batch, expected))
         assert relative_error(ours, theirs) < 1e-4
     assert relative_error(batch["prompt_embeds"], expected["encoder_hidden_states"]) < 1e-4
+    stored = run.load(run.rows[0], "control_mask")
+    assert str(stored.dtype) == f"torch.{run.info['encoders']['control_mask']['dtype']}"
     assert tool(capsys, "verify", run.folder, "--reencode 1")[0] == 0
 
 

@@ -5,7 +5,7 @@ from fractions import Fraction
 import pytest
 
 from latentprep.plan.geometry import COGVIDEOX, Geometry
-from latentprep.plan.kinds import frames_in_each_latent
+from latentprep.plan.shapes import frames_in_each_latent
 
 IN_CHUNKS = Geometry(
     size_multiple=32,

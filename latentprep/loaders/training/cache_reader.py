@@ -9,17 +9,8 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from latentprep.loaders.training.corpus import Batch, Draw
-from latentprep.plan.kinds import (
-    CONTROL_MASK,
-    INACTIVE_LATENT,
-    KINDS,
-    MIRRORED,
-    NO_CAPTION,
-    REACTIVE_LATENT,
-    Kind,
-    mirrored,
-    tag_order,
-)
+from latentprep.plan.kinds import CONTROL_MASK, INACTIVE_LATENT, KINDS, REACTIVE_LATENT, Kind
+from latentprep.plan.variants import MIRRORED, NO_CAPTION, mirrored, tag_order
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import Row
 

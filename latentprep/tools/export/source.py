@@ -12,6 +12,7 @@ from latentprep.core.hashing import Stamp, digest, stamp_of
 from latentprep.core.marker import INFO_FILE
 from latentprep.media.clips import Shape
 from latentprep.plan.kinds import AUDIO, Kind
+from latentprep.plan.variants import NO_CAPTION
 from latentprep.store.checked import blaming
 from latentprep.store.reader import MANIFEST_FILE, FolderReader
 from latentprep.store.schema import Row
@@ -46,7 +47,7 @@ class Inventory:
             self.column_types.setdefault(name, set()).add(type(value))
         self.has_loss_weights |= row.training.get("loss_scale", 1) != 1
         self.has_stills |= row.is_still
-        self.has_variants |= any(variant for _, variant in row.files)
+        self.has_variants |= any(variant not in ("", NO_CAPTION) for _, variant in row.files)
 
     def left_out(self, *, repeats: bool, columns: bool = True) -> Iterator[str]:
         """Yield warnings for a format that has no place for variants, `repeats` or `columns`."""

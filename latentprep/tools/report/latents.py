@@ -13,7 +13,8 @@ from tqdm import tqdm
 from latentprep.core.errors import Rejected, RunError
 from latentprep.models.family import PLANAR_VAES
 from latentprep.models.pixels import Vae, pixel_statistics
-from latentprep.plan.kinds import VIDEO, VIDEO_LATENT, Description, frames_in_each_latent
+from latentprep.plan.kinds import VIDEO, VIDEO_LATENT, Description
+from latentprep.plan.shapes import frames_in_each_latent
 from latentprep.store.checked import BadFile
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import Row

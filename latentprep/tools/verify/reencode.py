@@ -18,7 +18,7 @@ from latentprep.plan.kinds import (
     AUDIO,
     AUDIO_LATENT,
     HAS_AUDIO,
-    MASK_FOLDER,
+    MASK_PACKER,
     MASK_POOLER,
     VAE,
     Kind,
@@ -29,7 +29,7 @@ from latentprep.tools.recorded import RecordedFootage, recorded_model, recorded_
 
 logger = logging.getLogger(__name__)
 
-_WITHOUT_WEIGHTS = MASK_POOLER, MASK_FOLDER
+_WITHOUT_WEIGHTS = MASK_POOLER, MASK_PACKER
 
 
 def reencode(folder: FolderReader, rows: Sequence[Row], device: str) -> Iterator[tuple[str, str]]:
