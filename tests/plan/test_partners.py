@@ -9,7 +9,7 @@ from latentprep.core.location import Location
 from latentprep.plan.geometry import COGVIDEOX
 from latentprep.plan.planner import Planner
 from latentprep.sources.item import Item, Listing, Partner
-from tests.support.known_media import LOSSLESS, card, cards, corners_of, numbers_on, write_video
+from tests.support.known_media import LOSSLESS, card, cards, numbers_on, write_video
 
 SIZE = {"height_buckets": (64,), "width_buckets": (96,), "frame_buckets": (5,)}
 
@@ -50,7 +50,8 @@ def test_control_takes_the_crop_and_the_flip(target, tmp_path):
 
     ours, expected = sample.partners[0].read(), sample.excerpt.read()
     assert np.abs(ours.astype(int) - expected).mean() < 4
-    assert np.abs(corners_of(ours[0]) - corners_of(card(0)[:, ::-1])).max() < 4
+    _, left = sample.clip.crop_yx  # it differs by run, as the bytes of a Matroska file do
+    assert np.abs(ours[0].astype(int) - card(0)[:, left : left + 48][:, ::-1]).mean() < 4
 
 
 @pytest.mark.parametrize(
