@@ -313,9 +313,60 @@ def test_a_large_set_is_counted_in_full_and_shown_in_part(root, prepare, report)
     assert shown.texts(".totals .figure") == ["5,000", "5,000", "2", "2", "0"]
     assert read_rows(shown.folder / "warnings.jsonl")[1]["duplicate_of"] == "17"
     assert len(shown.cards()) == 30
-    assert {"4000.mkv", "4001.mkv", "4003.mkv"} <= shown.cards().keys()
+    assert list(shown.cards())[:3] == ["17.mkv", "4003.mkv", "4000.mkv"]
+    assert "4001.mkv" in shown.cards()
     assert len(shown.page.select(".card:not([hidden])")) == 24
     assert "The pixels of 1 sample were not measured" in shown.texts("#warnings .note")[0]
+
+
+def test_warnings_come_first_and_the_page_says_what_shows_them_all(root, prepare, report):
+    run = prepare(root, tensors=False)
+    rng, rows = np.random.default_rng(0), []
+    for number in range(100):  # the last 10 repeat the first 10, and 20 others lack a caption
+        row = json.loads(json.dumps(run.rows[0]))
+        row |= {"id": str(number), "source": str(number), "prompt": "a" * (number // 20 != 2)}
+        row["origin"]["sha256"] = str(number % 90)
+        row["statistics"]["fingerprint"] = rng.bytes(20).hex()
+        rows.append(row)
+    (run.folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    part = report(run.folder, "--samples 20")
+
+    shown = list(map(int, part.cards()))
+    duplicates = [number for number in shown[:18] if number >= 90]
+    assert len(shown) == 20
+    assert len(duplicates) >= 5
+    assert all(shown[shown.index(number) - 1] == number - 90 for number in duplicates)
+    assert sum(40 <= number < 60 for number in shown[:18]) == 18 - 2 * len(duplicates)
+    option = part.page.select_one("option[value=empty_caption]")
+    assert option.text == f"Empty caption ({sum(40 <= number < 60 for number in shown)} of 20)"
+
+    whole = report(run.folder, "--samples", option["data-enough"])
+    assert sorted(map(int, whole.cards())) == [*range(10), *range(40, 60), *range(90, 100)]
+
+
+def test_clips_of_one_video_show_where_they_start(tmp_path, prepare, report):
+    root = tmp_path / "data"
+    write_video(root / "slow.mkv", cards(18), LOSSLESS, fps="1/8")
+    write_lists(root, {"slow.mkv": "a card"})
+    buckets = "--height_buckets 64 --width_buckets 96 --frame_buckets 9"
+    run = prepare(root, "--clip_mode chunk --target_fps 0.125", tensors=False, buckets=buckets)
+
+    places = report(run.folder).texts(".place")
+    assert places == ["From 0:00.00, frames 0 to 8", "From 1:12.00, frames 9 to 17"]
+
+    (root / "slow.mkv").unlink()
+    assert report(run.folder).texts(".place") == ["Frames 0 to 8", "Frames 9 to 17"]
+
+
+def test_the_folder_of_the_report_names_every_rejection(root, prepare, report):
+    absent = [f"absent {number}.mkv" for number in range(25)]
+    write_lists(root, dict.fromkeys(["0.mkv", *absent], "a"))
+
+    shown = report(prepare(root, tensors=False).folder)
+
+    copy = shown.folder / shown.page.select_one("#rejected a")["href"]
+    assert [row["source"] for row in read_rows(copy)] == absent
 
 
 def test_a_run_with_no_sample_still_gets_its_reasons(root, prepare, report):
@@ -335,7 +386,8 @@ def test_mistakes_get_one_message_and_change_nothing(root, prepare, report):
         assert words_in_log in shown.log
 
     (out / "report").mkdir()
-    for file in (out / "report/warnings.jsonl", out / "report/index.html"):
+    for name in ("rejected.jsonl", "warnings.jsonl", "index.html"):
+        file = out / "report" / name
         file.write_text("mine")
         assert f"{file}: is not part of a report" in report(out).log
         assert file.read_text() == "mine"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
@@ -15,6 +16,7 @@ from latentprep.store.reader import MANIFEST_FILE, FolderReader
 from latentprep.store.schema import Json, Row
 from latentprep.tools.recorded import recorded_model
 from latentprep.tools.report.exhibits import Exhibit, add_pictures, mark_cuts
+from latentprep.tools.report.gallery import choose_rows
 from latentprep.tools.report.page import render_page
 from latentprep.tools.report.plots import histograms
 from latentprep.tools.report.site import Site
@@ -43,11 +45,10 @@ def write_report(
     max_tokens = info.text["max_tokens"] if info.text else None
     lacks_sound = SilenceFinder(folder) if AUDIO in info.encoders else None
     survey = Survey(folder.rows(), info.fps, max_tokens, lacks_sound)
-    shown = survey.choose_for_gallery(num_samples)
+    shown = choose_rows(survey, num_samples)
     measured = draw(survey.with_latents, _MEASURED_LATENTS)
     to_decode = sorted(draw(survey.with_latents, num_decoded))
-    named = survey.with_faults | set(survey.originals.values())
-    rows, labels = _read_again(folder, {*shown, *measured, *to_decode}, named)
+    rows, labels = _read_again(folder, {*shown, *measured, *to_decode}, survey.in_warnings)
     rejections = Rejections(folder.rejected_rows())
     if stamp_of(root / MANIFEST_FILE) != stamp:
         raise RunError(f"{root}: a run replaced its {MANIFEST_FILE} meanwhile. Try again.")
@@ -71,7 +72,7 @@ def write_report(
         channels=channels,
         round_trips=trips,
     )
-    site.publish(page, _warning_rows(survey, labels))
+    site.publish(page, _warning_rows(survey, labels), rejections.lines)
     psnrs = [trip.psnr for trip in trips if trip.psnr is not None]
     print(*_summary(survey, rejections, psnrs), printable(f"Open {site.page}"), sep="\n")
 
@@ -105,11 +106,13 @@ def _summary(survey: Survey, rejections: Rejections, psnrs: list[float]) -> Iter
 def _exhibits(
     folder: FolderReader, site: Site, survey: Survey, rows: dict[int, Row], labels: Labels
 ) -> list[Exhibit]:
+    repeats = Counter(survey.originals.values())
     exhibits = [
         Exhibit(
             row=row,
             faults=survey.faults_at(n),
             original=labels[survey.originals[n]][1] if n in survey.originals else None,
+            num_duplicates=repeats[n],
         )
         for n, row in rows.items()
     ]

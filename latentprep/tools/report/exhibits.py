@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from tqdm import tqdm
 
 from latentprep.core.errors import Rejected, RunError, UsageError
+from latentprep.plan.ranges import start_of
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import PartnerOrigin, Row
 from latentprep.tools.recorded import recorded_source, recorded_text_encoder, text_options
@@ -34,6 +35,8 @@ class Exhibit:
     row: Row
     faults: list[Fault]
     original: str | None  # the source that it duplicates
+    num_duplicates: int  # that repeat it
+    start_seconds: float | None = None  # in a source that could be read and has a rate
     source_frame: Preview | Rejected | None = None  # None for a row of text alone
     clip: Preview | Rejected | None = None
     partners: list[tuple[PartnerOrigin, Preview | Rejected]] = field(default_factory=list)
@@ -50,6 +53,8 @@ def add_pictures(folder: FolderReader, exhibits: Iterable[Exhibit], site: Site, 
         for exhibit in group:
             row = exhibit.row
             assert row.origin
+            if not isinstance(source, Rejected) and source.info.fps:
+                exhibit.start_seconds = float(start_of(row.origin.frames[0], source.info))
             whole = uncropped(row.clip.first_frame(), thumbnail_size(row.origin.size_hw))
             frame = attempt(source_clip, source, row, whole)
             clip = attempt(saved_clip, folder, row)  # the quicker one to decode

@@ -11,8 +11,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from latentprep.core.console import printable
 from latentprep.core.version import __version__
-from latentprep.tools.report import facts, plots, wording
+from latentprep.store.reader import REJECTED_FILE
+from latentprep.tools.report import bubbles, facts, plots, wording
 from latentprep.tools.report.site import WARNINGS_FILE
+
+_SCRIPTS = "clips.js", "ticks.js", "gallery.js"
 
 
 def render_page(root: Path, **content: object) -> str:
@@ -26,6 +29,7 @@ def render_page(root: Path, **content: object) -> str:
     )
     templates.filters |= {
         "bucket_name": wording.bucket_name,
+        "clock": _clock,
         "counted": lambda number, noun: f"{number:,} {noun}{'' if number == 1 else 's'}",
         "factor": wording.factor,
         "percent": lambda share, decimals=2: f"{share:.{decimals}%}",
@@ -33,7 +37,7 @@ def render_page(root: Path, **content: object) -> str:
         "thousands": "{:,}".format,
     }
     assets = files(__package__) / "templates"
-    script = (assets / "report.js").read_text("utf-8")
+    script = "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)
     return templates.get_template("page.html").render(
         content,
         title="/".join(root.resolve().parts[1:][-2:]),
@@ -42,11 +46,12 @@ def render_page(root: Path, **content: object) -> str:
         style=(assets / "report.css").read_text("utf-8"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        bucket_plot=plots.bucket_plot,
+        bucket_plot=bubbles.bucket_plot,
         channel_plot=plots.channel_plot,
         reshaping_of=facts.reshaping_of,
         FAULTS=wording.FAULTS,
         REJECTIONS=wording.REJECTIONS,
+        REJECTED_FILE=REJECTED_FILE,
         WARNINGS_FILE=WARNINGS_FILE,
     )
 
@@ -54,6 +59,12 @@ def render_page(root: Path, **content: object) -> str:
 def _without_control_characters(value: object) -> object:
     is_markup = hasattr(value, "__html__")
     return value if is_markup else printable(str(value).replace("\t", " "))
+
+
+def _clock(seconds: float) -> str:
+    minutes, hundredths = divmod(round(seconds * 100), 6000)
+    head = f"{minutes // 60}:{minutes % 60:02}" if minutes >= 60 else minutes
+    return f"{head}:{hundredths / 100:05.2f}"
 
 
 def _setting(value: object) -> str:

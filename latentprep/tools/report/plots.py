@@ -9,12 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentprep.media.clips import Shape
 from latentprep.tools.report.survey import Survey
 from latentprep.tools.report.wording import factor
 
-_MAX_BUBBLES = 300
-_RATIOS = ((1, 8), (1, 4), (2, 5), (9, 16), (3, 4), (1, 1), (4, 3), (16, 9), (5, 2), (4, 1), (8, 1))
 # Each bin is a third of an octave wide, and 1 is in the middle of one.
 _FACTOR_EDGES = [2 ** ((step - 0.5) / 3) for step in range(-9, 11)]
 _FACTOR_TICKS = {value: factor(value) for value in (0.25, 1, 4)}
@@ -31,14 +28,6 @@ class Bar(NamedTuple):
     num_samples: int
     height: float
     is_harmful: bool
-
-
-class Bubble(NamedTuple):
-    bucket: Shape
-    num_samples: int
-    share: float  # of the samples in the largest bucket
-    x: float
-    y: float
 
 
 @dataclass(frozen=True)
@@ -78,25 +67,6 @@ def histograms(survey: Survey) -> Iterator[tuple[str, str, Plot]]:
             low, middle, high = (bins.describe(f(values)) for f in (min, statistics.median, max))
             summary = f"All {low}" if low == high else f"Median {middle}, from {low} to {high}"
             yield title, summary, _histogram(values, bins)
-
-
-def bucket_plot(survey: Survey) -> Plot:
-    """Place the largest buckets by aspect ratio and length, largest first."""
-    counts = {bucket: len(numbers) for bucket, numbers in survey.buckets.items()}
-    largest = sorted(counts, key=lambda bucket: (-counts[bucket], bucket))[:_MAX_BUBBLES]
-    reach = max(0.7, *(1.15 * abs(math.log(width / height)) for _, height, width in largest))
-    lengths = sorted({num_frames for num_frames, _, _ in largest})
-
-    def x_of(height: int, width: int) -> float:
-        return 0.5 + math.log(width / height) / reach / 2
-
-    y_of = {length: (number + 0.5) / len(lengths) for number, length in enumerate(lengths)}
-    most, labelled = counts[largest[0]], lengths[:: math.ceil(len(lengths) / 10)]
-    return Plot(
-        marks=[Bubble(b, counts[b], counts[b] / most, x_of(*b[1:]), y_of[b[0]]) for b in largest],
-        x_ticks=[(x_of(h, w), f"{w}:{h}") for w, h in _RATIOS if 0 <= x_of(h, w) <= 1],
-        y_ticks=[(y_of[length], "still" if length == 1 else str(length)) for length in labelled],
-    )
 
 
 def channel_plot(means: Sequence[float], deviations: Sequence[float]) -> Plot:

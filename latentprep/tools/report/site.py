@@ -17,6 +17,7 @@ from latentprep.core.marker import GENERATOR
 from latentprep.media.info import Size
 from latentprep.media.write import mp4_bytes, png_bytes
 from latentprep.store.files import json_lines, write_atomically
+from latentprep.store.reader import REJECTED_FILE
 from latentprep.store.schema import Json
 from latentprep.tools.report.pixels import Pixels
 
@@ -38,9 +39,9 @@ class Preview:
 class Site:
     def __init__(self, root: Path) -> None:
         self.page, self._media = root / "index.html", root / "media"
-        self._warnings = root / WARNINGS_FILE
+        self._warnings, self._rejected = root / WARNINGS_FILE, root / REJECTED_FILE
         if not (self.page.exists() and _MARK in self.page.read_bytes()):
-            for path in filter(Path.exists, (self.page, self._warnings)):
+            for path in filter(Path.exists, (self.page, self._warnings, self._rejected)):
                 raise UsageError(
                     f"{path}: is not part of a report of latentprep, and would be replaced. Move "
                     "it away."
@@ -60,10 +61,11 @@ class Site:
         picture = self._add(png_bytes(pixels_FHWC[0]), "png")
         return Preview(picture, self._add_video(pixels_FHWC, fps))
 
-    def publish(self, page: str, warnings: Iterable[Json]) -> None:
+    def publish(self, page: str, warnings: Iterable[Json], rejected_lines: Iterable[bytes]) -> None:
         self.page.parent.mkdir(exist_ok=True)
         write_atomically(self.page, [page.encode()])  # first: its mark says that the folder is ours
         write_atomically(self._warnings, json_lines(warnings))
+        write_atomically(self._rejected, rejected_lines)
         for path in self._media.glob("*"):
             if _MEDIA_NAME.fullmatch(path.name) and path.name not in self._names:
                 path.unlink()

@@ -1,13 +1,13 @@
-"""Read a whole manifest, keeping a few numbers of each row, and choose the rows to show."""
+"""Read a whole manifest, keeping a few numbers of each row."""
 
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, MutableSequence, Sequence
-from itertools import chain, islice, zip_longest
 from random import Random
 
 from latentprep.media.clips import Shape
 from latentprep.plan.kinds import VIDEO_LATENT
+from latentprep.store.files import json_lines
 from latentprep.store.schema import RejectedRow, Row
 from latentprep.tools.report.duplicates import DuplicateFinder
 from latentprep.tools.report.facts import Fault, faults_of, reshaping_of
@@ -16,12 +16,14 @@ _MESSAGES_PER_REASON = 20
 
 
 class Rejections:
-    """The number of rejected inputs for each reason, with the first few messages."""
+    """The number of rejected inputs for each reason, the first few messages, and all rows."""
 
     def __init__(self, rows: Iterable[RejectedRow]) -> None:
         self.counts: Counter[str] = Counter()
         self.messages: defaultdict[str, list[str]] = defaultdict(list)
+        self.lines: list[bytes] = []
         for row in rows:
+            self.lines += json_lines([row.to_json()])
             self.counts[row.reason] += 1
             if self.counts[row.reason] <= _MESSAGES_PER_REASON:
                 self.messages[row.reason].append(row.message)
@@ -63,6 +65,11 @@ class Survey:
         return set().union(*self.faults.values())
 
     @property
+    def in_warnings(self) -> set[int]:
+        """The rows that have a warning, and those that a duplicate repeats."""
+        return self.with_faults.union(self.originals.values())
+
+    @property
     def num_sizes(self) -> int:
         return len({(height, width) for _, height, width in self.buckets})
 
@@ -78,14 +85,6 @@ class Survey:
         if fault is Fault.DUPLICATE:
             return bool(self.buckets)
         return self.totals["unmeasured"] < self.totals["clips"] + self.totals["stills"]
-
-    def choose_for_gallery(self, count: int) -> list[int]:
-        """Take up to a third from the faults, a third from the buckets, and the rest at random."""
-        faulty = _in_turn((sorted(numbers) for numbers in self.faults.values()), count // 3)
-        by_size = sorted(self.buckets.values(), key=len, reverse=True)
-        chosen = dict.fromkeys([*faulty, *_in_turn(by_size, count // 3)])
-        chosen |= dict.fromkeys(draw(range(self.num_rows), count))
-        return sorted(islice(chosen, count))
 
     def _add(self, number: int, row: Row) -> None:
         self.num_rows += 1
@@ -111,8 +110,3 @@ class Survey:
 def draw(numbers: Sequence[int], count: int) -> list[int]:
     """Take up to `count` at random, and the same ones each time."""
     return Random(0).sample(numbers, min(count, len(numbers)))
-
-
-def _in_turn(groups: Iterable[Sequence[int]], count: int) -> list[int]:
-    rounds = zip_longest(*(draw(group, count) for group in groups))
-    return list(islice((n for n in chain.from_iterable(rounds) if n is not None), count))
