@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from latentprep.cli.parser import Parser
 from latentprep.core import values
 from latentprep.tools.export.options import ExportOptions
-from latentprep.tools.export.registry import FORMATS, SHARDED_FORMATS
+from latentprep.tools.export.registry import FORMATS, IN_PLACE_FORMATS, SHARDED_FORMATS
 
 
 def main(arguments: Sequence[str], prog: str) -> int:
@@ -19,6 +19,8 @@ def main(arguments: Sequence[str], prog: str) -> int:
     parser.add_positional("folder", values.FOLDER.shown_as("OUT"), "a run's --output_dir")
     parser.add_fields(ExportOptions)
     options = ExportOptions(**vars(parser.parse(arguments)))
+    if not options.to and options.format not in IN_PLACE_FORMATS:
+        parser.error(f"--format {options.format} needs --to")
     if options.shard_size and options.format not in SHARDED_FORMATS:
         parser.error(f"--shard_size has no meaning for --format {options.format}. Remove it")
     from latentprep.tools.export.job import export  # torch takes seconds, and --help needs none

@@ -13,6 +13,7 @@ from latentprep.plan.kinds import FLAGS
 from latentprep.plan.settings import Settings, given_flags
 from latentprep.prepare.options import Options
 from latentprep.sources.options import COLUMN_GROUP, PARTNER_GROUP, ListingOptions
+from latentprep.tools.export.registry import IN_PLACE_FORMATS
 
 _EVERYTHING = "Turn videos, pictures and captions into VAE latents and text embeddings."
 _TEXT_ONLY = (
@@ -33,6 +34,7 @@ def parse_options(arguments: Sequence[str], prog: str, text_only: bool = False) 
     flags = vars(parser.parse(arguments))
     for name in ("vae_dtype", "text_encoder_dtype"):
         flags[name] = flags[name] or flags["dtype"]
+    flags["save_latents_and_embeddings"] |= bool(flags["export"])
     options = build(
         Options,
         flags,
@@ -56,6 +58,12 @@ def _refuse_conflicts(options: Options, parser: Parser) -> None:
         for name in ("dataset_file", "caption_column", "video_column"):
             if getattr(options, name):
                 parser.error(f"--{name} has no meaning beside a trainer's config. Remove it")
+    if options.export_to and not options.export:
+        parser.error("--export_to needs --export")
+    if options.export and not options.export_to and options.export not in IN_PLACE_FORMATS:
+        parser.error(f"--export {options.export} needs --export_to")
+    if options.export and (options.shard or options.text_only):
+        parser.error("--export needs a whole job. Remove it, and run latentprep export at the end")
     if options.decode_timeout and options.dataloader_num_workers == 0:
         parser.error("--decode_timeout needs a worker to stop. Remove --dataloader_num_workers 0")
     if conflict := options.tuning.conflict():

@@ -15,6 +15,7 @@ from latentprep.engine.ranks import Ranks
 from latentprep.models.family import PLANAR_VAES
 from latentprep.models.resolve import Resolver
 from latentprep.prepare.encoding import encode
+from latentprep.prepare.exporting import Exporting
 from latentprep.prepare.finishing import Finisher
 from latentprep.prepare.inputs import list_inputs, open_planner
 from latentprep.prepare.leader import Leader
@@ -72,6 +73,8 @@ def _lead(rank: Rank, options: Options, start: float) -> int:
         if options.strict:
             refuse_guessed_encodings(listing)
         resolver = Resolver.for_listing(options.model, listing, has_weights=options.uses_model)
+        exporting = Exporting(options)
+        options, listing, resolver = exporting.fit(listing, resolver)
         if options.uses_model:
             _introduce(rank, options, resolver)
         family = resolver.family if options.uses_model else resolver.family_for_planning()
@@ -83,6 +86,7 @@ def _lead(rank: Rank, options: Options, start: float) -> int:
             contents.close()
             show_files(rank.ranks, options, listing)
             setup = Setup.of(options, planner, resolver, folder, rank.device.type)
+            exporting.check(setup.outputs.encoders)
             if not options.dry_run:
                 setup.info()  # it may need a download, which should fail before any encoding
                 folder.memo.save()
@@ -110,7 +114,7 @@ def _lead(rank: Rank, options: Options, start: float) -> int:
     if setup.model and setup.model.caveat:
         lines.append(setup.model.caveat)
     print(printable("\n".join(lines)), flush=True)
-    return _status(options, outcome)
+    return _status(options, outcome) or exporting.finish()
 
 
 def _do_share(share: Share, leader: Leader | None) -> list[_RankReport]:

@@ -15,6 +15,8 @@ from latentprep.models.request import ModelRequest
 from latentprep.models.tuning import Tuning
 from latentprep.sources.item import SettingPairs
 from latentprep.sources.options import ListingOptions
+from latentprep.tools.export.options import TO_HELP
+from latentprep.tools.export.registry import FORMATS
 
 _RELEASED_MODEL_OPTIONS = (
     "model_id revision family vae text_encoder1 text_encoder2 vae_dtype text_encoder_dtype fp8_llm "
@@ -88,6 +90,11 @@ class Options:
     shard: tuple[int, int] | None = _output_flag(
         _SHARD, "take part I (from 0) of N, into a folder of its own; latentprep merge joins them"
     )
+    export: str | None = _output_flag(
+        values.one_of(tuple(FORMATS), "FORMAT"),
+        f"plan and encode as that trainer needs, then export: one of {', '.join(FORMATS)}",
+    )
+    export_to: Path | None = _output_flag(values.FOLDER, TO_HELP, per_node=True)
     dry_run: bool = _output_flag(
         values.SWITCH, "print the buckets, rejections and disk space; no weights, and no writing"
     )

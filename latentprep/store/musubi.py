@@ -7,6 +7,7 @@ from safetensors.torch import save
 from torch.nn.functional import pad
 
 Tensors = dict[str, torch.Tensor]
+Span = tuple[int, int] | None  # a clip's first frame and its length, or None for a still
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,13 +15,11 @@ class Architecture:
     short_name: str
     full_name: str
 
-    def text_name(self, stem: str) -> str:
-        return f"{stem}_{self.short_name}_te.safetensors"
+    def text_name(self, stem: str, span: Span = None) -> str:
+        return f"{stem}{_frames(span)}_{self.short_name}_te.safetensors"
 
-    def latent_name(self, stem: str, width: int, height: int, span: tuple[int, int] | None) -> str:
-        """`span` is a clip's first frame and its length, or None for a still."""
-        frames = "_{:05d}-{:03d}".format(*span) if span else ""
-        return f"{stem}{frames}_{width:04d}x{height:04d}_{self.short_name}.safetensors"
+    def latent_name(self, stem: str, width: int, height: int, span: Span) -> str:
+        return f"{stem}{_frames(span)}_{width:04d}x{height:04d}_{self.short_name}.safetensors"
 
     def file_bytes(self, tensors: Tensors, metadata: dict[str, str]) -> bytes:
         header = {"architecture": self.full_name, "format_version": "1.0.1"}
@@ -28,8 +27,10 @@ class Architecture:
 
 
 HUNYUAN_VIDEO = Architecture("hv", "hunyuan_video")
-WAN = Architecture("wan", "wan")
-QWEN_IMAGE = Architecture("qi", "qwen_image")
+
+
+def _frames(span: Span) -> str:
+    return "_{:05d}-{:03d}".format(*span) if span else ""
 
 
 def keyed(name: str, tensor: torch.Tensor) -> Tensors:

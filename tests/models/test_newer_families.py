@@ -104,7 +104,7 @@ def test_every_reader_gets_the_tensors_of_the_pipeline(run_on, name, capsys, tmp
     for command in ("verify", "--reencode 1"), *reports:
         status, log = tool(capsys, command[0], run.folder, command[1], "--device cpu")
         assert status == 0, log
-    for form, can_carry in ("webdataset", True), ("parquet", name != "anima"), ("musubi", False):
+    for form, can_carry in ("webdataset", True), ("parquet", name != "anima"):
         status, log = tool(capsys, "export", run.folder, "--format", form, "--to", tmp_path / form)
         assert (status, "Use --format webdataset" in log) == (
             (0, False) if can_carry else (2, True)

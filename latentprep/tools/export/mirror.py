@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from latentprep.core.errors import RunError, UsageError
 from latentprep.core.hashing import digest
+from latentprep.core.marker import is_output_folder
 from latentprep.store.files import stays_inside, write_atomically
 from latentprep.store.foreign import RECEIPTS_FOLDER, Receipts
 from latentprep.store.lock import locked
@@ -32,6 +33,16 @@ class Output:
         return cls(name, digest(text), text.encode, is_index=True)
 
 
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A folder that an export fills."""
+
+    root: Path
+    writer: str  # names its journal, since several exports may share a folder
+    reserved: tuple[str, ...] = ()  # patterns of the names that only the export may have there
+    plan: Callable[[], Iterable[Output]] = tuple
+
+
 @dataclass
 class Changes:
     current: set[str] = field(default_factory=set)  # names that stay as they are
@@ -41,10 +52,31 @@ class Changes:
     strays: list[str] = field(default_factory=list)  # not ours, but named and placed like ours
 
 
-def mirror(source: Path, root: Path, writer: str, plan: Callable[[], Iterable[Output]]) -> Changes:
+def check_place(source: Path, place: Place) -> None:
+    """Refuse what can be told without a plan, and write nothing."""
+    root, earlier = place.root, Receipts(place.root).keys_by_name(place.writer)
+    existing = next(path for path in (root, *root.absolute().parents) if os.path.lexists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise RunError(f"{root}: cannot be written to. Use another folder.")
+    _check_unedited(root, earlier)
+    found = (path for pattern in place.reserved for path in root.glob(pattern))
+    if others := [path for path in found if path.relative_to(root).as_posix() not in earlier]:
+        more = f", like {len(others) - 1} more" if others[1:] else ""
+        raise UsageError(
+            f"{min(others)}: was not written by this export{more}, and would be replaced or read "
+            "with its files. Move such files away, or use another folder."
+        )
+    record = _source_record(root, place.writer)
+    if earlier and record.exists():
+        owner = Path(os.fsdecode(record.read_bytes()))
+        if owner != source.resolve() and is_output_folder(owner):  # or else it has been moved
+            raise _owned_by_another(root, owner, record)
+
+
+def mirror(source: Path, place: Place) -> Changes:
     """Stale files are deleted before any is written, so old and new files never mix."""
-    receipts = Receipts(root)
-    with locked(root, root / RECEIPTS_FOLDER / "lock", "--to"):
+    root, writer, plan, receipts = place.root, place.writer, place.plan, Receipts(place.root)
+    with locked(root, root / RECEIPTS_FOLDER / "lock", "folder"):
         changes = _compare(root, receipts.keys_by_name(writer), plan())
         _claim(root, writer, source, changes)
         _delete(root, changes.stale)
@@ -58,12 +90,7 @@ def mirror(source: Path, root: Path, writer: str, plan: Callable[[], Iterable[Ou
 
 def _compare(root: Path, earlier: dict[str, str | None], outputs: Iterable[Output]) -> Changes:
     """Find what must change, or refuse while all is still untouched. This empties `earlier`."""
-    for name, key in earlier.items():
-        if key is None:
-            raise UsageError(
-                f"{root / name}: has been changed since it was exported, and would be lost. Move "
-                "it away or delete it, then export again."
-            )
+    _check_unedited(root, earlier)
     changes, indexes, places = Changes(), [], set()
     for output in outputs:
         if not stays_inside(output.name):  # some names hold a row's size or repeats
@@ -99,21 +126,38 @@ def _claim(root: Path, writer: str, source: Path, changes: Changes) -> None:
 
     If any file is still current, the same folder has only been moved.
     """
-    record, name = root / RECEIPTS_FOLDER / f"{writer}.source", bytes(source.resolve())
+    record, name = _source_record(root, writer), bytes(source.resolve())
     earlier = record.read_bytes() if record.exists() else name
     if earlier != name and changes.stale and not changes.current:
-        raise UsageError(
-            f"{root}: holds the export of {os.fsdecode(earlier)}, which would be deleted. Use "
-            f"another --to, or delete {record} to have it replaced."
-        )
+        raise _owned_by_another(root, Path(os.fsdecode(earlier)), record)
     write_atomically(record, [name])
+
+
+def _source_record(root: Path, writer: str) -> Path:
+    return root / RECEIPTS_FOLDER / f"{writer}.source"
+
+
+def _owned_by_another(root: Path, owner: Path, record: Path) -> UsageError:
+    return UsageError(
+        f"{root}: holds the export of {owner}, which would be deleted. Use another folder, or "
+        f"delete {record} to have it replaced."
+    )
+
+
+def _check_unedited(root: Path, earlier: dict[str, str | None]) -> None:
+    for name, key in earlier.items():
+        if key is None:
+            raise UsageError(
+                f"{root / name}: has been changed since it was exported, and would be lost. Move "
+                "it away or delete it, then export again."
+            )
 
 
 def _check_free(path: Path) -> None:
     if os.path.lexists(path):
         raise UsageError(
             f"{path}: was not written by this export, and would be replaced. Move it away, or use "
-            "another --to."
+            "another folder."
         )
 
 

@@ -5,9 +5,13 @@ from pathlib import Path
 
 from latentprep.core import values
 from latentprep.core.flags import flag
-from latentprep.tools.export.registry import FORMATS, SHARDED_FORMATS
+from latentprep.tools.export.registry import FORMATS, IN_PLACE_FORMATS, SHARDED_FORMATS
 
 DEFAULT_SHARD_SIZE = 500_000_000
+TO_HELP = (
+    f"the folder to write (default: for {' or '.join(IN_PLACE_FORMATS)}, where the trainer's "
+    "config has its cache)"
+)
 
 _UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9}
 _FILE_SIZE = values.Rule(
@@ -22,7 +26,7 @@ _FILE_SIZE = values.Rule(
 class ExportOptions:
     folder: Path
     format: str = flag(values.one_of(tuple(FORMATS), "NAME"), "one of those below", MISSING)
-    to: Path = flag(values.FOLDER, "the folder to write", MISSING)
+    to: Path | None = flag(values.FOLDER, TO_HELP)
     dataset: str | None = flag(values.NAME, "take only the rows of this set, such as train")
     shard_size: int | None = flag(  # in bytes
         _FILE_SIZE,

@@ -8,6 +8,8 @@ from typing import Any
 
 from latentprep.core.errors import UsageError
 from latentprep.core.systems import command_line
+from latentprep.models.family import Family
+from latentprep.models.request import ModelRequest
 from latentprep.tools.export.source import ExportSource
 from latentprep.tools.recorded import text_options
 
@@ -33,6 +35,29 @@ class Recipe:
     max_tokens: int
     masked: bool
 
+    def changes_to(self, request: ModelRequest, family: Family) -> dict[str, Any]:
+        """Return the flags that a job lacks for this recipe, or refuse one that defeats it."""
+        usual, mask = family.text[-1], "on" if self.masked else "off"
+        changes: dict[str, Any] = {}
+        if usual.max_tokens != self.max_tokens:
+            changes["max_sequence_length"] = self.max_tokens
+        if usual.is_t5 and usual.masked != self.masked:
+            changes["text_mask"] = mask
+        is_wrong = {
+            "max_sequence_length": request.max_sequence_length not in (None, self.max_tokens),
+            "text_mask": usual.is_t5 and request.text_mask not in (None, mask),
+            "image_template": request.image_template,
+        }
+        for flag in filter(is_wrong.get, is_wrong):
+            raise UsageError(f"--{flag} does not suit this export: {self}. Remove the flag.")
+        return changes
+
+    def __str__(self) -> str:
+        return (
+            f"{self.trainer} encodes {self.max_tokens} tokens with{'' if self.masked else 'out'} "
+            "an attention mask, one way for clips and stills"
+        )
+
     def check(self, folder: ExportSource) -> None:
         """Refuse a folder in which any caption would differ from the trainer's own encoding."""
         text, options = folder.description["text"], text_options(folder.info)
@@ -40,9 +65,10 @@ class Recipe:
         if text["encoded_with_mask"] != self.masked:
             faults.append(f"{'without' if self.masked else 'with'} an attention mask")
             fix["text_mask"] = "on" if self.masked else "off"
-        # With a mask, the length matters only to a caption that one of the two would cut.
+        # Behind a mask, the length matters only to a caption that one of the two would cut.
         is_cut = folder.inventory.longest_caption > min(text["max_tokens"], self.max_tokens)
-        if text["max_tokens"] != self.max_tokens and (is_cut or not self.masked):
+        sees_padding = text["padding_stored"] or not self.masked
+        if text["max_tokens"] != self.max_tokens and (is_cut or sees_padding):
             faults.append(f"at {text['max_tokens']} tokens")
             fix["max_sequence_length"] = self.max_tokens
         if options["image_template"] and folder.inventory.has_stills:
@@ -52,9 +78,8 @@ class Recipe:
             return
         command = _command(options | fix | {"output_dir": folder.root.absolute()})
         raise UsageError(
-            f"{folder.root}: its captions were encoded {' and '.join(faults)}, but {self.trainer} "
-            f"encodes {self.max_tokens} tokens {'with' if self.masked else 'without'} an attention "
-            f"mask, one way for clips and stills. {_how_to_fix(folder)}\n{command}"
+            f"{folder.root}: its captions were encoded {' and '.join(faults)}, but {self}. "
+            f"{_how_to_fix(folder)}\n{command}"
         )
 
 

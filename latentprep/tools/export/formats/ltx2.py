@@ -1,6 +1,6 @@
 """The .precomputed folder of LTX-2's trainer: LTX-Video-Trainer's layout, with other contents."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -11,40 +11,63 @@ from latentprep.plan.kinds import (
     AUDIO,
     AUDIO_LATENT,
     AUDIO_PROMPT_EMBED,
+    CONTROL_LATENT,
     HAS_AUDIO,
+    LOSS_MASK,
     PROMPT_EMBED,
     PROMPT_EXTRAS,
+    REFERENCE_LATENTS,
     VIDEO_LATENT,
     Kind,
 )
 from latentprep.store.schema import Row
 from latentprep.tools.export.formats import ltxv
 from latentprep.tools.export.mirror import Output
+from latentprep.tools.export.needs import Job, Needs
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.recipe import Recipe
 from latentprep.tools.export.source import ExportSource, narrowed
 
 _RECIPE = Recipe(trainer="LTX-2's trainer", max_tokens=1024, masked=True)
+_ALIGNED = "LTX-2's trainer lays a reference over its target, so it needs the target's size"
+
+
+def needs(job: Job) -> Needs:
+    _check_family(f"{job.model_id}: is", job.family.name)
+    if "reference_resolution" in job.flags:
+        raise UsageError(
+            f"--reference_resolution does not suit this export: {_ALIGNED}. Remove it."
+        )
+    return Needs(recipe=_RECIPE, settings=(*ltxv.CROPPING, ("reference_sizing", "target")))
 
 
 def kinds(folder: ExportSource) -> list[Kind]:
-    return [VIDEO_LATENT, PROMPT_EMBED, PROMPT_EXTRAS, AUDIO_PROMPT_EMBED, AUDIO_LATENT, HAS_AUDIO]
+    of_sound = AUDIO_PROMPT_EMBED, AUDIO_LATENT, HAS_AUDIO
+    return [VIDEO_LATENT, PROMPT_EMBED, PROMPT_EXTRAS, *of_sound, LOSS_MASK, _reference(folder)]
 
 
 def check(folder: ExportSource, options: ExportOptions) -> None:
-    if folder.family != "ltx-2":
-        raise UsageError(
-            f"{folder.root}: holds latents of {folder.family}, and --format ltx2 is for LTX-2. "
-            "Use another --format."
-        )
+    _check_family(f"{folder.root}: holds latents of", folder.family)
+    for row in folder.rows():
+        if (partner := row.partner_of(_reference(folder))) and (
+            partner.clip.size_hw != row.clip.size_hw
+        ):
+            raise UsageError(
+                f"{partner.source}: was cached at another size than {row.source}, but {_ALIGNED}. "
+                "Run the job again with --export ltx2."
+            )
     _RECIPE.check(folder)
 
 
 def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
     for row in folder.rows():
-        parts = {"conditions": _conditions, "latents": _latents}
+        parts: dict[str, Callable[..., bytes]] = {"conditions": _conditions, "latents": _latents}
         if _has_track(folder, row):  # the trainer could not keep silence out of its loss
             parts = {"audio_latents": _sound, **parts}
+        if row.path(reference := _reference(folder)):
+            parts = {"reference_latents": partial(_latents, kind=reference), **parts}
+        if row.path(LOSS_MASK):
+            parts = {"video_masks": _mask, **parts}
         key = folder.key_of_row(row)
         for part, make in parts.items():
             yield Output(ltxv.path_of(row, part), key, partial(make, folder, row))
@@ -54,20 +77,44 @@ def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
     yield from ltxv.caveats(folder, options)
     if count := sum(not _has_track(folder, row) for row in folder.rows()):
         yield f"{count} samples have no sound. The trainer skips them when it trains with audio."
+    if _reference(folder) in folder.inventory.kinds and (
+        count := sum(not row.path(_reference(folder)) for row in folder.rows())
+    ):
+        yield f"{count} samples have no reference. The trainer skips them when it needs one."
+    if LOSS_MASK in folder.inventory.kinds:
+        yield (
+            "Masks are inverted, so that white is still what is learnt. The trainer also shows the "
+            "model the black parts without noise, as for inpainting."
+        )
+
+
+def _check_family(subject: str, family: str) -> None:
+    if family != "ltx-2":
+        raise UsageError(f"{subject} {family}, and the format ltx2 is for LTX-2. Use another.")
+
+
+def _reference(folder: ExportSource) -> Kind:
+    """The trainer has one reference for each sample, which is most often our control."""
+    return CONTROL_LATENT if CONTROL_LATENT in folder.inventory.kinds else REFERENCE_LATENTS[0]
 
 
 def _has_track(folder: ExportSource, row: Row) -> bool:
     return bool(row.path(HAS_AUDIO) and folder.load(row, HAS_AUDIO))
 
 
-def _latents(folder: ExportSource, row: Row) -> bytes:
-    latent_CFHW = narrowed(folder.latent(row, VIDEO_LATENT), torch.bfloat16, row)
+def _latents(folder: ExportSource, row: Row, kind: Kind = VIDEO_LATENT) -> bytes:
+    latent_CFHW = narrowed(folder.latent(row, kind), torch.bfloat16, row)
     assert row.metadata
     _, num_frames, height, width = latent_CFHW.shape
     fps = float(row.metadata.fps or (1 if row.is_still else folder.info.fps or 1))
     return ltxv.saved(
         latents=latent_CFHW, num_frames=num_frames, height=height, width=width, fps=fps
     )
+
+
+def _mask(folder: ExportSource, row: Row) -> bytes:
+    """[f, h, w], with 1 where the trainer gives the model the clean latent and takes no loss."""
+    return ltxv.saved(mask=(folder.load(row, LOSS_MASK)[0] < 0.5).float())
 
 
 def _sound(folder: ExportSource, row: Row) -> bytes:

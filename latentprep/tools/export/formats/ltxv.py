@@ -11,11 +11,18 @@ from latentprep.core.errors import UsageError
 from latentprep.plan.kinds import PROMPT_EMBED, PROMPT_EXTRAS, VIDEO_LATENT, Kind
 from latentprep.store.schema import Row
 from latentprep.tools.export.mirror import Output
+from latentprep.tools.export.needs import Job, Needs
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.recipe import Recipe
 from latentprep.tools.export.source import ExportSource, generator_of, narrowed
 
 _RECIPE = Recipe(trainer="LTX-Video-Trainer", max_tokens=256, masked=False)
+CROPPING = (("fit", "center"),)
+
+
+def needs(job: Job) -> Needs:
+    _check_family(f"{job.model_id}: is", job.family.name)
+    return Needs(recipe=_RECIPE, settings=CROPPING)
 
 
 def kinds(folder: ExportSource) -> list[Kind]:
@@ -23,11 +30,7 @@ def kinds(folder: ExportSource) -> list[Kind]:
 
 
 def check(folder: ExportSource, options: ExportOptions) -> None:
-    if folder.family != "ltx-video":
-        raise UsageError(
-            f"{folder.root}: holds latents of {folder.family}, and --format ltxv is for LTX-Video. "
-            "Use another --format."
-        )
+    _check_family(f"{folder.root}: holds latents of", folder.family)
     _RECIPE.check(folder)
 
 
@@ -47,6 +50,11 @@ def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
     yield from folder.inventory.left_out(repeats=True)
     if (count := len(folder.inventory.buckets)) > 1:
         yield f"There are {count} buckets, which this trainer mixes. Train with a batch size of 1."
+
+
+def _check_family(subject: str, family: str) -> None:
+    if family != "ltx-video":
+        raise UsageError(f"{subject} {family}, and the format ltxv is for LTX-Video. Use another.")
 
 
 def _latents(folder: ExportSource, row: Row) -> bytes:

@@ -1,37 +1,43 @@
-"""musubi-tuner's cache: a latent file and a text file for each row, and a dataset TOML."""
+"""musubi-tuner's cache, in the folders of the user's own config or with a dataset TOML of ours."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-
-import torch
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from latentprep.core.errors import UsageError
+from latentprep.core.hashing import digest
+from latentprep.core.systems import real_path
 from latentprep.models.families.hunyuan_video import WINDOW_FRAMES
 from latentprep.plan.kinds import (
-    IMAGE_EMBED,
-    IMAGE_LATENT,
+    AUDIO,
+    NO_AUDIO,
     PROMPT_EMBED,
     PROMPT_EXTRAS,
+    REFERENCE_LATENTS,
+    TEXT,
+    VAE,
     VIDEO_LATENT,
     Kind,
 )
-from latentprep.store.musubi import (
-    HUNYUAN_VIDEO,
-    QWEN_IMAGE,
-    WAN,
-    Architecture,
-    Tensors,
-    hunyuan_text,
-    keyed,
-)
+from latentprep.sources.item import Item, SettingPairs
+from latentprep.store.naming import RelativePaths
 from latentprep.store.schema import Row
-from latentprep.tools.export.mirror import Output
+from latentprep.tools.export.mirror import Output, Place
+from latentprep.tools.export.musubi_layouts import (
+    FLUX2_BY_WIDTH,
+    LAYOUTS,
+    Cached,
+    Layout,
+    wan_control,
+)
+from latentprep.tools.export.needs import Encoders, Job, Needs
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.recipe import Recipe
-from latentprep.tools.export.source import ExportSource, generator_of, narrowed
+from latentprep.tools.export.source import ExportSource
 
 _TOML_HEADER = """\
 # Written by latentprep export. To change it, edit a copy.
@@ -40,22 +46,18 @@ _TOML_HEADER = """\
 [general]
 enable_bucket = false
 """
-_MASK_CHANNELS = 4
-
-
-@dataclass(frozen=True, slots=True)
-class _CacheLayout:
-    architecture: Architecture
-    dtype: torch.dtype
-    max_tokens: int
-    text_key: str | None = None  # of an unpadded embedding
-
-
-_LAYOUTS = {
-    "hunyuanvideo": _CacheLayout(HUNYUAN_VIDEO, torch.float16, 256),
-    "wan": _CacheLayout(WAN, torch.bfloat16, 512, "varlen_t5"),
-    "qwen-image": _CacheLayout(QWEN_IMAGE, torch.bfloat16, 1024, "varlen_vl_embed"),
+_TOML = "dataset.toml"
+_CACHE_DIRECTORY = "cache_directory"  # in a row's `training`, as seen from the output folder
+_DEFAULT_SETTINGS = ("size_rule", "musubi"), ("resolutions", (math.sqrt(960 * 544),))
+# The trainer finds each file's bucket from its config, and would batch other sizes together.
+_SIZE_FLAGS = (
+    "height_buckets width_buckets resolutions ar_buckets min_ar max_ar num_ar_buckets no_upscale"
+)
+_UNLIKE_THE_PIPELINE = {
+    "hunyuanvideo-1.5": "has line breaks in the system prompt, and keeps a repeated quotation",
+    "qwen-image-edit": "sees each reference cropped to about 384x384, whatever the version",
 }
+_H3, _H3_FPS = "minimax-h3", 24
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -97,52 +99,87 @@ class _Dataset:
         return "\n[[datasets]]\n" + "".join(lines)
 
 
+def needs(job: Job) -> Needs:
+    name, to = job.family.name, job.options.to
+    _check_family(f"{job.model_id}: is", name, job.family.first_frame)
+    if name == "flux":
+        usable = (item for item in job.items if not item.problem)
+        _check_kontext(i.source for i in usable if all(p.role != "reference" for p in i.partners))
+    if name == _H3:
+        _check_h3(job.model_id, NO_AUDIO not in job.flags, [job.flags.get("target_fps", _H3_FPS)])
+    roots = [_checked_path(to)] if to else _cache_directories(job.items, job.flags)
+    relative = cache(RelativePaths(job.options.folder))
+
+    def places(encoders: Encoders) -> list[Place]:
+        layout = _layout(job.model_id, name, encoders)
+        return [Place(to, "musubi", (_TOML,))] if to else [_place(r, layout) for r in roots]
+
+    def training(item: Item) -> SettingPairs:
+        return ((_CACHE_DIRECTORY, relative(item.cache_directory)),)
+
+    return Needs(
+        recipe=_recipe(LAYOUTS[name]),
+        model={"whole_clips": True} if job.family.window_frames else {},
+        settings=_DEFAULT_SETTINGS if to else (),
+        training=None if to else training,
+        places=places,
+    )
+
+
 def kinds(folder: ExportSource) -> list[Kind]:
-    takes_first_frames = _LAYOUTS[folder.family].architecture is WAN
-    first_frames = [IMAGE_LATENT, IMAGE_EMBED] if takes_first_frames else []
-    return [VIDEO_LATENT, PROMPT_EMBED, PROMPT_EXTRAS, *first_frames]
+    found = [VIDEO_LATENT, PROMPT_EMBED, PROMPT_EXTRAS, *LAYOUTS[folder.family].kinds]
+    if folder.family == "wan" and (first := REFERENCE_LATENTS[0]) in folder.inventory.kinds:
+        found += [first] * all(wan_control(r) is first for r in folder.rows() if r.path(first))
+    return found
 
 
 def check(folder: ExportSource, options: ExportOptions) -> None:
-    is_ti2v = folder.family == "wan" and folder.description["latents"]["first_frame"] == "alone"
-    if folder.family not in _LAYOUTS or is_ti2v:
-        name = "Wan 2.2 TI2V-5B" if is_ti2v else folder.family
-        raise UsageError(
-            f"{folder.root}: holds latents of {name}, and --format musubi is for HunyuanVideo, "
-            "Wan 2.1, Wan 2.2 A14B and Qwen-Image. Use --format webdataset or parquet."
-        )
-    path = str(options.to.resolve())
-    if set(path) & set("[*?") or not path.isprintable():
-        raise UsageError(
-            f"{path}: musubi-tuner would not find files under a path with [, *, ? or an "
-            "unprintable character in it. Use another --to."
-        )
-    max_tokens = _LAYOUTS[folder.family].max_tokens
-    Recipe(trainer="musubi-tuner", max_tokens=max_tokens, masked=True).check(folder)
+    first_frame = folder.info.encoders[VAE]["first_frame"]
+    _check_family(f"{folder.root}: holds latents of", folder.family, first_frame)
+    if folder.family == "flux":
+        _check_kontext(row.source for row in folder.rows() if len(row.reference_shapes) != 1)
+    if folder.family == _H3:
+        rates = {row.clip.fps for row in _rows(folder)}
+        _check_h3(folder.root, AUDIO in folder.info.encoders, rates)
+    if options.to:
+        _checked_path(options.to)
+    _recipe(_layout_of(folder)).check(folder)
 
 
 def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
-    layout, lengths = _LAYOUTS[folder.family], dict[_Dataset, set[int]]()
-    for row in folder.rows():
-        dataset, key = _Dataset.of(row), folder.key_of_row(row)
-        num_frames, height, width = row.clip.shape
-        assert row.origin
-        lengths.setdefault(dataset, set()).add(num_frames)
-        span = None if row.is_still else (row.origin.start, num_frames)
-        if span is None:  # a still is named after its source's size
-            height, width = row.origin.size_hw
-        metadata = {"width": str(width), "height": str(height)}
-        metadata |= {"frame_count": str(num_frames)} if span else {}
-        files = {
-            layout.architecture.text_name(row.id): partial(_text_file, folder, row),
-            layout.architecture.latent_name(row.id, width, height, span): partial(
-                _latent_file, folder, row, metadata
-            ),
-        }
-        yield from (Output(f"{dataset.folder}/{name}", key, make) for name, make in files.items())
+    assert options.to
+    layout, lengths = _layout_of(folder), dict[_Dataset, set[int]]()
+    for row in _rows(folder):
+        dataset = _Dataset.of(row)
+        lengths.setdefault(dataset, set()).add(row.clip.shape[0])
+        for output in _outputs(folder, layout, row, row.id):
+            yield replace(output, name=f"{dataset.folder}/{output.name}")
     # The trainer takes a relative path to start at its working directory.
     tables = (dataset.table(options.to.resolve(), lengths[dataset]) for dataset in sorted(lengths))
-    yield Output.index("dataset.toml", _TOML_HEADER + "".join(tables))
+    yield Output.index(_TOML, _TOML_HEADER + "".join(tables))
+
+
+def places(folder: ExportSource) -> list[Place]:
+    """The cache directories of the user's config, with the names that the trainer would give."""
+    layout, root_of = _layout_of(folder), cache(lambda path: real_path(folder.root / path))
+    entries = {row.training.get(_CACHE_DIRECTORY) for row in folder.rows()}
+    if None in entries:
+        raise UsageError(
+            f"{folder.root}: does not record a config's cache directories. Add --to, or run its "
+            "job again with --export musubi, which encodes nothing twice."
+        )
+
+    def plan_of(root: Path) -> Iterator[Output]:
+        names = set()  # the clips of a video share its text
+        for row in _rows(folder):
+            if root_of(row.training[_CACHE_DIRECTORY]) == root:
+                for output in _outputs(folder, layout, row, _stem(row.source)):
+                    if output.name not in names:
+                        names.add(output.name)
+                        yield output
+
+    roots = sorted(set(map(root_of, entries)))
+    return [replace(_place(root, layout), plan=partial(plan_of, root)) for root in roots]
 
 
 def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
@@ -158,39 +195,126 @@ def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
             "musubi-tuner encodes a clip in one pass, which gives other latents. To get those, run "
             "prepare_dataset.py again with --whole_clips, then export again."
         )
+    if difference := _UNLIKE_THE_PIPELINE.get(folder.family):
+        yield f"The text is as the model's pipeline encodes it. musubi-tuner's own {difference}."
+    if folder.family == _H3 and folder.inventory.has_stills:
+        yield "Stills are left out, since musubi-tuner trains MiniMax-H3 on clips."
 
 
-def _latent_file(folder: ExportSource, row: Row, metadata: dict[str, str]) -> bytes:
-    layout = _LAYOUTS[folder.family]
-    if layout.architecture is HUNYUAN_VIDEO:  # whose trainer does the scaling
-        latent_CFHW = folder.latent(row, VIDEO_LATENT, generator_of(row), scaled=False)
-    else:
-        latent_CFHW = folder.latent(row, VIDEO_LATENT)
-    tensors = keyed("latents", narrowed(latent_CFHW, layout.dtype, row))
-    if layout.architecture is WAN:
-        tensors |= _first_frame(folder, row, layout.dtype)
-    return layout.architecture.file_bytes(tensors, metadata)
+def _check_family(subject: str, family: str, first_frame: str) -> None:
+    is_ti2v = family == "wan" and first_frame == "alone"
+    if family not in LAYOUTS or is_ti2v:
+        raise UsageError(
+            f"{subject} {'Wan 2.2 TI2V-5B' if is_ti2v else family}, and the format musubi is for "
+            f"{', '.join(LAYOUTS)}. Use webdataset or parquet."
+        )
 
 
-def _first_frame(folder: ExportSource, row: Row, dtype: torch.dtype) -> Tensors:
-    """Return what Wan's image-to-video training takes, if the folder has it."""
-    tensors: Tensors = {}
-    if row.path(IMAGE_LATENT):
-        latent_CFHW = folder.latent(row, IMAGE_LATENT)
-        mask_CFHW = torch.zeros(_MASK_CHANNELS, *latent_CFHW.shape[1:])
-        mask_CFHW[:, 0] = 1
-        tensors |= keyed("latents_image", narrowed(torch.cat([mask_CFHW, latent_CFHW]), dtype, row))
-    if row.path(IMAGE_EMBED):
-        tensors |= keyed("clip", narrowed(folder.load(row, IMAGE_EMBED), torch.float16, row))
-    return tensors
+def _check_kontext(without_reference: Iterable[str]) -> None:
+    for source in without_reference:
+        raise UsageError(
+            f"{source}: needs one reference, since musubi-tuner trains Flux.1 only as Kontext. "
+            "Add control_directory to the config, or give the job --reference_dir."
+        )
 
 
-def _text_file(folder: ExportSource, row: Row) -> bytes:
-    layout = _LAYOUTS[folder.family]
-    sequence_SD = narrowed(folder.load(row, PROMPT_EMBED, padded=False), layout.dtype, row)
-    if layout.text_key:
-        tensors = keyed(layout.text_key, sequence_SD)
-    else:
-        pooled_D = narrowed(folder.load(row, PROMPT_EXTRAS)["pooled"], layout.dtype, row)
-        tensors = hunyuan_text(sequence_SD, pooled_D, layout.max_tokens)
-    return layout.architecture.file_bytes(tensors, {"caption1": row.prompt})
+def _check_h3(owner: object, has_sound: bool, rates: Iterable[object]) -> None:
+    if not has_sound or any(rate != _H3_FPS for rate in rates):
+        raise UsageError(
+            f"{owner}: musubi-tuner trains MiniMax-H3 with sound, at {_H3_FPS} fps. Run the job "
+            f"with --target_fps {_H3_FPS}, and without --no_audio."
+        )
+
+
+def _checked_path(root: Path) -> Path:
+    path = real_path(root)
+    if set(str(path)) & set("[*?") or not str(path).isprintable():
+        raise UsageError(
+            f"{path}: musubi-tuner would not find files under a path with [, *, ? or an "
+            "unprintable character in it. Use another folder."
+        )
+    return path
+
+
+def _cache_directories(items: Sequence[Item], flags: Mapping[str, Any]) -> list[Path]:
+    """Return those of the user's config, or refuse a job whose files it would misread."""
+    owners, root_of = dict[tuple[Path, str], Item](), cache(_checked_path)
+    roots = set()
+    for item in items:
+        if item.cache_directory is None:
+            raise UsageError(
+                f"{item.source}: has no cache_directory in a config of musubi-tuner. Add one, or "
+                "give --export_to a folder, which gets a config of its own."
+            )
+        roots.add(root := root_of(item.cache_directory))
+        if item.problem:
+            continue
+        owner = owners.setdefault((root, _stem(item.source)), item)
+        if (owner.source, owner.caption, owner.config) != (item.source, item.caption, item.config):
+            raise UsageError(
+                f"{owner.source} and {item.source} would share their files in {root}. Rename one, "
+                "or give each dataset its own cache_directory."
+            )
+    for flag in filter(flags.get, _SIZE_FLAGS.split()):
+        raise UsageError(
+            f"--{flag} would give other buckets than musubi-tuner reads from the config. Set the "
+            "sizes there, or give --export_to a folder, which gets a config of its own."
+        )
+    return sorted(roots)
+
+
+def _stem(source: str) -> str:
+    return PureWindowsPath(source).stem  # which takes either separator
+
+
+def _place(root: Path, layout: Layout) -> Place:
+    """Several models may share a cache directory. The trainer reads every file of its own."""
+    name = layout.architecture.short_name
+    return Place(root, f"musubi-{name}", (f"*_{name}.safetensors", f"*_{name}_te.safetensors"))
+
+
+def _layout(owner: object, family: str, encoders: Encoders) -> Layout:
+    if family != "flux2":
+        return LAYOUTS[family]
+    if (width := encoders[TEXT]["width"]) not in FLUX2_BY_WIDTH:
+        raise UsageError(
+            f"{owner}: its text is {width} wide, which fits none of FLUX.2 dev, klein 4B and klein "
+            "9B. Check --model_id and --text_encoder1."
+        )
+    return replace(LAYOUTS[family], architecture=FLUX2_BY_WIDTH[width])
+
+
+def _layout_of(folder: ExportSource) -> Layout:
+    return _layout(folder.root, folder.family, folder.info.encoders)
+
+
+def _recipe(layout: Layout) -> Recipe:
+    return Recipe(trainer="musubi-tuner", max_tokens=layout.max_tokens, masked=layout.masked)
+
+
+def _rows(folder: ExportSource) -> Iterator[Row]:
+    return (row for row in folder.rows() if not (row.is_still and folder.family == _H3))
+
+
+def _outputs(folder: ExportSource, layout: Layout, row: Row, stem: str) -> Iterator[Output]:
+    assert row.origin
+    architecture, key = layout.architecture, folder.key_of_row(row)
+    if row.partners:  # earlier releases left those out, under the plain key
+        key = digest(key, "with control")
+    num_frames, height, width = row.clip.shape
+    span = None if row.is_still else (row.origin.start, num_frames)
+    if span is None:  # a still is named after its source's size
+        height, width = row.origin.size_hw
+    metadata = {"width": str(width), "height": str(height)}
+    metadata |= {"frame_count": str(num_frames)} if span else {}
+
+    def text() -> bytes:
+        tensors = layout.text(Cached(folder, row, layout.text_dtype))
+        return architecture.file_bytes(tensors, {"caption1": row.prompt})
+
+    def latents() -> bytes:
+        tensors = layout.latents(Cached(folder, row, layout.latent_dtype))
+        return architecture.file_bytes(tensors, metadata)
+
+    yield Output(architecture.text_name(stem, span if folder.family == _H3 else None), key, text)
+    yield Output(architecture.latent_name(stem, width, height, span), key, latents)

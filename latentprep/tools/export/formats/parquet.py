@@ -20,11 +20,13 @@ from latentprep.plan.kinds import (
     IMAGE_LATENT,
     PROMPT_EMBED,
     PROMPT_EXTRAS,
+    TEXT,
     VIDEO_LATENT,
     Kind,
 )
 from latentprep.store.schema import Row
 from latentprep.tools.export.mirror import Output
+from latentprep.tools.export.needs import Encoders, Job, Needs
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.recipe import Recipe
 from latentprep.tools.export.shards import shards_of
@@ -45,9 +47,15 @@ _KEPT_TYPES: dict[frozenset[type], str] = {
 }
 # By the field of dataset_info.json that shows them.
 _WITHOUT_COLUMN = {"has_t5_ids": "T5 token ids", "max_tokens_2": "second embedding"}
+_RECIPES = {"wan": Recipe(trainer="FastVideo", max_tokens=512, masked=True)}
 _ROW_GROUP_BYTES = 4_000_000  # FastVideo reads a whole row group for each sample
 # Upper bounds on what Parquet adds, for the sizes of shards.
 _BYTES_PER_ROW, _BYTES_PER_FILE, _BYTES_PER_COLUMN = 8_000, 32_000, 500
+
+
+def needs(job: Job) -> Needs:
+    name = job.family.name
+    return Needs(recipe=_RECIPES.get(name), check=partial(_check_columns, job.model_id, name))
 
 
 def kinds(folder: ExportSource) -> list[Kind]:
@@ -56,15 +64,19 @@ def kinds(folder: ExportSource) -> list[Kind]:
 
 
 def check(folder: ExportSource, options: ExportOptions) -> None:
+    _check_columns(folder.root, folder.family, folder.info.encoders)
+    if recipe := _RECIPES.get(folder.family):
+        recipe.check(folder)
+
+
+def _check_columns(owner: object, family: str, encoders: Encoders) -> None:
     if not find_spec("pyarrow"):
         raise UsageError("--format parquet needs pyarrow. Run: pip install pyarrow")
-    for field in _WITHOUT_COLUMN.keys() & folder.description["text"].keys():
+    for field in _WITHOUT_COLUMN.keys() & encoders[TEXT].keys():
         raise UsageError(
-            f"{folder.root}: {folder.family} also needs each caption's {_WITHOUT_COLUMN[field]}, "
+            f"{owner}: {family} also needs each caption's {_WITHOUT_COLUMN[field]}, "
             "for which --format parquet has no column. Use --format webdataset."
         )
-    if folder.family == "wan":
-        Recipe(trainer="FastVideo", max_tokens=512, masked=True).check(folder)
 
 
 def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
@@ -89,6 +101,7 @@ def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
             f"There are {count} buckets, which FastVideo mixes. Give it one bucket's folder, or a "
             "batch size of 1."
         )
+    assert options.to
     for listing in options.to.glob("**/map_style_cache/file_info.pkl"):
         yield f"{listing}: is FastVideo's list of an earlier export. Delete it if that has changed."
 

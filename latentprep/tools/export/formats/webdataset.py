@@ -8,11 +8,16 @@ from functools import partial
 from latentprep.plan.kinds import KINDS, PROMPT_EMBED, PROMPT_EXTRAS, Kind
 from latentprep.store.schema import Row
 from latentprep.tools.export.mirror import Output
+from latentprep.tools.export.needs import Job, Needs
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.shards import shards_of
 from latentprep.tools.export.source import ExportSource, tensor_files
 
 _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
+
+
+def needs(job: Job) -> Needs:
+    return Needs()
 
 
 def kinds(folder: ExportSource) -> list[Kind]:

@@ -1,0 +1,36 @@
+"""What a format asks of a job that is to end with its export."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from latentprep.models.family import Family
+from latentprep.plan.kinds import Description
+from latentprep.sources.item import Item, SettingPairs
+from latentprep.tools.export.mirror import Place
+from latentprep.tools.export.options import ExportOptions
+from latentprep.tools.export.recipe import Recipe
+
+Encoders = Mapping[str, Description]  # by name, as in dataset_info.json
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A job that has listed its inputs, and opened none."""
+
+    model_id: str
+    family: Family
+    items: Sequence[Item]
+    flags: Mapping[str, Any]  # those that were given, for planning and for optional kinds
+    options: ExportOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    recipe: Recipe | None = None
+    model: Mapping[str, Any] = field(default_factory=dict)  # further fields of `ModelRequest`
+    settings: SettingPairs = ()  # the trainer's defaults, which a config or a flag overrides
+    training: Callable[[Item], SettingPairs] | None = None  # what an item's rows must record
+    # These two are called once the model is identified, and may still refuse the job.
+    check: Callable[[Encoders], object] | None = None
+    places: Callable[[Encoders], Sequence[Place]] | None = None  # if not just `options.to`
