@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -223,6 +224,12 @@ def _open(file: BinaryIO) -> Iterator[ImageFile.ImageFile]:
 def _crop_of(image: Image.Image, file: BinaryIO) -> Margins | None:
     claps = boxes.picture_properties(file, b"clap") if image.format == "AVIF" else []
     return boxes.aperture_crop(claps[0], (image.height, image.width)) if claps else None
+
+
+def is_turned(path: Path) -> bool:
+    """Whether the EXIF before a picture's pixels has it shown in another way than it is stored."""
+    with path.open("rb") as file, _open(file) as image:
+        return "exif" in image.info and _orientation_of(image, Location(path)) != Orientation()
 
 
 def _orientation_of(image: Image.Image, location: Location) -> Orientation:

@@ -27,7 +27,7 @@ _MEDIA_NAME = re.compile(
 )
 _NEVER_MEDIA_SUFFIXES = (
     *_CAPTION_SUFFIXES,
-    *(".m4a", ".mka", ".part", ".crdownload", ".lrv", ".thm", ".tar", ".parquet"),
+    *(".m4a", ".mka", ".part", ".crdownload", ".lrv", ".thm", ".tar", ".parquet", ".npz"),
 )
 _MEDIA_MAGIC = re.compile(
     rb"....ftyp|\x1aE\xdf\xa3|RIFF....(AVI |WEBP)|\xff\xd8\xff|\x89PNG|GIF8|FLV\x01", re.DOTALL

@@ -44,6 +44,9 @@ class CaptionRules:
         lines = [line.strip() for line in text.split("\n")]
         return "\n".join(filter(None, lines)) if self.enable_wildcard else lines[0]
 
+    def cuts(self, text: str) -> bool:
+        return not self.enable_wildcard and bool(text.partition("\n")[2].strip())
+
     def apply(self, item: Item, text: str) -> Item:
         prefix, suffix = self.caption_prefix, self.caption_suffix
         lines = f"{prefix and prefix + ' '}{text}{suffix and ' ' + suffix}".split("\n")

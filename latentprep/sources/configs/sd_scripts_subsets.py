@@ -44,14 +44,8 @@ def from_folder(
             items.append(item.with_bad_caption_file(error))
             continue
         items.append(rules.apply(item, rules.of_file(text)))
-        if not rules.enable_wildcard and text.partition("\n")[2].strip():
-            cut.append(file)
-    if cut:
-        logger.warning(
-            "%d caption files, such as %s, have text after their first line, and sd-scripts reads "
-            "that line alone. Join the lines, or set enable_wildcard to draw among them.",
-            *(len(cut), cut[0]),
-        )
+        cut += [str(file)] * rules.cuts(text)
+    _warn_of_cut(cut)
     _warn_of_bare(folder, bare, suffixes, class_tokens)
     if others := sorted(set(filter(is_media_name, folder.names)).difference(names)):
         logger.warning(
@@ -65,6 +59,7 @@ def from_metadata(
     file: Path, pictures: tuple[Path, str] | None, rules: CaptionRules, reader: TextReader
 ) -> Iterator[Item]:
     """`pictures` is the subset's `image_dir`: what it is relative to, and itself as listed."""
+    cut = []
     for place, row in _metadata_rows(file, reader).items():
         entry, caption, tags = (
             checked(f"{file}, {place}: {name}", row.get(name) or "", TEXT)
@@ -78,7 +73,9 @@ def from_metadata(
             item = make_item(pictures[0], pictures[1].rstrip("/\\") + f"/{entry}", "")
         else:
             raise UsageError(f"{file}, {place}: {entry} is a relative path. Add an image_dir.")
-        yield rules.apply(item, rules.joined(caption, tags))
+        yield rules.apply(item, text := rules.joined(caption, tags))
+        cut += [f"{file}, {place}"] * rules.cuts(text)
+    _warn_of_cut(cut)
 
 
 def _metadata_rows(file: Path, reader: TextReader) -> dict[str, TableRow]:
@@ -101,6 +98,15 @@ def _caption_file(folder: Folder, name: str, suffixes: Sequence[str]) -> Path | 
     stems = (stem, plain) if len(face) == _NUM_FACE_FIELDS else (stem,)
     files = (Path(str(folder.path), one + suffix) for one in stems for suffix in suffixes)
     return next(filter(os.path.lexists, files), None)
+
+
+def _warn_of_cut(places: list[str]) -> None:
+    if places:
+        logger.warning(
+            "%d captions, such as that in %s, have text after their first line, and sd-scripts "
+            "reads that line alone. Join the lines, or set enable_wildcard to draw among them.",
+            *(len(places), places[0]),
+        )
 
 
 def _warn_of_bare(folder: Folder, bare: list[Item], suffixes: Sequence[str], tokens: str) -> None:
