@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from latentprep.core.hashing import digest
+from latentprep.core.scratch import DiskDict
 from latentprep.engine.tasks import ClipJob, SourceTask
 from latentprep.loaders.sampler import BucketSampler
 from latentprep.media.clips import Clip, Excerpt, Shape
@@ -14,7 +15,6 @@ from latentprep.plan.keys import Artifact, Prompt
 from latentprep.plan.kinds import VAE, Kind
 from latentprep.plan.sample import Sample
 from latentprep.prepare.messages.disk_estimate import DiskEstimate
-from latentprep.store.scratch import DiskDict
 
 _LONGEST = 10**7  # characters; beyond any caption
 _IN_A_SHARD = (0, 0, 0)  # one bucket for all such sources, so that they keep their shards' order

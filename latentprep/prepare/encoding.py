@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from latentprep.core.scratch import DiskDict
 from latentprep.engine.artifact_writer import ArtifactWriter, Failures, Target
 from latentprep.engine.batching import BatchSizes, Member
 from latentprep.engine.decoding import decoded_members
@@ -22,7 +23,6 @@ from latentprep.prepare.backlog import Backlog
 from latentprep.prepare.options import Options
 from latentprep.prepare.share import Share
 from latentprep.prepare.text_parts import captions_to_join, part_key, parts_to_make
-from latentprep.store.scratch import DiskDict
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from latentprep.core.errors import Rejected
+from latentprep.core.scratch import DiskDict
 from latentprep.engine.ranks import Ranks
 from latentprep.sources.item import Item
 from latentprep.store.ledger import CachedSource, listed_as
 from latentprep.store.naming import RowLines
 from latentprep.store.schema import RejectedRow, Row
-from latentprep.store.scratch import DiskDict
 
 
 class Rejection(NamedTuple):

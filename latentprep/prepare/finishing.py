@@ -108,7 +108,7 @@ class Finisher:
             if pixels := row.path(VIDEO_LATENT) or row.path(IMAGE if row.is_still else VIDEO):
                 row.statistics = records[pixels].statistics
             lines.append(RowLines.of(row, rules.fan_out))
-        return Entry(fingerprint, paths, notes, rows=lines)
+        return Entry(fingerprint, [records[path].sealed() for path in paths], notes, rows=lines)
 
 
 def _blamed(samples: list[Sample], outputs: Outputs, key: str, failure: Rejected) -> Rejected:

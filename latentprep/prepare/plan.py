@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+from latentprep.core.scratch import DiskDict
 from latentprep.plan.keys import Artifact, caption_artifacts
 from latentprep.plan.kinds import Outputs
 from latentprep.prepare.backlog import Backlog, Need
@@ -19,7 +20,6 @@ from latentprep.prepare.survey import by_source
 from latentprep.prepare.text_only.keep_latents import TextDrafter
 from latentprep.store.ledger import LEDGER_FILE, CachedSource, ledger_lines, main_file
 from latentprep.store.naming import Draft, Namer
-from latentprep.store.scratch import DiskDict
 
 _OF_THE_EMPTY_CAPTION = 2**62  # a position after every input's
 _SOURCES_AT_ONCE = 10_000  # that are appended to the ledger

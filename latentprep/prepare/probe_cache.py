@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from latentprep.core.errors import Reason, Rejected
 from latentprep.core.hashing import digest
 from latentprep.core.location import Location, SourceState
+from latentprep.core.scratch import DiskDict
 from latentprep.engine.tasks import ProbeTask
 from latentprep.media.info import MediaInfo, Source
 from latentprep.media.probe import PROBE_VERSION
@@ -22,7 +23,6 @@ from latentprep.plan.sample import Sample
 from latentprep.prepare.source_states import State
 from latentprep.sources.item import Item
 from latentprep.store.memo import MemoFile
-from latentprep.store.scratch import DiskDict
 
 _PROBE = "probe "  # begins the memo's key for one
 # These follow from a file's content. Others, such as a lost mount, may pass.

@@ -44,6 +44,8 @@ def probe(share: Share) -> None:
                 take(to_the_end=False)
         ranks.finish_sending(_RESULTS)
         take(to_the_end=True)
+    if not share.options.dry_run:
+        share.folder.memo.reload()
 
 
 def _batches(results: Iterable[tuple[ProbeTask, Source | Rejected]]) -> Iterator[dict[int, Probes]]:

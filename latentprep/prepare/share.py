@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from latentprep.core.errors import Rejected
+from latentprep.core.scratch import DiskDict
 from latentprep.engine.rank import Rank
 from latentprep.models.model import Model
 from latentprep.prepare.findings import Findings, Reporter
@@ -19,7 +20,6 @@ from latentprep.store.naming import RelativePaths
 from latentprep.store.parts import Note, PartFiles
 from latentprep.store.reader import MEMO_FILE, FolderReader
 from latentprep.store.schema import Row
-from latentprep.store.scratch import DiskDict
 from latentprep.store.staging import Staging
 
 

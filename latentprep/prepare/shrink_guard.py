@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from latentprep.core.errors import Reason, RunError
+from latentprep.core.scratch import DiskDict
 from latentprep.core.url import InputPath
 from latentprep.plan.kinds import VIDEO_LATENT
 from latentprep.prepare.findings import Findings
@@ -17,7 +18,6 @@ from latentprep.prepare.messages.summary import describe_rejections
 from latentprep.prepare.setup import Setup
 from latentprep.store.ledger import CachedSource, Ledger
 from latentprep.store.schema import RejectedRow
-from latentprep.store.scratch import DiskDict
 from latentprep.store.writer import MAX_LOST_SHARE
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from typing import NamedTuple
 
 from latentprep.core.errors import Rejected
@@ -103,7 +103,9 @@ class _Surveyor:
         """Return the entries of these fingerprints whose files the index still vouches for."""
         wanted, index = set(fingerprints), self._share.folder.index
         matching = [entry for entry in old if entry.fingerprint in wanted]
-        are_whole = in_threads(lambda entry: all(map(index.at, entry.paths)), matching)
+        are_whole = in_threads(
+            lambda entry: all(starmap(index.is_unchanged, entry.files)), matching
+        )
         return {e.fingerprint: e for e, is_it in zip(matching, are_whole, strict=True) if is_it}
 
     def _keep(self, position: int, item: Item, entry: Entry) -> None:

@@ -105,6 +105,8 @@ class Item:
         problem = self.problem or _caption_problem(caption)
         if problem or caption == EMPTY_CAPTION_LINE:
             caption = ""
+        if (caption, has_file, problem) == (self.caption, self.has_caption_file, self.problem):
+            return self
         return replace(self, caption=caption, has_caption_file=has_file, problem=problem)
 
     def rejected(self, problem: Rejected) -> "Item":

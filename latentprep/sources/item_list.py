@@ -1,4 +1,4 @@
-"""A list of inputs that takes little memory, and is already divided into the parts of a plan."""
+"""A list of inputs that lies on the local disk, and is already divided into the parts of a plan."""
 
 import pickle
 import zlib
@@ -13,6 +13,7 @@ from typing import NamedTuple, overload
 import numpy as np
 
 from latentprep.core.parts import ParquetCell
+from latentprep.core.scratch import DiskDict
 from latentprep.sources.item import Item, Role, SettingPairs
 
 NUM_PARTS = 256
@@ -42,7 +43,8 @@ class ItemList(Sequence[Item]):
         self.roles: set[Role] = set()
         self.datasets: Counter[str | None] = Counter()
         self.one_of_each_config: dict[SettingPairs | None, Item] = {}
-        self._blocks: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._blocks: DiskDict[int, bytes] = DiskDict()
+        self._block_numbers: defaultdict[int, list[int]] = defaultdict(list)  # by part
         waiting: defaultdict[int, list[Item]] = defaultdict(list)
         for item in items:
             part = _part_of(item)
@@ -54,9 +56,9 @@ class ItemList(Sequence[Item]):
                 self.roles.update(partner.role for partner in item.partners)
             waiting[part].append(item)
             if len(waiting[part]) == _ITEMS_IN_A_BLOCK:
-                self._blocks[part].append(_packed(waiting.pop(part)))
+                self._store(part, waiting.pop(part))
         for part, rest in waiting.items():
-            self._blocks[part].append(_packed(rest))
+            self._store(part, rest)
 
     @classmethod
     def of(cls, items: Iterable[Item]) -> "ItemList":
@@ -66,7 +68,10 @@ class ItemList(Sequence[Item]):
         return len(self.part_numbers)
 
     def __iter__(self) -> Iterator[Item]:
-        readers = {n: chain.from_iterable(map(_unpacked, b)) for n, b in self._blocks.items()}
+        readers = {
+            part: chain.from_iterable(_unpacked(self._blocks[number]) for number in numbers)
+            for part, numbers in self._block_numbers.items()
+        }
         return (next(readers[part]) for part in self.part_numbers)
 
     @overload
@@ -81,22 +86,25 @@ class ItemList(Sequence[Item]):
             return [self[position] for position in range(len(self))[index]]
         part = self.part_numbers[index]
         block, place = divmod(self.part_numbers.count(part, 0, index), _ITEMS_IN_A_BLOCK)
-        return next(islice(_unpacked(self._blocks[part][block]), place, None))
+        return next(islice(_unpacked(self._blocks[self._block_numbers[part][block]]), place, None))
 
     def parts(self) -> Iterator[PackedPart]:
         numbers = np.frombuffer(self.part_numbers, np.uint8)
-        for part, blocks in self._blocks.items():
+        for part, its_numbers in self._block_numbers.items():
+            blocks = [self._blocks[number] for number in its_numbers]
             yield PackedPart(part, np.flatnonzero(numbers == part).tolist(), blocks)
+
+    def _store(self, part: int, items: list[Item]) -> None:
+        numbers = self._block_numbers[part]
+        numbers.append(part + NUM_PARTS * len(numbers))
+        values = list(map(_values_of, items))
+        self._blocks[numbers[-1]] = zlib.compress(pickle.dumps(values, protocol=5), 1)
 
 
 def _part_of(item: Item) -> int:
     """Items of one source share a part. So do those of a row group, which is read as one."""
     name = f"{item.name} {item.part.group}" if isinstance(item.part, ParquetCell) else item.source
     return zlib.crc32(name.encode(errors="surrogatepass")) % NUM_PARTS
-
-
-def _packed(items: list[Item]) -> bytes:
-    return zlib.compress(pickle.dumps(list(map(_values_of, items)), protocol=5), 1)
 
 
 def _unpacked(block: bytes) -> Iterator[Item]:

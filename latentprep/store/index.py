@@ -5,6 +5,7 @@ This alone says whether a file is done: its newest record has a key, and the fil
 
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -49,6 +50,13 @@ class Index:
         record = self.record_of(path)
         return record if record and record.key and self._is_whole(record) else None
 
+    def is_unchanged(self, path: str, size: int, seal: int) -> bool:
+        """Whether a file is still as `Record.sealed` described it. This is quicker than `at`."""
+        numbers = self._log.candidates("path", path)
+        if numbers and zlib.crc32(self._log.line(numbers[0])) == seal:
+            return self._size_of(path) == size
+        return bool((record := self.at(path)) and record.sealed() == (path, size, seal))
+
     def key_of(self, path: str) -> str | None:
         return record.key if (record := self.at(path)) else None
 
@@ -59,21 +67,17 @@ class Index:
 
     def unnamed(self, named: Iterable[str]) -> Iterator[Record]:
         """Yield our files but those at the paths `named`, each of which must have a record."""
-        log = self._log
-        is_named = bytearray(len(log))
-        for path in named:
-            numbers = log.candidates("path", path)
-            for number in numbers:  # the only candidate needs no reading
-                is_named[number] |= len(numbers) == 1 or (log[number] or {}).get("path") == path
-        others = (number for number, is_it in enumerate(is_named) if not is_it)
-        return filter(None, map(self._live, others))
+        return filter(None, map(self._live, self._log.other_lines("path", named)))
 
     def refresh(self) -> None:
-        """See what other ranks have recorded since. This also lets go of all open files."""
+        """See what other ranks have recorded since."""
+        if self._loaded is not None:
+            self._loaded.catch_up(self._files())
+
+    def close(self) -> None:
+        """Let go of the files. It can still be used."""
         if self._loaded is not None:
             self._loaded.close()
-            if not self._loaded.is_current(self._files()):
-                self._loaded = None
 
     def forget(self, keys: Iterable[str]) -> None:
         """Stop reusing these keys. Published files stay until they are replaced or pruned."""
@@ -121,10 +125,13 @@ class Index:
         return record if is_live else None
 
     def _is_whole(self, record: Record) -> bool:
+        return self._size_of(record.path) == record.size
+
+    def _size_of(self, path: str) -> int | None:
         try:  # for each of millions of files, where pathlib would double the time
-            return os.stat(self._prefix + record.path).st_size == record.size  # noqa: PTH116
+            return os.stat(self._prefix + path).st_size  # noqa: PTH116
         except (FileNotFoundError, NotADirectoryError):
-            return False
+            return None
 
 
 def is_our_path(path: str) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from latentprep.core.scratch import DiskDict
 from latentprep.store.files import AppendLines, append_lines, json_lines
 from latentprep.store.log import Log
-from latentprep.store.scratch import DiskDict
 
 Line = dict[str, Any]  # a key and its value, or a key and that it `is_deleted`
 
@@ -51,6 +51,11 @@ class MemoFile(MutableMapping[str, Any]):
             journal(lines) if journal else append_lines(self._file, lines)
             self._unsaved.clear()
 
+    def reload(self) -> None:
+        """Free the room of what was set here. It must have been saved."""
+        self.close()
+        self._new = DiskDict(packed=True)
+
     @property
     def is_damaged(self) -> bool:
         return self._was_damaged or (self._loaded is not None and self._loaded.is_damaged)
@@ -61,7 +66,7 @@ class MemoFile(MutableMapping[str, Any]):
         self.close()
         if self._file.exists():
             self._log.compact(self._file, (n for n, key in self._saved_keys() if keep(key)))
-            self._loaded, self._new = None, DiskDict(packed=True)
+            self.reload()
 
     def close(self) -> None:
         """Let go of the files. A later lookup reads them again."""

@@ -17,6 +17,7 @@ from latentprep.core.errors import Reason, Rejected, RunError
 from latentprep.store.files import partial_of
 from latentprep.store.index import INDEX_FOLDER
 from latentprep.store.naming import RowLines
+from latentprep.store.staging import SealedFile
 
 Note = tuple[Any, ...]  # a fact that the summary counts: its name, then numbers
 
@@ -31,22 +32,22 @@ class Entry(NamedTuple):
     """What one input has come to. It is one line."""
 
     fingerprint: str  # empty if the next run must plan the input again
-    paths: Sequence[str] = ()  # of all its files
+    files: Sequence[SealedFile] = ()
     notes: Sequence[Note] = ()
     rejection: Rejected | None = None
     rows: Sequence[RowLines] = ()
 
     def line(self) -> bytes:
         rejection = self.rejection and [str(self.rejection), self.rejection.reason.value]
-        head = json.dumps([self.fingerprint, self.paths, self.notes, rejection]).encode()
+        head = json.dumps([self.fingerprint, self.files, self.notes, rejection]).encode()
         return _SEPARATOR.join([head, *chain(*self.rows)]) + b"\n"
 
     @classmethod
     def parse(cls, line: bytes) -> "Entry":
-        head, *fields = line[:-1].split(_SEPARATOR)
-        fingerprint, paths, notes, why = json.loads(head.decode())
+        head, *fields = line.split(_SEPARATOR)
+        fingerprint, files, notes, why = json.loads(head.decode())
         rejection = why and Rejected(why[0], Reason(why[1]))
-        return cls(fingerprint, paths, list(map(tuple, notes)), rejection, _rows_in(fields))
+        return cls(fingerprint, files, list(map(tuple, notes)), rejection, _rows_in(fields))
 
 
 class PartFiles:
@@ -67,7 +68,7 @@ class PartFiles:
         """A damaged file has no entries."""
         data = (self._folder / name).read_bytes()
         is_whole = name[3:].startswith(_hash(data))
-        return [Entry.parse(line + b"\n") for line in data.split(b"\n")[:-1]] if is_whole else []
+        return list(map(Entry.parse, data.split(b"\n")[:-1])) if is_whole else []
 
     def write(self, part: int, entries: Iterable[Entry]) -> str:
         """Return the file's name. It is not synced, since a power cut can only damage it."""
@@ -80,7 +81,7 @@ class PartFiles:
 
     def paths(self, names: Iterable[str]) -> Iterator[str]:
         for line in chain.from_iterable(map(self._lines, names)):
-            yield from json.loads(line.partition(_SEPARATOR)[0].decode())[1]
+            yield from (file[0] for file in json.loads(line.partition(_SEPARATOR)[0].decode())[1])
 
     def rows(self, names: dict[int, str], parts: Iterable[int]) -> Iterator[list[RowLines]]:
         """Yield each input's rows. `parts` has the part of each, in the order of the list."""

@@ -64,7 +64,7 @@ class FolderReader:
 
     def close(self) -> None:
         """Let go of the files that the index and the memo have open. Both can still be used."""
-        self.index.refresh()
+        self.index.close()
         self.memo.close()
 
     def rows(self) -> Iterator[Row]:

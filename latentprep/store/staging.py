@@ -10,6 +10,7 @@ import json
 import re
 import secrets
 import threading
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -33,6 +34,8 @@ _FILES_PER_FOLDER = 10_000
 _OUR_FOLDER = re.compile(r"\d+/[0-9a-f]{8}_\d+")
 _OUR_PARTIAL_FILE = re.compile(rf"\.[0-9a-f]{{32}}\.\w+{re.escape(PARTIAL_SUFFIX)}")
 
+SealedFile = tuple[str, int, int]  # its path, its size, and a checksum of its record
+
 
 class Record(NamedTuple):
     """A file that we wrote."""
@@ -47,6 +50,9 @@ class Record(NamedTuple):
     @classmethod
     def of(cls, path: str, key: str, data: bytes, **facts: Any) -> "Record":
         return cls(path, key, len(data), hashlib.sha256(data).hexdigest(), **facts)
+
+    def sealed(self) -> "SealedFile":
+        return self.path, self.size, zlib.crc32(self.line())
 
     def line(self) -> bytes:
         fields: dict[str, Any]  # spelt out, which is faster than `_asdict` for millions of files

@@ -13,6 +13,7 @@ from latentprep.core.errors import RunError, UsageError
 from latentprep.core.hashing import hash_file
 from latentprep.core.location import Location
 from latentprep.core.marker import INDEX_FILE
+from latentprep.core.scratch import DiskDict
 from latentprep.plan.kinds import FLAGS, TEXT, VAE
 from latentprep.store.files import append_lines, in_lists
 from latentprep.store.index import DAMAGED_FOLDER
@@ -21,7 +22,6 @@ from latentprep.store.naming import RelativePaths, RowLines, texts_of
 from latentprep.store.placing import Placer, Wanted
 from latentprep.store.reader import MANIFEST_FILE, MEMO_FILE, FolderReader
 from latentprep.store.schema import DatasetInfo, RejectedRow, Row
-from latentprep.store.scratch import DiskDict
 from latentprep.store.writer import MAX_LOST_SHARE, FolderWriter
 
 logger = logging.getLogger(__name__)

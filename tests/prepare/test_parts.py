@@ -162,7 +162,9 @@ def test_a_damaged_record_is_warned_of_once(root, prepare):
 
     logs = [prepare(root, tensors=False).log for _ in range(2)]
 
-    assert ["files.jsonl: line 10 is damaged" in log for log in logs] == [True, False]
+    assert [
+        bool(re.search(r"files.jsonl: the line at byte \d+ is damaged", log)) for log in logs
+    ] == [True, False]
 
 
 def test_ranks_share_the_parts_and_make_no_file_twice(root, tmp_path):

@@ -8,6 +8,7 @@ from itertools import groupby
 
 from latentprep.core.errors import Reason, Rejected
 from latentprep.core.hashing import digest
+from latentprep.core.scratch import DiskDict
 from latentprep.media.info import MediaInfo, Source
 from latentprep.plan.captions import final_caption, other_captions
 from latentprep.plan.clip import plan_clips
@@ -22,7 +23,6 @@ from latentprep.sources.item import Item, Partner
 from latentprep.store.naming import Draft
 from latentprep.store.reader import FolderReader
 from latentprep.store.schema import PartnerOrigin, RejectedRow, Row
-from latentprep.store.scratch import DiskDict
 
 _STILL_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".bmp", ".tif", ".tiff")
 _CAPTION_REASONS = (Reason.BAD_CAPTION, Reason.NO_CAPTION, Reason.NON_FINITE)
