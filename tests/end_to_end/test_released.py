@@ -45,6 +45,8 @@ def test_flags_and_their_defaults(command):
         kept_choices = [choice for choice in flags[name]["choices"] if choice in then["choices"]]
         if name in FOLLOW_THE_MACHINE and "--output_dir" in flags:
             then = then | {"default": "None"}
+        if not flags[name]["required"]:  # one that becomes optional breaks nobody
+            then = then | {"required": False}
         assert flags[name] | {"choices": kept_choices} == then, name
 
 
