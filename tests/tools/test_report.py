@@ -345,6 +345,19 @@ def test_warnings_come_first_and_the_page_says_what_shows_them_all(root, prepare
     assert sorted(map(int, whole.cards())) == [*range(10), *range(40, 60), *range(90, 100)]
 
 
+def test_buckets_of_one_shape_do_not_cover_each_other(root, prepare, report):
+    write_lists(root, {"0.mkv": "a"})
+    buckets = "--resolutions 64 96 128 --ar_buckets 1 --frame_buckets 9"
+
+    plot = report(prepare(root, tensors=False, buckets=buckets).folder).page.select_one(".plot")
+
+    height = int(re.findall(r"\d+", plot["style"])[0])
+    by_name = {circle["data-bucket"]: circle for circle in plot.select("circle")}
+    circles = [by_name[f"{side}×{side}, 9 frames"] for side in (128, 96, 64)]
+    centres = [float(circle["cy"].rstrip("%")) / 100 * height for circle in circles]
+    assert np.diff(centres).min() >= 2 * max(float(circle["r"]) for circle in circles)
+
+
 def test_clips_of_one_video_show_where_they_start(tmp_path, prepare, report):
     root = tmp_path / "data"
     write_video(root / "slow.mkv", cards(18), LOSSLESS, fps="1/8")

@@ -33,9 +33,15 @@ class BucketPlot(NamedTuple):
     bands: list[tuple[float, float]]  # the bottom and the top of each length's lanes
 
 
+def largest_buckets(survey: Survey) -> list[Shape]:
+    """Return those that the plot shows, largest first."""
+    buckets = survey.buckets
+    return sorted(buckets, key=lambda bucket: (-len(buckets[bucket]), bucket))[:_MAX_BUBBLES]
+
+
 def bucket_plot(survey: Survey) -> BucketPlot:
-    counts = {bucket: len(numbers) for bucket, numbers in survey.buckets.items()}
-    largest = sorted(counts, key=lambda bucket: (-counts[bucket], bucket))[:_MAX_BUBBLES]
+    largest = largest_buckets(survey)
+    counts = {bucket: len(survey.buckets[bucket]) for bucket in largest}
     reach = max(0.7, *(1.15 * abs(math.log(width / height)) for _, height, width in largest))
 
     def x_of(height: int, width: int) -> float:

@@ -47,6 +47,7 @@ def render_page(root: Path, **content: object) -> str:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         bucket_plot=bubbles.bucket_plot,
+        largest_buckets=bubbles.largest_buckets,
         channel_plot=plots.channel_plot,
         reshaping_of=facts.reshaping_of,
         FAULTS=wording.FAULTS,

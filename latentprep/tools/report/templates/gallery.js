@@ -80,7 +80,10 @@ function setUpGallery(grid) {
       const value = query.get(filter.id) ?? "";
       filter.value = value;
       // The address may be that of an earlier report.
-      if (filter.options && filter.value !== value) filter.add(new Option(`${value} (0)`, value, false, true));
+      if (filter.options && filter.value !== value) {
+        filter.add(new Option(`${value} (0)`, value));
+        filter.value = value;
+      }
     }
     limit = Math.max(pageSize, Number(query.get("cards")) || 0);
     show();
@@ -121,7 +124,6 @@ function setUpGallery(grid) {
     if (chosen) choose({ bucket: chosen.bucket, fault: chosen.fault });
   });
   addEventListener("popstate", readAddress);
-  addEventListener("pageshow", readAddress); // on the way back, the browser has reset the controls
   readAddress();
 }
 

@@ -17,7 +17,8 @@ function setUpTicks(boxes) {
   function show() {
     for (const box of boxes) box.checked = ids.has(box.value);
     const elsewhere = ids.size - boxes.filter((box) => box.checked).length;
-    count.value = `${ids.size} ticked${elsewhere ? `, ${elsewhere} of them in an earlier report` : ""}`;
+    const earlier = elsewhere ? `, ${elsewhere} of them in an earlier report` : "";
+    count.value = `${ids.size} ticked${earlier}`;
     bar.hidden = !ids.size;
   }
 
