@@ -64,6 +64,10 @@ def _refuse_conflicts(options: Options, parser: Parser) -> None:
         parser.error(f"--export {options.export} needs --export_to")
     if options.export and (options.shard or options.text_only):
         parser.error("--export needs a whole job. Remove it, and run latentprep export at the end")
+    if options.listing.reg_data_dir and options.layout != "kohya":
+        parser.error("--reg_data_dir needs --layout kohya. In a config, give the subset is_reg")
+    if options.dataset_config and options.layout == "kohya":
+        parser.error("--layout kohya reads --data_root, and not a config. Remove it")
     if options.decode_timeout and options.dataloader_num_workers == 0:
         parser.error("--decode_timeout needs a worker to stop. Remove --dataloader_num_workers 0")
     if conflict := options.tuning.conflict():

@@ -54,13 +54,15 @@ class Options:
     )
     dataset_config: Sequence[Path] = _input_flag(
         values.FILE,
-        "of diffusion-pipe, musubi-tuner or EveryDream2, in place of --data_root; repeatable",
+        "of diffusion-pipe, musubi-tuner, sd-scripts or EveryDream2, in place of --data_root; "
+        "repeatable",
         default=(),
         repeatable=True,
     )
     layout: str = _input_flag(
-        values.one_of(("auto", "everydream")),
-        "everydream reads --data_root as EveryDream2 does",
+        values.one_of(("auto", "everydream", "kohya")),
+        "everydream reads --data_root as EveryDream2 does, and kohya its 10_name folders as "
+        "sd-scripts does",
         default="auto",
     )
     dataset_file: Sequence[InputPath] | None = _input_flag(

@@ -209,6 +209,24 @@ def test_a_bucket_flag_chooses_the_trainers_buckets_for_any_list():
     assert clip.size_hw == (384, 640)
 
 
+def test_numbered_folders_give_repeats_and_a_plain_scan_names_the_flag(prepare):
+    for name in ("img/10_sks_dog/a", "img/10_sks_dog/b", "img/2_cat/c", "img/old/d", "reg/1_dog/e"):
+        picture(f"{name}.png", noise(0, 1, 32, 32)[0])
+    texts = {"10_sks_dog/a.caption": "first\nsecond", "10_sks_dog/a.txt": "no", "2_cat/c.txt": "c"}
+    put(Path("img"), texts)
+    assert "--layout kohya --data_root img" in prepare("img", "--dry_run", tensors=False).log
+    flags = "--layout kohya --reg_data_dir reg --resolutions 64 --min_bucket_reso 64"
+    run = prepare("img", flags, tensors=False, buckets="")
+    assert [(row["source"], row["prompt"], row["training"]) for row in run.rows] == [
+        ("10_sks_dog/a.png", "first", {"repeats": 10}),
+        ("10_sks_dog/b.png", "sks_dog", {"repeats": 10}),
+        ("2_cat/c.png", "c", {"repeats": 2}),
+        ("reg/1_dog/e.png", "dog", {"repeats": 22, "is_reg": True}),
+    ]
+    assert "such as old, are skipped" in run.log
+    assert "have text after their first line" in run.log
+
+
 @pytest.mark.parametrize(
     "text",
     [
