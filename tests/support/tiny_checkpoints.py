@@ -60,9 +60,10 @@ def quick_t5(width=16):
     return byte_tokenizer("$A </s>"), transformers.T5EncoderModel(config)
 
 
-def clip(network="CLIPTextModel"):
+def clip(network="CLIPTextModel", width=16):
     ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 3}
-    config = transformers.CLIPTextConfig(vocab_size=WORDS, projection_dim=8, **ids, **SMALL)
+    sizes = SMALL | {"hidden_size": width, "projection_dim": 8}
+    config = transformers.CLIPTextConfig(vocab_size=WORDS, **ids, **sizes)
     return byte_tokenizer("<s> $A </s>", model_max_length=77), getattr(transformers, network)(
         config
     )

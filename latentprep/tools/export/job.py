@@ -28,7 +28,7 @@ def export(options: ExportOptions, listed: Sequence[Place] = ()) -> int:
         logger.warning(
             "These tensors are left out, since this format has no place for them: %s.", names
         )
-    if len(sets := folder.inventory.datasets) > 1:
+    if options.to and len(sets := folder.inventory.datasets) > 1:  # in place, configs part them
         names = ", ".join(sorted(map(repr, sets)))
         logger.warning("The sets %s are exported together. --dataset takes one of them.", names)
     for caveat in filter(

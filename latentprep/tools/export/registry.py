@@ -13,13 +13,14 @@ if TYPE_CHECKING:
 
 FORMATS = {
     "musubi": "musubi-tuner's cache and a dataset TOML, or the cache of your own TOML",
+    "sd-scripts": "sd-scripts' .npz files, which it writes beside your pictures",
     "ltxv": "LTX-Video-Trainer's .precomputed folder",
     "ltx2": "the .precomputed folder of LTX-2's trainer, with sound, references and masks",
     "webdataset": "tar shards of one bucket each, with an index, for any model",
     "parquet": "FastVideo's columns, also for Hugging Face datasets",
 }
 SHARDED_FORMATS = ("webdataset", "parquet")
-IN_PLACE_FORMATS = ("musubi",)  # they can do without --to
+IN_PLACE_FORMATS = ("musubi", "sd-scripts")  # they can do without --to
 
 
 class Format(Protocol):
@@ -40,9 +41,11 @@ class Format(Protocol):
 
 
 class InPlaceFormat(Format, Protocol):
+    """One whose `check` refuses --to needs no `plan`."""
+
     def places(self, folder: "ExportSource") -> Sequence["Place"]:
         """List the folders in which the user's own config has its cache, each with its plan."""
 
 
 def load_format(name: str) -> Format:
-    return cast(Format, import_module(f"{__package__}.formats.{name}"))
+    return cast(Format, import_module(f"{__package__}.formats.{name.replace('-', '_')}"))
