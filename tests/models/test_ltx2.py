@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import tarfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -173,6 +174,42 @@ def test_the_export_for_its_trainer(run_on, export, sources, version, tmp_path):
     for name, expected in zip(("video", "audio"), stock_text(version, caption)[1], strict=True):
         real = text[f"{name}_prompt_embeds"][mask[0].bool()]
         assert relative_error(real.float(), expected) < in_bf16
+
+
+@pytest.mark.parametrize("role", ["control", "reference"])
+def test_its_trainer_gets_references_and_inverted_masks(run_on, tmp_path, role):
+    root, other, mask = tmp_path / "data", noise(1, 9, 32, 64), np.zeros((32, 64), np.uint8)
+    write_lists(root, {"a.mkv": "hi"})
+    write_video(root / "a.mkv", noise(0, 9, 32, 64), LOSSLESS)
+    write_video(tmp_path / "others/a.mkv", other, LOSSLESS)
+    mask[:, :40] = 255  # all of the left latent, and a quarter of the right one
+    (tmp_path / "masks").mkdir()
+    Image.fromarray(mask).save(tmp_path / "masks/a.png")
+    partners = f"--{role}_dir", tmp_path / "others", "--mask_dir", tmp_path / "masks"
+
+    run = run_on(*partners, "--export ltx2 --export_to", tmp_path / "to", root=root)
+
+    assert (run.status, "no place for them" in run.log) == (0, False), run.log
+    reference, kept = (
+        torch.load(tmp_path / f"to/.precomputed/{part}/{run.rows[0]['id']}.pt", weights_only=True)
+        for part in ("reference_latents", "video_masks")
+    )
+    assert relative_error(reference.pop("latents").float(), stock_video("2.3", other)) < 2**-8
+    assert reference == {"num_frames": 2, "height": 1, "width": 2, "fps": 24}
+    assert kept["mask"].tolist() == [[[0, 1]], [[0, 1]]]
+
+
+def test_a_reference_of_another_size_is_not_exported(run_on, tmp_path, capsys):
+    write_lists(tmp_path / "data", {"a.png": "hi"})
+    (tmp_path / "others").mkdir()
+    for folder, size_hw in ("data", (32, 64)), ("others", (64, 32)):
+        Image.fromarray(noise(0, 1, *size_hw)[0]).save(tmp_path / folder / "a.png")
+    job = partial(run_on, "--reference_dir", tmp_path / "others", root=tmp_path / "data")
+
+    status, log = tool(capsys, "export", job().folder, "--format ltx2 --to", tmp_path / "to")
+
+    assert (status, "Run the job again with --export ltx2" in log) == (2, True)
+    assert job("--export ltx2 --export_to", tmp_path / "to").status == 0
 
 
 def test_tar_shards_say_how_to_scale_their_sound(run_on, export, sources):

@@ -152,6 +152,18 @@ class TestTheUsersOwnConfig:
         assert (job().status, cache_files()) == (0, NAMES)
         assert {path.stat().st_ino for path in run.folder.rglob("*.pt")} == before
 
+    def test_the_control_of_a_still(self, job):
+        Image.fromarray(CONTROL[0]).save("depth/x.y.png")
+        table = 'image_directory = "stills"\ncontrol_directory = "depth"\n'
+        Path("mine.toml").write_text(f"{CONFIG.partition('[[')[0]}[[datasets]]\n{table}")
+
+        assert "left out" not in job().log
+
+        tensors = load_file("stills/x.y_0200x0100_wan.safetensors")
+        mean = stock_moments("wan", CONTROL[:1]).chunk(2)[0]
+        expected = by_statistics(pipeline_of("wan").vae, mean)
+        assert relative_error(tensors["latents_control_1x4x8_bfloat16"], expected) < 2**-8
+
     def test_a_dry_run_writes_nothing(self, job):
         assert (job("--dry_run").status, cache_files(), Path("cache").exists()) == (0, set(), False)
 

@@ -168,10 +168,10 @@ def _krea_text(cached: Cached) -> Tensors:
 
 
 def _h3_latents(cached: Cached) -> Tensors:
-    has_track = cached.folder.load(cached.row, HAS_AUDIO)
+    has_track, sound_C2T = cached.folder.load(cached.row, HAS_AUDIO), cached.latent(AUDIO_LATENT)
     return {
         **keyed("latents", cached.latent(drawn=True)),
-        **keyed("latents_audio", cached.latent(AUDIO_LATENT)),
+        f"latents_audio_{'x'.join(map(str, sound_C2T.shape))}_float32": sound_C2T,
         **keyed("audio_present", has_track.float()),
     }
 
