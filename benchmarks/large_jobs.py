@@ -81,7 +81,7 @@ def run_ranks(
     outputs = [process.communicate()[0] for process in processes]
     if any(process.returncode for process in processes) or " 0 rejected" not in outputs[0]:
         raise SystemExit("".join(outputs))
-    print(outputs[0], file=sys.stderr)
+    print(f"{outputs[0]}Temporary files: {temporary / 1e6:.0f} MB", file=sys.stderr)
     costs = (json.loads(output.splitlines()[-1]) for output in outputs)
     return [Cost(wall, cpu, megabytes, temporary / 1e6) for wall, cpu, megabytes in costs]
 

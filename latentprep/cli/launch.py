@@ -1,10 +1,12 @@
 """Run a job on every rank, and turn the first failure into one message and one status."""
 
 import errno
+import gc
 import logging
 import sqlite3
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from traceback import walk_tb
 from typing import TYPE_CHECKING
@@ -29,12 +31,25 @@ def run_on_all_ranks(job: Callable[["Ranks"], int]) -> int:
     try:
         ranks = Ranks()
         try:
-            return _run_rank(job, ranks)
+            with _libraries_frozen():
+                return _run_rank(job, ranks)
         finally:
             ranks.leave()
     except DistError as error:
         cause = str(error).partition("\n")[0]
         raise RunError(f"The other ranks are out of reach ({cause}). {_HOW_TO_GO_ON}") from error
+
+
+@contextmanager
+def _libraries_frozen() -> Iterator[None]:
+    """Each full collection of garbage would go through all of torch's objects again."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def _run_rank(job: Callable[["Ranks"], int], ranks: "Ranks") -> int:

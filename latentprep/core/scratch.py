@@ -26,6 +26,7 @@ class DiskDict(MutableMapping[Key, Value]):
 
     def __init__(self, *, packed: bool = False) -> None:
         self._is_packed, self._sample = packed, b""
+        self._is_unused = True  # many stay so, and are asked for each sample
         self._database = sqlite3.connect("", check_same_thread=False)  # nameless, in TMPDIR
         self._database.executescript(
             "PRAGMA journal_mode=OFF; PRAGMA secure_delete=OFF;"
@@ -35,15 +36,17 @@ class DiskDict(MutableMapping[Key, Value]):
         weakref.finalize(self, self._database.close)
 
     def __getitem__(self, key: Key) -> Value:
-        row = self._run("SELECT value FROM pairs WHERE key = ?", key).fetchone()
-        if row is None:
+        query = "SELECT value FROM pairs WHERE key = ?"
+        if self._is_unused or (row := self._run(query, key).fetchone()) is None:
             raise KeyError(key)
         return self._loads(row[0])
 
     def __contains__(self, key: object) -> bool:
-        return bool(self._run("SELECT 1 FROM pairs WHERE key = ?", key).fetchone())
+        query = "SELECT 1 FROM pairs WHERE key = ?"
+        return not self._is_unused and bool(self._run(query, key).fetchone())
 
     def __setitem__(self, key: Key, value: Value) -> None:
+        self._is_unused = False
         self._run("REPLACE INTO pairs VALUES (?, ?)", key, self._dumps(value))
 
     def __delitem__(self, key: Key) -> None:
