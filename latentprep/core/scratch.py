@@ -6,6 +6,7 @@ is not safe on every shared file system.
 
 import pickle
 import sqlite3
+import threading
 import weakref
 import zlib
 from collections.abc import Iterator, MutableMapping
@@ -22,6 +23,7 @@ class DiskDict(MutableMapping[Key, Value]):
     """Iterates in the order of its keys, and may change meanwhile. A value that is read is a copy.
 
     Values that are `packed` are compressed against the first, which suits many that look alike.
+    Threads may share it to read.
     """
 
     def __init__(self, *, packed: bool = False) -> None:
@@ -33,28 +35,30 @@ class DiskDict(MutableMapping[Key, Value]):
             "CREATE TABLE pairs (key PRIMARY KEY, value);"
             "BEGIN"  # one transaction for good, or each query would open its own
         )
+        self._lock = threading.Lock()
         weakref.finalize(self, self._database.close)
 
     def __getitem__(self, key: Key) -> Value:
         query = "SELECT value FROM pairs WHERE key = ?"
-        if self._is_unused or (row := self._run(query, key).fetchone()) is None:
+        if self._is_unused or not (rows := self._run(query, _stored(key))):
             raise KeyError(key)
-        return self._loads(row[0])
+        return self._loads(rows[0][0])
 
     def __contains__(self, key: object) -> bool:
         query = "SELECT 1 FROM pairs WHERE key = ?"
-        return not self._is_unused and bool(self._run(query, key).fetchone())
+        return not self._is_unused and bool(self._run(query, _stored(key)))
 
     def __setitem__(self, key: Key, value: Value) -> None:
         self._is_unused = False
-        self._run("REPLACE INTO pairs VALUES (?, ?)", key, self._dumps(value))
+        self._run("REPLACE INTO pairs VALUES (?, ?)", _stored(key), self._dumps(value))
 
     def __delitem__(self, key: Key) -> None:
-        if not self._run("DELETE FROM pairs WHERE key = ?", key).rowcount:
+        if key not in self:
             raise KeyError(key)
+        self._run("DELETE FROM pairs WHERE key = ?", _stored(key))
 
     def __len__(self) -> int:
-        return int(self._database.execute("SELECT count(*) FROM pairs").fetchone()[0])
+        return int(self._run("SELECT count(*) FROM pairs")[0][0])
 
     def __iter__(self) -> Iterator[Key]:
         return (_loaded(key) for (key,) in self._rows("key"))
@@ -66,14 +70,13 @@ class DiskDict(MutableMapping[Key, Value]):
     def _rows(self, columns: str) -> Iterator[Any]:
         query = f"SELECT {columns} FROM pairs WHERE key > ? ORDER BY key LIMIT {_PAGE_ROWS}"
         last: object = float("-inf")  # below every number and blob
-        while rows := self._database.execute(query, (last,)).fetchall():
+        while rows := self._run(query, last):
             yield from rows
             last = rows[-1][0]
 
-    def _run(self, statement: str, key: object, *rest: bytes) -> sqlite3.Cursor:
-        # As bytes, since a file's name need not be valid Unicode.
-        stored = key.encode(errors="surrogatepass") if isinstance(key, str) else key
-        return self._database.execute(statement, (stored, *rest))
+    def _run(self, statement: str, *values: object) -> list[Any]:
+        with self._lock:  # without it, Python 3.12 can give one thread the rows of another's query
+            return self._database.execute(statement, values).fetchall()
 
     def _dumps(self, value: Value) -> bytes:
         data = pickle.dumps(value, protocol=5)
@@ -88,6 +91,11 @@ class DiskDict(MutableMapping[Key, Value]):
             data = zlib.decompressobj(zdict=self._sample).decompress(data)
         value: Value = pickle.loads(data)
         return value
+
+
+def _stored(key: object) -> object:
+    """Text goes as bytes, since a file's name need not be valid Unicode."""
+    return key.encode(errors="surrogatepass") if isinstance(key, str) else key
 
 
 def _loaded(key: int | bytes) -> Any:
