@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import threading
 import weakref
@@ -47,7 +48,7 @@ class Log:
 
     def catch_up(self, files: Sequence[Path]) -> None:
         """See the files as they are now. The first must be the same, and can only have grown."""
-        sizes = [file.stat().st_size if file.exists() else 0 for file in files]
+        sizes = list(map(_size_of, files))
         if (files, sizes) == (self._files, self._sizes):
             return
         self.close()
@@ -157,6 +158,15 @@ class Log:
                 elif line.strip() and file == self._files[0]:
                     self._damaged.append(f"{file}: the line at byte {offset}")
                 offset += len(line)
+
+
+def _size_of(file: Path) -> int:
+    """On NFS, `stat` may not show what another node has appended, but opening the file does."""
+    try:
+        with file.open("rb", buffering=0) as opened:
+            return opened.seek(0, os.SEEK_END)
+    except FileNotFoundError:
+        return 0
 
 
 def _hash_of(value: str) -> int:

@@ -7,6 +7,7 @@ goes into a journal of the same name here, which the holder of the folder's lock
 import hashlib
 import itertools
 import json
+import os
 import re
 import secrets
 import threading
@@ -108,7 +109,9 @@ def staging_folders(root: Path) -> list[Path]:
 
 
 def journals_of(root: Path, log: str) -> list[Path]:
-    journals = (folder / PurePosixPath(log).name for folder in staging_folders(root))
+    journals = [folder / PurePosixPath(log).name for folder in staging_folders(root)]
+    for journal in journals:  # NFS remembers that a name was absent, until its folder is opened
+        os.scandir(journal.parent).close()
     return [journal for journal in journals if journal.exists()]
 
 

@@ -1,12 +1,17 @@
 """A log answers as a plain list of its lines would, however its hashes collide."""
 
+import errno
 import json
+import os
+from pathlib import Path
 from random import Random
 
 import pytest
 
 from latentprep.store import log
 from latentprep.store.files import append_lines, json_lines
+from latentprep.store.index import Index
+from latentprep.store.staging import Staging
 
 NAMES = [*map(str, range(30)), 'a "quoted" \\ name', "café", "\udcff"]
 
@@ -34,3 +39,43 @@ def test_against_a_list(tmp_path, monkeypatch, mask):
         others = [number for number, line in enumerate(lines) if line["path"] not in named]
         assert found.other_lines("path", named) == others
         found.close()
+
+
+class StaleNode:
+    """Like a client of NFS, it keeps a journal's size, and its absence until the folder is read."""
+
+    def __init__(self):
+        self._stat, self._scandir, self._known = os.stat, os.scandir, {}
+
+    def stat(self, path, **options):
+        if Path(path).suffix != ".jsonl":
+            return self._stat(path, **options)
+        if path not in self._known:
+            self._known[path] = self._stat(path) if os.access(path, os.F_OK) else None
+        if self._known[path] is None:
+            raise FileNotFoundError(errno.ENOENT, "No such file", path)
+        return self._known[path]
+
+    def scandir(self, folder):
+        known = self._known.items()
+        self._known = {path: it for path, it in known if it or Path(path).parent != Path(folder)}
+        return self._scandir(folder)
+
+
+def test_the_index_sees_what_another_node_has_staged(tmp_path, monkeypatch):
+    node, index, staging = StaleNode(), Index(tmp_path), Staging(tmp_path, rank=1)
+    staging.journal("memo.jsonl")([])  # its folder is there before any file is staged
+
+    def keys_in_sight():
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "stat", node.stat)
+            patch.setattr(os, "scandir", node.scandir)
+            index.refresh()
+            return [key for key in ("first", "second") if key in index]
+
+    assert keys_in_sight() == []
+    staging.put("first", ".pt", b"1")
+    assert keys_in_sight() == ["first"]
+    staging.put("second", ".pt", b"2")
+    assert keys_in_sight() == ["first", "second"]
+    index.close()
