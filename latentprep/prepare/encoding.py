@@ -61,23 +61,18 @@ def encode(share: Share, backlog: Backlog) -> Failures:
     )
     stages = list(_stages(share.model, ranks.agree("workloads", workload)))
     earlier = [stage.encoder for stage in stages if stage.makes_parts and stage.encoder]
-    failures, waiting = Failures(), backlog.captions[TEXT]
+    failures = Failures()
     for stage in stages:
         ranks.expect(stage.queue, [owner for owner, count in enumerate(stage.counts) if count])
-        if stage.counts[ranks.rank] and not (earlier and stage.name == TEXT):
-            _offer(share, stage, backlog, failures)  # now, in case this rank gets stuck
+        if not (stage.joins and earlier):  # now, in case this rank gets stuck
+            _offer(share, stage, backlog, (), failures)
 
     with rank.progress({stage.queue: stage.size for stage in stages}):
         for stage in stages:
-            if earlier and stage.name == TEXT:
-                assert stage.encoder
-                if stage.joins:  # all ranks must have written their parts
-                    failures |= ranks.agree("text parts", failures, _joined)
-                    index.refresh()
-                    members = captions_to_join(waiting, earlier, index, failures)
-                else:
-                    members = parts_to_make(waiting, stage.encoder, index)
-                offer_captions(rank, stage.queue, _settled(rank, stage, members))
+            if stage.joins and earlier:  # all ranks must have written their parts
+                failures |= ranks.agree("text parts", failures, _joined)
+                index.refresh()
+                _offer(share, stage, backlog, earlier, failures)
             num_writers = options.num_artifact_workers or rank.cores.writers
             with WriterPool(num_writers, rank.stopwatch) as writers:
                 run = _run_on_pixels if stage.shapes else _run_on_captions
@@ -85,7 +80,7 @@ def encode(share: Share, backlog: Backlog) -> Failures:
         failures |= ranks.agree("encoded", failures, _joined)
     index.refresh()
     for encoder in earlier:
-        keys = (part_key(encoder, text) for _, (text, _) in waiting.pairs())
+        keys = (part_key(encoder, text) for _, (text, _) in backlog.captions[TEXT].pairs())
         index.delete(record for key in keys for record in index.copies(key))
     return failures
 
@@ -114,18 +109,26 @@ def _stages(model: Model | None, workloads: Sequence[_Workload]) -> Iterator[Sta
             )
 
 
-def _offer(share: Share, stage: Stage, backlog: Backlog, failures: Failures) -> None:
+def _offer(
+    share: Share, stage: Stage, backlog: Backlog, earlier: Sequence[Encoder], failures: Failures
+) -> None:
+    """`earlier` are the text encoders whose parts a joining stage needs."""
+    rank, index = share.rank, share.folder.index
+    if not stage.counts[rank.ranks.rank]:
+        return
     if stage.shapes:
-        tasks = backlog.sources[stage.name].in_sampler_order()
-        share.rank.offer(stage.queue, tasks, sum(stage.counts))
+        rank.offer(stage.queue, backlog.sources[stage.name].in_sampler_order(), sum(stage.counts))
         return
     waiting = backlog.captions[stage.name]
-    members = (
-        captions_to_join(waiting, (), share.folder.index, failures)
-        if stage.joins
-        else (Member.of_caption(text, Target(kinds)) for _, (text, kinds) in waiting.pairs())
-    )
-    offer_captions(share.rank, stage.queue, members)
+    if stage.makes_parts:
+        assert stage.encoder
+        members = _settled(rank, stage, parts_to_make(waiting, stage.encoder, index))
+    elif stage.joins:
+        members = captions_to_join(waiting, earlier, index, failures)
+        members = _settled(rank, stage, members) if earlier else members
+    else:
+        members = (Member.of_caption(text, Target(kinds)) for _, (text, kinds) in waiting.pairs())
+    offer_captions(rank, stage.queue, members)
 
 
 def _joined(shares: Sequence[Failures]) -> Failures:

@@ -10,9 +10,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from latentprep.engine.ranks import Ranks
-from tests.support import planted_faults
+from tests.support import planted_faults, tiny_checkpoints
 from tests.support.commands import (
     REPOSITORY,
     SMALL_BUCKETS,
@@ -23,6 +24,7 @@ from tests.support.commands import (
     snapshot,
     wait_until,
     write_dataset,
+    write_lists,
 )
 from tests.support.forked_ranks import free_port, staged_files, start
 
@@ -158,6 +160,32 @@ class TestLostRanks:
 
         assert all(process.is_alive() for process in job.processes)
         job.kill()
+
+    def test_a_rank_that_is_stuck_before_further_text_encoders_is_named(self, tmp_path):
+        root, model = tmp_path / "data", tmp_path / "model"
+        tiny_checkpoints.save("sd3", model)  # which has three
+        write_lists(root, {f"{number}.png": f"caption {number}" for number in range(6)})
+        for number in range(6):
+            Image.new("RGB", (48, 32)).save(root / f"{number}.png")
+        flags = "--frame_buckets 1 --save_latents_and_embeddings --model_id", model
+        rigged = {
+            0: partial(planted_faults.give_notice_after, 0.2),
+            1: planted_faults.stick_in_the_first_encoder,
+        }
+        meet = partial(planted_faults.survey_together, tmp_path / "arrived")
+        rigs = {rank: partial(planted_faults.plant, meet, rig) for rank, rig in rigged.items()}
+
+        job = start(root, tmp_path / "out", *flags, ranks=2, rigs=rigs)
+
+        wait_until(lambda: len(staged_files(job.out)) == 2 * 7)  # with the empty caption's
+        notice = "Still waiting for rank 1"
+        so_far = job.log_file.read_text().count(notice)
+        wait_until(lambda: job.log_file.read_text().count(notice) > so_far)
+        job.kill()
+        job.finish()
+
+        run = start(root, job.out, *flags, ranks=2, rigs={0: meet, 1: meet}).finish()
+        assert len(run.rows) == 6, run.log
 
     def test_a_lost_store_is_one_message(self, eight_clips, tmp_path):
         out = tmp_path / "out"

@@ -9,6 +9,11 @@ from datetime import timedelta
 from pathlib import Path
 
 
+def plant(*rigs):
+    for rig in rigs:
+        rig()
+
+
 def die_at(moment, out, only=""):
     """Take a SIGKILL just before this process's nth change to a path under `out`."""
     count = itertools.count()
@@ -74,6 +79,12 @@ def die_once(out):
 
 def dawdle(seconds):
     before_each_source(lambda: time.sleep(float(seconds)))
+
+
+def stick_in_the_first_encoder():
+    from latentprep.prepare import encoding
+
+    encoding.run_stage = lambda *_: time.sleep(600)
 
 
 def be_impatient(seconds):
