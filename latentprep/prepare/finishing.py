@@ -82,8 +82,8 @@ class Finisher:
 
     def _entries(self, part: OpenPart, records: dict[str, Record]) -> Iterator[Entry]:
         has_unchanged = len(part.planned) < len(part.fingerprints)
-        old_files = map(self._share.part_files.read, part.old_files if has_unchanged else ())
-        old = {entry.fingerprint: entry for entry in chain(*old_files)}
+        old_entries = self._share.part_files.read(part.old_file) if has_unchanged else []
+        old = {entry.fingerprint: entry for entry in old_entries}
         for number, fingerprint in enumerate(part.fingerprints):
             if not (planned := part.planned.get(number)):
                 yield old[fingerprint]

@@ -33,6 +33,7 @@ def unlist_what_is_redone(setup: Setup, claims: KeyClaims, redoes_files: bool) -
     """No published row may name a file that the ranks are about to make."""
     if setup.options.regenerate_cache:
         setup.folder.index.forget(claims.keys())
+        PartFiles(setup.folder.root).forget()  # or a run that resumes this one would trust them
         Regeneration(setup.options).begin()
     if redoes_files or (claims and setup.options.regenerate_cache):
         setup.folder.withdraw_broken_rows()

@@ -48,7 +48,7 @@ class OpenPart:
     """A part whose file must be written anew. Its inputs go by their numbers in it."""
 
     inputs: PackedPart
-    old_files: list[str]
+    old_file: str | None
     fingerprints: list[str]  # of each input; empty where the next run must plan it again
     changed: dict[int, list[State]]  # the inputs to plan, with the states of their files
     planned: dict[int, PlannedInput] = field(default_factory=dict)

@@ -22,12 +22,12 @@ _QUEUE = "parts"
 
 class _Task(NamedTuple):
     inputs: PackedPart
-    old_files: list[str]
+    old_file: str | None
 
 
 def offer_parts(ranks: Ranks, items: ItemList, part_files: PartFiles) -> None:
     names = part_files.names()
-    tasks = (_Task(part, names[part.number]) for part in items.parts())
+    tasks = (_Task(part, names.get(part.number)) for part in items.parts())
     # Few are on offer at once where they are large.
     ranks.offer(_QUEUE, tasks, lead=max(2 * ranks.world_size, 20_000_000 // (len(items) + 1)))
 
@@ -60,7 +60,7 @@ class _Surveyor:
         )
         self.unchanged = Tally()
 
-    def survey(self, inputs: PackedPart, old_files: list[str]) -> None:
+    def survey(self, inputs: PackedPart, old_file: str | None) -> None:
         share, items = self._share, inputs.items()
         locations = [[] if i.problem or not self._needs_media else i.locations() for i in items]
         found = iter(self._states.of(list(chain(*locations))))
@@ -72,7 +72,7 @@ class _Surveyor:
             for place, number in enumerate(group):
                 fingerprints[number] = f"{whole} {place}"
 
-        old = list(chain(*map(share.part_files.read, old_files))) if self._reuses else []
+        old = share.part_files.read(old_file) if self._reuses else []
         entries = self._still_right(old, fingerprints)
         changed: dict[int, list[State]] = {}
         for group in groups:
@@ -84,11 +84,10 @@ class _Surveyor:
                 else:
                     changed[number] = states[number]
                     share.probes.need(position, locations[number], states[number])
-        is_as_written = len(old_files) == 1 and fingerprints == [one.fingerprint for one in old]
-        if is_as_written and not changed:
-            share.finished_parts[inputs.number] = old_files[0]
+        if old_file and not changed and fingerprints == [one.fingerprint for one in old]:
+            share.finished_parts[inputs.number] = old_file
         else:
-            share.open_parts[inputs.number] = OpenPart(inputs, old_files, fingerprints, changed)
+            share.open_parts[inputs.number] = OpenPart(inputs, old_file, fingerprints, changed)
 
     def _fingerprint(self, group: Iterable[tuple[Item, list[Location], list[State]]]) -> str:
         hasher = hashlib.sha256(self._rules)

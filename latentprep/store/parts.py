@@ -7,14 +7,13 @@ that have not changed, and comes to the same result without them.
 import hashlib
 import json
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from latentprep.core.errors import Reason, Rejected, RunError
-from latentprep.store.files import partial_of
+from latentprep.store.files import partial_of, sync_folder
 from latentprep.store.index import INDEX_FOLDER
 from latentprep.store.naming import RowLines
 from latentprep.store.staging import SealedFile
@@ -23,7 +22,7 @@ Note = tuple[Any, ...]  # a fact that the summary counts: its name, then numbers
 
 _FOLDER = f"{INDEX_FOLDER}/parts"
 # A name holds its content's hash, so neither damage nor a node's stale cache can pass for it.
-_NAME = re.compile(r"([0-9a-f]{2})-([0-9a-f]{32})\.rows")
+_NAME = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}\.rows")
 _SEPARATOR = b"\x1e"  # JSON escapes it, and in prompts.txt it counts as a line break
 _BYTES_AT_ONCE = 1 << 16
 
@@ -56,16 +55,16 @@ class PartFiles:
     def __init__(self, root: Path) -> None:
         self._folder = root / _FOLDER
 
-    def names(self) -> defaultdict[int, list[str]]:
-        """By part. One has several files after a run that was cut short."""
-        found = defaultdict(list)
-        for file in self._folder.glob("*"):
-            if match := _NAME.fullmatch(file.name):
-                found[int(match[1], 16)].append(file.name)
-        return found
+    def names(self) -> dict[int, str]:
+        """By part. After a run that was cut short one has several, and the newest saves most."""
+        files = [file for file in self._folder.glob("*") if _NAME.fullmatch(file.name)]
+        files.sort(key=lambda file: file.stat().st_mtime_ns)
+        return {int(file.name[:2], 16): file.name for file in files}
 
-    def read(self, name: str) -> list[Entry]:
+    def read(self, name: str | None) -> list[Entry]:
         """A damaged file has no entries."""
+        if name is None:
+            return []
         data = (self._folder / name).read_bytes()
         is_whole = name[3:].startswith(_hash(data))
         return list(map(Entry.parse, data.split(b"\n")[:-1])) if is_whole else []
@@ -95,6 +94,11 @@ class PartFiles:
         for file in self._folder.glob("*"):
             if file.name not in names and _NAME.search(file.name):  # partial files too
                 file.unlink()
+
+    def forget(self) -> None:
+        self.keep_only(())
+        if self._folder.exists():
+            sync_folder(self._folder)
 
     def _lines(self, name: str) -> Iterator[bytes]:
         """Keep no file open, since 256 of them would pass the limit of macOS."""

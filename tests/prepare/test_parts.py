@@ -1,16 +1,20 @@
 """A run plans only what has changed, and comes to what a run that plans it all comes to."""
 
+import os
 import re
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 
-from latentprep.core.errors import Reason, Rejected
+from latentprep.core import location
+from latentprep.core.errors import Reason, Rejected, RunError
 from latentprep.core.location import Location
 from latentprep.engine import tasks
 from latentprep.plan.planner import ItemPlanner
 from latentprep.prepare import probe_cache, rules
+from latentprep.prepare.leader import Leader
 from latentprep.store.files import partial_of
 from tests.support import forked_ranks, planted_faults
 from tests.support.commands import link, read_rows, snapshot, tool, write_lists
@@ -287,3 +291,44 @@ def test_other_ranks_end_with_the_same_status(root, prepare, tmp_path):
     assert "0 encoded, 3 reused, 1 rejected" in run.log
     assert [process.exitcode for process in job.processes] == [1, 1]
     assert (out / "data.jsonl").stat().st_mtime_ns == written
+
+
+def stop(*_):
+    raise RunError("stopped")
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_stopped_run_leaves_two_verdicts_on_one_input(root, prepare, monkeypatch, is_first):
+    def fail(*_):
+        raise Rejected.damaged("a bad sector")
+
+    before = prepare(root, tensors=False)
+    (before.folder / before.rows[0]["video"]).unlink()
+    old, glob = set(before.folder.glob("index/parts/*")), Path.glob
+    with monkeypatch.context() as patch:
+        patch.setattr(tasks, "read_clips", fail)
+        patch.setattr(Leader, "publish", stop)
+        assert prepare(root, "--allow_shrink", tensors=False).status == 1
+    for file in before.folder.glob("index/parts/*"):  # a copy of the folder may give them one time
+        os.utime(file, (0, 0))
+    in_order = partial(sorted, key=old.__contains__, reverse=is_first)
+    monkeypatch.setattr(Path, "glob", lambda *arguments: in_order(glob(*arguments)))
+
+    run = prepare(root, "--allow_shrink", tensors=False)
+
+    assert [row["source"] for row in run.rows] == ["1.mkv", "2.mkv"]
+    assert run.rejected == {"0.mkv": "damaged"}
+
+
+def test_a_resumed_regeneration_takes_no_old_row(root, prepare, monkeypatch, tmp_path):
+    """The flag is for a change that does not show, as on a disk that keeps no times."""
+    monkeypatch.setattr(location, "stamp_of", lambda *_: (1, 2, 3))
+    prepare(root, tensors=False)
+    (root / "0.mkv").write_bytes((root / "1.mkv").read_bytes())
+    with monkeypatch.context() as patch:
+        patch.setattr("latentprep.prepare.job.encode", stop)
+        assert prepare(root, "--regenerate_cache", tensors=False).status == 1
+
+    run = prepare(root, "--regenerate_cache", tensors=False)
+
+    assert run.rows == prepare(root, tensors=False, out=tmp_path / "fresh").rows
