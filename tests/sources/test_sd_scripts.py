@@ -169,6 +169,13 @@ def test_a_metadata_file_joins_caption_and_tags(name, text):
     assert (item.location.path, item.caption) == (Path("d/a.png"), "a cat,grey, fur")
 
 
+@pytest.mark.parametrize(("size", "warns"), [({}, True), ({"image_size": [64, 64]}, False)])
+def test_an_absolute_path_needs_its_size_for_the_trainer(size, warns, caplog):
+    entry = {"image_path": str(Path("a.png").absolute()), "caption": "a cat", **size}
+    listed(toml("", 'metadata_file = "m.jsonl"'), {"m.jsonl": json.dumps(entry), "a.png": ""})
+    assert ("an absolute path and no image_size" in caplog.text) == warns
+
+
 @pytest.mark.parametrize(
     ("key", "options", "partner"),
     [

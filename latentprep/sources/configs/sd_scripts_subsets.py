@@ -59,7 +59,7 @@ def from_metadata(
     file: Path, pictures: tuple[Path, str] | None, rules: CaptionRules, reader: TextReader
 ) -> Iterator[Item]:
     """`pictures` is the subset's `image_dir`: what it is relative to, and itself as listed."""
-    cut = []
+    cut, unsized = [], []
     for place, row in _metadata_rows(file, reader).items():
         entry, caption, tags = (
             checked(f"{file}, {place}: {name}", row.get(name) or "", TEXT)
@@ -69,6 +69,7 @@ def from_metadata(
             raise UsageError(f"{file}, {place}: has no image_path. Add it.")
         if Path(entry).is_absolute():
             item = make_item(Path(), entry, "")
+            unsized += [] if row.get("image_size") else [place]
         elif pictures:
             item = make_item(pictures[0], pictures[1].rstrip("/\\") + f"/{entry}", "")
         else:
@@ -76,6 +77,13 @@ def from_metadata(
         yield rules.apply(item, text := rules.joined(caption, tags))
         cut += [f"{file}, {place}"] * rules.cuts(text)
     _warn_of_cut(cut)
+    if unsized:
+        logger.warning(
+            "%s: %d entries, such as %s, have an absolute path and no image_size. For Flux.1, "
+            "SD 3.5 and Anima, sd-scripts takes the cached latent of such a picture for the "
+            "picture, and stops. Add image_size, or use an image_dir and relative paths.",
+            *(file, len(unsized), unsized[0]),
+        )
 
 
 def _metadata_rows(file: Path, reader: TextReader) -> dict[str, TableRow]:
