@@ -22,9 +22,9 @@ Retiming = Literal["timestamps", "diffusion-pipe", "musubi"]
 
 RESHAPE_MODES: dict[str, Fit] = {"center": "center", "random": "random", "none": "random"}
 _RATIO_RANGE = ("min_ar", "max_ar", "num_ar_buckets")
-_SD_SCRIPTS_BUCKETS = ("min_bucket_reso", "max_bucket_reso", "bucket_reso_steps")
+SD_SCRIPTS_BUCKETS = ("min_bucket_reso", "max_bucket_reso", "bucket_reso_steps")
 _EXCLUSIVE = (
-    (_SD_SCRIPTS_BUCKETS, ("height_buckets", "width_buckets", "ar_buckets", *_RATIO_RANGE)),
+    (SD_SCRIPTS_BUCKETS, ("height_buckets", "width_buckets", "ar_buckets", *_RATIO_RANGE)),
     (("height_buckets", "width_buckets"), ("resolutions", "ar_buckets", *_RATIO_RANGE)),
     (("ar_buckets",), _RATIO_RANGE),
 )
@@ -165,7 +165,7 @@ def resolve(geometry: Geometry, config: SettingPairs | None, flags: SettingPairs
         changes["size_rule"] = given.get("size_rule", "grid")
     elif given.keys() & {"ar_buckets", *_RATIO_RANGE}:
         changes |= {"size_rule": "aspect", "ar_buckets": given.get("ar_buckets", ())}
-    elif given.keys() & set(_SD_SCRIPTS_BUCKETS):
+    elif given.keys() & set(SD_SCRIPTS_BUCKETS):
         changes |= {"size_rule": "sd-scripts", "has_buckets": True}
     elif "resolutions" in given and settings.size_rule in ("grid", "listed"):
         ratios = tuple(width / height for (height, width), _ in settings.listed_buckets)
@@ -173,6 +173,9 @@ def resolve(geometry: Geometry, config: SettingPairs | None, flags: SettingPairs
     if "frame_buckets" in given:
         pairs = ((size, n) for size, _ in settings.listed_buckets for n in given["frame_buckets"])
         changes |= {"listed_buckets": tuple(pairs), "rounds_lengths": False}
+    elif settings.retiming == "musubi" and not geometry.chunk_frames:
+        # That trainer rounds down to 4n + 1, which a VAE that works in chunks cannot take.
+        changes["frame_buckets"] = tuple(sorted({n - (n - 1) % 4 for n in settings.frame_buckets}))
     if "target_fps" in given and settings.retiming == "musubi" and not settings.source_fps:
         changes["retiming"] = "timestamps"
     if "reference_resolution" in given:

@@ -35,7 +35,7 @@ class Exporting:
         job = Job(
             model_id=resolver.model_id,
             family=family,
-            items=listing.items,
+            listing=listing,
             flags=dict(options.planning) | dict.fromkeys(options.kind_flags, True),
             options=self._options,
         )
@@ -59,7 +59,7 @@ class Exporting:
         if self._needs.places:
             self._places = self._needs.places(encoders)
         elif options.to:
-            self._places = [Place(options.to, options.format)]
+            self._places = [Place(options.to, options.format, self._needs.reserved)]
         for place in self._places:
             check_place(options.folder, place)
 

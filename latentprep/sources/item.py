@@ -125,6 +125,7 @@ class Listing:
     # Each folder that was scanned, after the prefix that its sources carry. A file that vanishes
     # from these is no longer listed.
     folders: tuple[tuple[str, InputPath], ...] = ()
+    cache_directories: tuple[Path, ...] = ()  # musubi-tuner's, even where a dataset is empty
     # The model that a training config names: by our family's name, or else by the trainer's.
     family: str | None = None
     unknown_model_type: str | None = None

@@ -212,6 +212,18 @@ def test_a_reference_of_another_size_is_not_exported(run_on, tmp_path, capsys):
     assert job("--export ltx2 --export_to", tmp_path / "to").status == 0
 
 
+def test_a_config_that_sizes_references_is_refused_before_encoding(run_on, tmp_path, work):
+    Image.fromarray(noise(0, 1, 32, 64)[0]).save(picture := tmp_path / "a.png")
+    row = {"image_path": str(picture), "control_path": str(picture), "caption": "hi"}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    config = tmp_path / "musubi.toml"
+    config.write_text('[[datasets]]\nimage_jsonl_file = "a.jsonl"\ncontrol_resolution = 64')
+
+    run = run_on("--dataset_config", config, "--export ltx2 --export_to", tmp_path, root=None)
+
+    assert (run.status, "needs the target's size" in run.log, work["models"]) == (2, True, 0)
+
+
 def test_tar_shards_say_how_to_scale_their_sound(run_on, export, sources):
     run = run_on()
 

@@ -1,6 +1,7 @@
 """Other trainers' configs give the samples that those trainers would choose."""
 
 import json
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -101,6 +102,14 @@ def test_musubi_extraction(extraction, clips):
     assert [clip.frames for clip in planned(config, num_frames=40)] == [
         tuple(range(s, s + n)) for s, n in clips
     ]
+
+
+def test_musubi_lengths_are_not_rounded_for_a_vae_that_works_in_chunks():
+    put(Path(), {"d/a.mp4": "", "c": MUSUBI.format("target_frames = [22, 124]")})
+    (item,) = list_config(Path("c"), None).items
+    like_minimax_h3 = replace(COGVIDEOX, chunk_frames=17, legal_remainders=(5,))
+
+    assert resolve(like_minimax_h3, item.config, ()).frame_buckets == (22, 124)
 
 
 def test_musubi_source_fps_drops_its_own_frames():

@@ -1,5 +1,6 @@
 """--export on the main job, and the cache of the user's own musubi-tuner config."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -138,6 +139,32 @@ class TestTheUsersOwnConfig:
         assert "holds the export of" in job("--output_dir other").log
         assert not list(Path("other").rglob("*.pt"))
 
+    def test_the_cache_passes_to_a_folder_that_replaces_its_own(self, job):
+        shutil.rmtree(job().folder)
+        assert "7 files written" in job("--output_dir other").log
+
+    def test_a_dataset_that_has_been_emptied_keeps_no_file(self, job):
+        job()
+        Path("clips/a_b.mkv").unlink()
+        assert (job().status, cache_files()) == (0, {n for n in NAMES if "clips" not in n})
+
+    def test_an_animation_among_the_pictures_is_named_as_one(self, job):
+        first, *rest = map(Image.fromarray, CLIP)
+        first.save("stills/moving.webp", save_all=True, append_images=rest, duration=60)
+        Path("stills/moving.txt").write_text("an animation")
+        job()
+        assert "stills/moving_0064x0032_wan.safetensors" in cache_files()
+
+    def test_one_picture_with_two_controls(self, job):
+        row = {"image_path": "stills/x.y.png", "caption": "a still"}
+        controls = [shutil.copy("stills/x.y.png", f"depth/{number}.png") for number in (1, 2)]
+        lines = (json.dumps(row | {"control_path": path}) for path in controls)
+        Path("list.jsonl").write_text("\n".join(lines))
+        table = 'image_jsonl_file = "list.jsonl"\ncache_directory = "cache"'
+        Path("mine.toml").write_text(f"[[datasets]]\n{table}")
+        run = job()
+        assert (encoded_nothing(run), "would share their files" in run.log) == (True, True)
+
     def test_two_sources_of_one_stem(self, job):
         shutil.copy("stills/x.y.png", "stills/x.y.webp")
         run = job()
@@ -172,6 +199,7 @@ class TestTheUsersOwnConfig:
     ("flags", "message"),
     [
         ("--resolutions 32", "--resolutions would give other buckets"),
+        ("--min_bucket_reso 32", "--min_bucket_reso would give other buckets"),
         ("--max_sequence_length 100", "musubi-tuner encodes 512 tokens with an attention mask"),
         ("--text_mask off", "--text_mask does not suit this export"),
         ("--export_to a[1]", "would not find files"),
@@ -184,6 +212,19 @@ class TestTheUsersOwnConfig:
 def test_a_mismatch_is_refused_before_any_encoding(job, flags, message):
     run = job(flags)
     assert (encoded_nothing(run), message in run.log) == (True, True), run.log
+
+
+def test_a_destination_that_is_taken_is_refused_before_any_encoding(job):
+    shards = "--export webdataset --export_to to"
+    Path("to").mkdir()
+    Path("to/index.json").write_text("mine")
+    run = job(export=shards)
+    assert (encoded_nothing(run), "index.json: was not written" in run.log) == (True, True)
+
+    Path("to/index.json").unlink()
+    shutil.rmtree(job(export=shards).folder)  # the shards are now the only copy
+    assert "holds the export of" in job("--output_dir other", export=shards).log
+    assert not list(Path("other").rglob("*.pt"))
 
 
 def test_without_a_config_the_buckets_are_the_trainers(prepare, model, tmp_path):

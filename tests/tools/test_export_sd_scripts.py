@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
+from latentprep.sources.item import MAX_CAPTION_CHARACTERS
 from tests.sources.test_configs import here, picture
 from tests.sources.test_sd_scripts import toml
 from tests.sources.test_sources import put
@@ -173,6 +174,28 @@ def test_only_our_own_files_are_ever_replaced_or_deleted(job, capsys):
     assert "gone.png: has changed or moved" in export()[1]
     assert "0 files written, 1 reused, 1 removed" in job("sd15").log
     assert Path("d/a.b_0096x0064_flux.npz").read_text() == "another model's"
+
+
+def test_a_folder_whose_last_picture_is_rejected_keeps_no_stale_file(job):
+    picture("e/b.png", PIXELS[0])
+    put(Path(), {"c.toml": toml(KEYS, 'image_dir = "d"', 'image_dir = "e"')})
+    assert "4 files written" in job("anima").log
+    put(Path(), {"e/b.txt": "long " * MAX_CAPTION_CHARACTERS})
+    assert "2 removed" in job("anima", "--export sd-scripts --allow_shrink").log
+    assert not list(Path("e").glob("*.npz"))
+
+
+def test_an_output_folder_that_has_moved_keeps_its_export(job):
+    moved = Path("deeper/out")
+    moved.parent.mkdir()
+    job("sd15").folder.rename(moved)
+    assert job("sd15", f"--export sd-scripts --output_dir {moved}").status == 0
+
+
+def test_a_plain_scan_warns_of_the_lines_that_the_trainer_would_not_read(job):
+    put(Path(), {"d/a.b.txt": "a fox\nin snow"})
+    flags = "--export sd-scripts --resolutions 64 --min_bucket_reso 64"
+    assert "a.b.png, have several lines" in job("anima", flags, "--data_root d").log
 
 
 def test_a_plain_folder_gets_the_trainers_buckets_and_the_flags_to_train_with(job):

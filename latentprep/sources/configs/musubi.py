@@ -86,7 +86,7 @@ _CONTROL_ROLES: dict[str, Role] = {"image": "reference", "video": "control"}
 def read(document: dict[str, Any], config: Path, reader: TextReader, pairer: Pairer) -> Listing:
     top = _TOP.read(document, str(config))
     general = _GENERAL.read(top.get("general", {}), f"{config}, general")
-    listed, folders = list[Item](), []
+    listed, folders, caches = list[Item](), [], []
     for number, table in enumerate(top.get("datasets", ()), 1):
         where = f"{config}, dataset {number}"
         values = general | _DATASET.read(table, where)
@@ -121,15 +121,17 @@ def read(document: dict[str, Any], config: Path, reader: TextReader, pairer: Pai
         if "cache_directory" in values:
             # It may not exist yet, so take it as relative to the same folder as the media.
             cache = locate(keys.base_of(values[inputs[0]], config), values["cache_directory"])
+        caches += [cache] if cache else []
         for item in items:
             listed.append(replace(item, config=choices, training=training, cache_directory=cache))
-    return Listing(layout="musubi-tuner", items=listed, folders=tuple(folders))
+    return Listing(
+        layout="musubi-tuner", items=listed, folders=tuple(folders), cache_directories=tuple(caches)
+    )
 
 
 def _choices(values: dict[str, Any]) -> SettingPairs:
     width, height = values.get("resolution", (960, 544))
     has_buckets = values.get("enable_bucket", False)
-    lengths = {(length - 1) // 4 * 4 + 1 for length in values.get("target_frames", (1,))}
     choices: dict[str, Any] = {
         "size_rule": "musubi" if has_buckets else "grid",
         "resolutions": (math.sqrt(width * height),),
@@ -138,7 +140,7 @@ def _choices(values: dict[str, Any]) -> SettingPairs:
         "no_upscale": has_buckets and values.get("bucket_no_upscale", False),
         "retiming": "musubi",
         "clip_mode": values.get("frame_extraction", "head"),
-        "frame_buckets": tuple(sorted(lengths)),
+        "frame_buckets": tuple(sorted(values.get("target_frames", (1,)))),
         "every_length": True,
         "max_num_frames": values.get("max_frames", 129),
         **{k: values[k] for k in ("frame_stride", "frame_sample", "source_fps") if k in values},

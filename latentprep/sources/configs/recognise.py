@@ -58,6 +58,7 @@ def list_configs(
         layout=" and ".join(listing.layout for listing in listings.values()),
         items=items,
         folders=tuple(dict.fromkeys(f for listing in listings.values() for f in listing.folders)),
+        cache_directories=sum((one.cache_directories for one in listings.values()), ()),
         family=family,
         unknown_model_type=unknown_model_type,
         guessed_encodings=sum((one.guessed_encodings for one in listings.values()), ()),

@@ -15,6 +15,7 @@ from latentprep.core.marker import is_output_folder
 from latentprep.store.files import stays_inside, write_atomically
 from latentprep.store.foreign import RECEIPTS_FOLDER, Receipts
 from latentprep.store.lock import locked
+from latentprep.store.reader import MANIFEST_FILE
 
 _NUM_THREADS = 4  # most of a file's time is spent waiting for the disk
 
@@ -41,6 +42,7 @@ class Place:
     writer: str  # names its journal, since several exports may share a folder
     reserved: tuple[str, ...] = ()  # patterns of the names that only the export may have there
     plan: Callable[[], Iterable[Output]] = tuple
+    is_in_place: bool = False  # the user's config names it, and not --to
 
 
 @dataclass
@@ -64,13 +66,17 @@ def check_place(source: Path, place: Place) -> None:
         more = f", like {len(others) - 1} more" if others[1:] else ""
         raise UsageError(
             f"{min(others)}: was not written by this export{more}, and would be replaced or read "
-            "with its files. Move such files away, or use another folder."
+            "with its files. Move such files away."
         )
-    record = _source_record(root, place.writer)
-    if earlier and record.exists():
-        owner = Path(os.fsdecode(record.read_bytes()))
-        if owner != source.resolve() and is_output_folder(owner):  # or else it has been moved
-            raise _owned_by_another(root, owner, record)
+    if earlier and (owner := _owner(place)) and owner != source.resolve():
+        # An owner that is gone may have been moved, and so may be any folder that has rows.
+        may_take_over = place.is_in_place or (source / MANIFEST_FILE).exists()
+        if is_output_folder(owner) or not may_take_over:
+            raise _owned_by_another(place, owner)
+
+
+def was_filled_from(source: Path, place: Place) -> bool:
+    return _owner(place) == source.resolve()
 
 
 def mirror(source: Path, place: Place) -> Changes:
@@ -78,7 +84,7 @@ def mirror(source: Path, place: Place) -> Changes:
     root, writer, plan, receipts = place.root, place.writer, place.plan, Receipts(place.root)
     with locked(root, root / RECEIPTS_FOLDER / "lock", "folder"):
         changes = _compare(root, receipts.keys_by_name(writer), plan())
-        _claim(root, writer, source, changes)
+        _claim(place, source, changes)
         _delete(root, changes.stale)
         receipts.keep_only(writer, changes.current)
         if changes.num_to_write:
@@ -121,26 +127,33 @@ def _compare(root: Path, earlier: dict[str, str | None], outputs: Iterable[Outpu
     return changes
 
 
-def _claim(root: Path, writer: str, source: Path, changes: Changes) -> None:
+def _claim(place: Place, source: Path, changes: Changes) -> None:
     """Record whose export this is, and refuse to delete that of another folder.
 
-    If any file is still current, the same folder has only been moved.
+    If any file is still current, the same folder has only been moved. In place,
+    `check_place` has settled it: a cache passes to the next folder once its own is gone.
     """
-    record, name = _source_record(root, writer), bytes(source.resolve())
-    earlier = record.read_bytes() if record.exists() else name
-    if earlier != name and changes.stale and not changes.current:
-        raise _owned_by_another(root, Path(os.fsdecode(earlier)), record)
-    write_atomically(record, [name])
+    owner, is_all_stale = _owner(place), changes.stale and not changes.current
+    if owner and owner != source.resolve() and is_all_stale and not place.is_in_place:
+        raise _owned_by_another(place, owner)
+    write_atomically(_owner_record(place), [bytes(source.resolve())])
 
 
-def _source_record(root: Path, writer: str) -> Path:
-    return root / RECEIPTS_FOLDER / f"{writer}.source"
+def _owner_record(place: Place) -> Path:
+    return place.root / RECEIPTS_FOLDER / f"{place.writer}.source"
 
 
-def _owned_by_another(root: Path, owner: Path, record: Path) -> UsageError:
+def _owner(place: Place) -> Path | None:
+    """Return the output folder that was last exported there."""
+    record = _owner_record(place)
+    return Path(os.fsdecode(record.read_bytes())) if record.exists() else None
+
+
+def _owned_by_another(place: Place, owner: Path) -> UsageError:
+    fix = "Make that the --output_dir" if place.is_in_place else "Use another folder"
     return UsageError(
-        f"{root}: holds the export of {owner}, which would be deleted. Use another folder, or "
-        f"delete {record} to have it replaced."
+        f"{place.root}: holds the export of {owner}, which would be deleted. {fix}, or delete "
+        f"{_owner_record(place)} to have it replaced."
     )
 
 

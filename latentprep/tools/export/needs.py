@@ -1,12 +1,13 @@
 """What a format asks of a job that is to end with its export."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from latentprep.models.family import Family
 from latentprep.plan.kinds import Description
-from latentprep.sources.item import Item, SettingPairs
+from latentprep.plan.settings import Settings, given_flags, resolve
+from latentprep.sources.item import Item, Listing, SettingPairs
 from latentprep.tools.export.mirror import Place
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.recipe import Recipe
@@ -20,9 +21,17 @@ class Job:
 
     model_id: str
     family: Family
-    items: Sequence[Item]
+    listing: Listing
     flags: Mapping[str, Any]  # those that were given, for planning and for optional kinds
     options: ExportOptions
+
+    def usable_items(self) -> Iterator[Item]:
+        return (item for item in self.listing.items if not item.problem)
+
+    def settings_of(self, items: Iterable[Item], defaults: SettingPairs) -> Iterator[Settings]:
+        """Yield each of their settings once, as they will be under the trainer's `defaults`."""
+        for config in {item.config or () for item in items}:
+            yield resolve(self.family.geometry, (*defaults, *config), given_flags(self.flags))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +40,7 @@ class Needs:
     model: Mapping[str, Any] = field(default_factory=dict)  # further fields of `ModelRequest`
     settings: SettingPairs = ()  # the trainer's defaults, which a config or a flag overrides
     training: Callable[[Item], SettingPairs] | None = None  # what an item's rows must record
+    reserved: tuple[str, ...] = ()  # the names in `options.to` that are known without a plan
     # These two are called once the model is identified, and may still refuse the job.
     check: Callable[[Encoders], object] | None = None
-    places: Callable[[Encoders], Sequence[Place]] | None = None  # if not just `options.to`
+    places: Callable[[Encoders], Sequence[Place]] | None = None  # in place of `options.to`

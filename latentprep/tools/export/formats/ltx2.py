@@ -29,16 +29,20 @@ from latentprep.tools.export.recipe import Recipe
 from latentprep.tools.export.source import ExportSource, narrowed
 
 _RECIPE = Recipe(trainer="LTX-2's trainer", max_tokens=1024, masked=True)
+_SETTINGS = *ltxv.CROPPING, ("reference_sizing", "target")
 _ALIGNED = "LTX-2's trainer lays a reference over its target, so it needs the target's size"
 
 
 def needs(job: Job) -> Needs:
     _check_family(f"{job.model_id}: is", job.family.name)
-    if "reference_resolution" in job.flags:
+    if any(
+        one.reference_sizing != "target" for one in job.settings_of(job.usable_items(), _SETTINGS)
+    ):
         raise UsageError(
-            f"--reference_resolution does not suit this export: {_ALIGNED}. Remove it."
+            f"{_ALIGNED}. Remove --reference_resolution, or the config's control_resolution and "
+            "no_resize_control."
         )
-    return Needs(recipe=_RECIPE, settings=(*ltxv.CROPPING, ("reference_sizing", "target")))
+    return Needs(recipe=_RECIPE, settings=_SETTINGS)
 
 
 def kinds(folder: ExportSource) -> list[Kind]:

@@ -2,11 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from latentprep.core.errors import UsageError
 from latentprep.core.hashing import digest
@@ -23,6 +22,7 @@ from latentprep.plan.kinds import (
     VIDEO_LATENT,
     Kind,
 )
+from latentprep.plan.settings import SD_SCRIPTS_BUCKETS
 from latentprep.sources.item import Item, SettingPairs
 from latentprep.store.naming import RelativePaths
 from latentprep.store.schema import Row
@@ -103,27 +103,25 @@ def needs(job: Job) -> Needs:
     name, to = job.family.name, job.options.to
     _check_family(f"{job.model_id}: is", name, job.family.first_frame)
     if name == "flux":
-        usable = (item for item in job.items if not item.problem)
+        usable = job.usable_items()
         _check_kontext(i.source for i in usable if all(p.role != "reference" for p in i.partners))
     if name == _H3:
         _check_h3(job.model_id, NO_AUDIO not in job.flags, [job.flags.get("target_fps", _H3_FPS)])
-    roots = [_checked_path(to)] if to else _cache_directories(job.items, job.flags)
-    relative = cache(RelativePaths(job.options.folder))
+    layout_for = partial(_layout, job.model_id, name)
+    whole_clips = {"whole_clips": True} if job.family.window_frames else {}
+    common = Needs(recipe=_recipe(LAYOUTS[name]), model=whole_clips, check=layout_for)
+    if to:
+        _checked_path(to)
+        return replace(common, settings=_DEFAULT_SETTINGS, reserved=(_TOML,))
+    roots, relative = _cache_directories(job), cache(RelativePaths(job.options.folder))
 
     def places(encoders: Encoders) -> list[Place]:
-        layout = _layout(job.model_id, name, encoders)
-        return [Place(to, "musubi", (_TOML,))] if to else [_place(r, layout) for r in roots]
+        return [_place(root, layout_for(encoders)) for root in roots]
 
     def training(item: Item) -> SettingPairs:
         return ((_CACHE_DIRECTORY, relative(item.cache_directory)),)
 
-    return Needs(
-        recipe=_recipe(LAYOUTS[name]),
-        model={"whole_clips": True} if job.family.window_frames else {},
-        settings=_DEFAULT_SETTINGS if to else (),
-        training=None if to else training,
-        places=places,
-    )
+    return replace(common, training=training, places=places)
 
 
 def kinds(folder: ExportSource) -> list[Kind]:
@@ -152,7 +150,7 @@ def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
     for row in _rows(folder):
         dataset = _Dataset.of(row)
         lengths.setdefault(dataset, set()).add(row.clip.shape[0])
-        for output in _outputs(folder, layout, row, row.id):
+        for output in _outputs(folder, layout, row, row.id, row.is_still):
             yield replace(output, name=f"{dataset.folder}/{output.name}")
     # The trainer takes a relative path to start at its working directory.
     tables = (dataset.table(options.to.resolve(), lengths[dataset]) for dataset in sorted(lengths))
@@ -173,7 +171,7 @@ def places(folder: ExportSource) -> list[Place]:
         names = set()  # the clips of a video share its text
         for row in _rows(folder):
             if root_of(row.training[_CACHE_DIRECTORY]) == root:
-                for output in _outputs(folder, layout, row, _stem(row.source)):
+                for output in _outputs(folder, layout, row, _stem(row.source), _is_image(row)):
                     if output.name not in names:
                         names.add(output.name)
                         yield output
@@ -236,31 +234,44 @@ def _checked_path(root: Path) -> Path:
     return path
 
 
-def _cache_directories(items: Sequence[Item], flags: Mapping[str, Any]) -> list[Path]:
+def _cache_directories(job: Job) -> list[Path]:
     """Return those of the user's config, or refuse a job whose files it would misread."""
     owners, root_of = dict[tuple[Path, str], Item](), cache(_checked_path)
-    roots = set()
-    for item in items:
+    roots = set(map(root_of, job.listing.cache_directories))
+    for item in job.listing.items:
         if item.cache_directory is None:
             raise UsageError(
                 f"{item.source}: has no cache_directory in a config of musubi-tuner. Add one, or "
                 "give --export_to a folder, which gets a config of its own."
             )
-        roots.add(root := root_of(item.cache_directory))
         if item.problem:
             continue
+        root = root_of(item.cache_directory)
         owner = owners.setdefault((root, _stem(item.source)), item)
-        if (owner.source, owner.caption, owner.config) != (item.source, item.caption, item.config):
+        if owner is not item and _content(owner) != _content(item):
             raise UsageError(
                 f"{owner.source} and {item.source} would share their files in {root}. Rename one, "
                 "or give each dataset its own cache_directory."
             )
-    for flag in filter(flags.get, _SIZE_FLAGS.split()):
+    for flag in filter(job.flags.get, (*_SIZE_FLAGS.split(), *SD_SCRIPTS_BUCKETS)):
         raise UsageError(
             f"--{flag} would give other buckets than musubi-tuner reads from the config. Set the "
             "sizes there, or give --export_to a folder, which gets a config of its own."
         )
     return sorted(roots)
+
+
+def _content(item: Item) -> object:
+    return item.locations(), item.caption, item.config
+
+
+def _is_image(row: Row) -> bool:
+    """An image dataset takes the first frame of an animation, and names it as any picture."""
+    assert row.origin
+    is_gif = row.source.lower().endswith(".gif")  # the trainer lists no GIF as a picture
+    return row.is_still or (
+        row.origin.kind == "animation" and row.clip.shape[0] == 1 and not is_gif
+    )
 
 
 def _stem(source: str) -> str:
@@ -270,7 +281,8 @@ def _stem(source: str) -> str:
 def _place(root: Path, layout: Layout) -> Place:
     """Several models may share a cache directory. The trainer reads every file of its own."""
     name = layout.architecture.short_name
-    return Place(root, f"musubi-{name}", (f"*_{name}.safetensors", f"*_{name}_te.safetensors"))
+    reserved = f"*_{name}.safetensors", f"*_{name}_te.safetensors"
+    return Place(root, f"musubi-{name}", reserved, is_in_place=True)
 
 
 def _layout(owner: object, family: str, encoders: Encoders) -> Layout:
@@ -296,13 +308,15 @@ def _rows(folder: ExportSource) -> Iterator[Row]:
     return (row for row in folder.rows() if not (row.is_still and folder.family == _H3))
 
 
-def _outputs(folder: ExportSource, layout: Layout, row: Row, stem: str) -> Iterator[Output]:
+def _outputs(
+    folder: ExportSource, layout: Layout, row: Row, stem: str, is_image: bool
+) -> Iterator[Output]:
     assert row.origin
     architecture, key = layout.architecture, folder.key_of_row(row)
     if row.partners:  # earlier releases left those out, under the plain key
         key = digest(key, "with control")
     num_frames, height, width = row.clip.shape
-    span = None if row.is_still else (row.origin.start, num_frames)
+    span = None if is_image else (row.origin.start, num_frames)
     if span is None:  # a still is named after its source's size
         height, width = row.origin.size_hw
     metadata = {"width": str(width), "height": str(height)}

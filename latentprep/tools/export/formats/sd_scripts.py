@@ -13,9 +13,9 @@ from latentprep.core.systems import real_path
 from latentprep.media.info import OPAQUE
 from latentprep.media.pictures import is_turned
 from latentprep.plan.kinds import LOSS_MASK, PROMPT_EMBED, PROMPT_EXTRAS, VIDEO_LATENT, Kind
-from latentprep.plan.settings import given_flags, resolve
+from latentprep.plan.settings import SD_SCRIPTS_BUCKETS
 from latentprep.store.schema import Row
-from latentprep.tools.export.mirror import Output, Place
+from latentprep.tools.export.mirror import Output, Place, was_filled_from
 from latentprep.tools.export.needs import Job, Needs
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.sd_scripts_arrays import LAYOUTS, Layout, latent_file, text_file
@@ -24,7 +24,6 @@ from latentprep.tools.export.source import ExportSource
 Pictures = dict[Path, list[Row]]  # each one's rows, one for a bucket
 
 _SETTINGS = (("size_rule", "sd-scripts"),)
-_BUCKET_FLAGS = ("min_bucket_reso", "max_bucket_reso", "bucket_reso_steps")
 _OTHER_BUCKETS = (
     "sd-scripts would not find latents in other buckets than its own, or take them for its own. "
     "Give the job its config, --layout kohya or --max_bucket_reso, and no other buckets, crops or "
@@ -34,19 +33,17 @@ _OTHER_BUCKETS = (
 
 def needs(job: Job) -> Needs:
     layout = _layout(f"{job.model_id}: is", job.family.name, job.options)
-    items = [item for item in job.items if not item.problem]
-    for config in {item.config for item in items}:
-        settings = resolve(
-            job.family.geometry, (*_SETTINGS, *(config or ())), given_flags(job.flags)
-        )
+    items = list(job.usable_items())
+    for settings in job.settings_of(items, _SETTINGS):
         if settings.size_rule != "sd-scripts" or settings.fit != "center" or settings.random_flip:
             raise UsageError(_OTHER_BUCKETS)
     real_folder = cache(real_path)
     files = (_file(item.location, item.source) for item in items)
     pictures = [real_folder(file.parent) / file.name for file in files]
     _check_one_caption_each(zip(pictures, (item.caption for item in items), strict=True), layout)
-    roots = sorted({picture.parent for picture in pictures})
-    return Needs(settings=_SETTINGS, places=lambda _: [_place(root, layout) for root in roots])
+    roots = {picture.parent for picture in pictures}.union(_filled_before(job, layout))
+    found = [_place(root, layout) for root in sorted(roots)]
+    return Needs(settings=_SETTINGS, places=lambda _: found)
 
 
 def kinds(folder: ExportSource) -> list[Kind]:
@@ -81,9 +78,18 @@ def places(folder: ExportSource) -> list[Place]:
 def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
     layout, pictures = LAYOUTS[folder.family], _pictures(folder)
     if flags := " ".join(_trainer_flags(folder, layout)):
-        yield f"sd-scripts checks little of a cache, so train with what it was made for: {flags}."
+        yield (
+            f"sd-scripts checks little of a cache, so train with what it was made for: {flags}. "
+            "Where its config has such a key, change that, since it overrides the flag."
+        )
     if layout.text and any(row.tag_orders for row in folder.rows()):
         yield "Tag orders and alternative captions are left out: sd-scripts caches one caption."
+    if layout.text and (long := [one for one, rows in pictures.items() if "\n" in rows[0].prompt]):
+        yield (
+            f"{len(long)} captions, such as that of {long[0]}, have several lines. The export has "
+            "them all, and sd-scripts would read the first alone. To follow it, give the job its "
+            "config or --layout kohya."
+        )
     if turned := list(filter(is_turned, pictures)):
         yield (
             f"{len(turned)} pictures, such as {turned[0]}, were turned upright by their EXIF. "
@@ -121,7 +127,16 @@ def _place(root: Path, layout: Layout) -> Place:
     """Each model has names and a journal of its own, so several can share the pictures."""
     texts = [f"*{layout.text.suffix}"] if layout.text else []
     reserved = f"*_[0-9]*x*[0-9]_{layout.architecture}.npz", *texts
-    return Place(root, f"sd-scripts-{layout.architecture}", reserved)
+    return Place(root, f"sd-scripts-{layout.architecture}", reserved, is_in_place=True)
+
+
+def _filled_before(job: Job, layout: Layout) -> Iterator[Path]:
+    """Yield the listed folders that hold our files, which must go if no picture there is usable."""
+    folders = {folder for _, folder in job.listing.folders}
+    folders.update(item.location.path.parent for item in job.listing.items if item.problem)
+    for folder in folders:
+        if isinstance(folder, Path) and was_filled_from(job.options.folder, _place(folder, layout)):
+            yield real_path(folder)
 
 
 def _outputs(folder: ExportSource, pictures: Pictures) -> Iterator[Output]:
@@ -197,7 +212,7 @@ def _check_unchanged(entry: tuple[Path, list[Row]]) -> None:
 def _trainer_flags(folder: ExportSource, layout: Layout) -> Iterator[str]:
     """Yield those that follow from our flags, and which the user's config therefore lacks."""
     options, text = folder.info.options, folder.description["text"]
-    given = [name for name in _BUCKET_FLAGS if name in options]
+    given = [name for name in SD_SCRIPTS_BUCKETS if name in options]
     if given or not options["dataset_config"]:
         yield "--enable_bucket"
     yield from (f"--resolution {side}" for side in options.get("resolutions", ()))

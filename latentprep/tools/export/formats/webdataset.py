@@ -14,10 +14,11 @@ from latentprep.tools.export.shards import shards_of
 from latentprep.tools.export.source import ExportSource, tensor_files
 
 _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
+_INDEX = "index.json"
 
 
 def needs(job: Job) -> Needs:
-    return Needs()
+    return Needs(reserved=(_INDEX,))
 
 
 def kinds(folder: ExportSource) -> list[Kind]:
@@ -45,7 +46,7 @@ def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
         name = index[f"empty_{kind.name}"] = f"empty_{kind.name}.pt"
         yield Output(name, folder.key_of(path, [path]), partial(folder.read, path))
     index["shards"] = sorted(listed, key=lambda shard: str(shard["path"]))
-    yield Output.index("index.json", json.dumps(index, indent=2) + "\n")
+    yield Output.index(_INDEX, json.dumps(index, indent=2) + "\n")
 
 
 def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
