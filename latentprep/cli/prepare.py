@@ -84,7 +84,8 @@ def _build_parser(prog: str, purpose: str) -> Parser:
         "no sample, 2 for a wrong flag or list.",
     )
     parser.add_version()
-    for title in ("inputs", COLUMN_GROUP, PARTNER_GROUP, "sizes", "clips", "captions", "model"):
+    planning = "sizes", "clips", "captions", "curation"
+    for title in ("inputs", COLUMN_GROUP, PARTNER_GROUP, *planning, "model"):
         parser.group(title)
     parser.add_fields(Options)
     parser.add_fields(ListingOptions)

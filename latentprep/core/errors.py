@@ -52,6 +52,16 @@ class Reason(StrEnum):
     TIMED_OUT = "timed_out"
     CHANGED = "changed"
     NON_FINITE = "non_finite"
+    BLACK = "black"
+    FROZEN = "frozen"
+    DUPLICATE = "duplicate"
+    EMPTY_CAPTION = "empty_caption"
+    CUT_CAPTION = "cut_caption"
+    EXCLUDED = "excluded"
+
+
+DROPS = Reason.BLACK, Reason.FROZEN, Reason.DUPLICATE, Reason.EMPTY_CAPTION, Reason.CUT_CAPTION
+UNWANTED = frozenset([*DROPS, Reason.EXCLUDED])  # left out by the user's wish, so no failure
 
 
 class Rejected(ValueError):

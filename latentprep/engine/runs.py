@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, islice
 from typing import Any, TypeVar
 
-from latentprep.engine.tasks import ProbeTask, SourceTask
+from latentprep.engine.tasks import LookTask, ProbeTask, SourceTask
 
-Task = TypeVar("Task", ProbeTask, SourceTask)
+Task = TypeVar("Task", ProbeTask, LookTask, SourceTask)
 
 _LONGEST_RUN = 10_000  # tasks, which travel in one message
 

@@ -15,6 +15,7 @@ from latentprep.core.location import Location, SourceState
 from latentprep.media.clips import Clip, Excerpt, read_clips
 from latentprep.media.info import Decoder, Source
 from latentprep.media.installation import check_decoders, try_probe
+from latentprep.media.looks import Look, try_look
 from latentprep.media.sound import Sound, read_sound
 from latentprep.media.statistics import Statistics, measure
 from latentprep.plan.keys import Artifact
@@ -40,6 +41,26 @@ class ProbeTask:
     def default_timeout(self) -> float:
         size, _, _ = self.state.stamp
         return min(_BASE_SECONDS + size / _PROBED_BYTES_PER_SECOND, _MAX_PROBE_SECONDS)
+
+
+@dataclass(frozen=True, slots=True)
+class LookTask:
+    look: Look
+    owner: int  # the rank that plans with the result
+    decoder: ClassVar[Decoder] = "pyav"
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @property
+    def location(self) -> Location:
+        return self.look.source.location
+
+    @property
+    def default_timeout(self) -> float:
+        info = self.look.source.info
+        num_pixels = info.num_frames * math.prod(info.size_hw)
+        return _BASE_SECONDS + num_pixels / _DECODED_PIXELS_PER_SECOND
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +135,10 @@ def decode_good_samples(decoder: Decoder) -> tuple[()]:
 
 def probe_file(task: ProbeTask) -> Iterator[Source | Rejected]:
     yield try_probe(task.location)
+
+
+def take_look(task: LookTask, threads: int) -> Iterator[object]:
+    yield try_look(task.look, threads)
 
 
 def decode_source(task: SourceTask, threads: int) -> Iterator[Decoded | Rejected]:

@@ -1,7 +1,7 @@
 """Deinterlace and crop decoded frames with FFmpeg's filters."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, starmap
 
 import av
 import av.filter
@@ -9,6 +9,8 @@ import av.filter
 from latentprep.media.color import tag_matrix
 from latentprep.media.container import Video
 from latentprep.media.info import Margins
+
+Step = tuple[str, str]  # a filter's name and options
 
 _BOTTOM_FIELD_FIRST = (3, 5)  # FFmpeg's field orders "bb" and "bt"
 
@@ -27,27 +29,27 @@ def deinterlaced(video: Video) -> Iterator[av.VideoFrame]:
     else:  # only the container says so
         parity = "bff" if video.decoder.field_order in _BOTTOM_FIELD_FIRST else "tff"
         fields = f"deint=all:parity={parity}"
-    yield from _filtered(chain([first], frames), "bwdif", f"mode=send_frame:{fields}")
+    yield from filtered(chain([first], frames), ("bwdif", f"mode=send_frame:{fields}"))
 
 
 def cropped(frames: Iterable[av.VideoFrame], margins: Margins) -> Iterator[av.VideoFrame]:
     top, bottom, left, right = margins
     window = f"w=iw-{left + right}:h=ih-{top + bottom}:x={left}:y={top}:exact=1"
     # The matrix of untagged video follows its size as stored.
-    return _filtered(map(tag_matrix, frames), "crop", window)
+    return filtered(map(tag_matrix, frames), ("crop", window))
 
 
-def _filtered(frames: Iterable[av.VideoFrame], name: str, options: str) -> Iterator[av.VideoFrame]:
+def filtered(frames: Iterable[av.VideoFrame], *steps: Step) -> Iterator[av.VideoFrame]:
     for _, alike in groupby(frames, layout_of):
         graph = None
         for frame in alike:
-            graph = graph or _build_graph(frame, name, options)
+            graph = graph or _build_graph(frame, steps)
             yield from _push(graph, frame)
         assert graph
         yield from _push(graph, None)
 
 
-def _build_graph(first: av.VideoFrame, name: str, options: str) -> av.filter.Graph:
+def _build_graph(first: av.VideoFrame, steps: Iterable[Step]) -> av.filter.Graph:
     graph = av.filter.Graph()
     source = graph.add(
         "buffer",
@@ -57,7 +59,7 @@ def _build_graph(first: av.VideoFrame, name: str, options: str) -> av.filter.Gra
         colorspace=str(first.colorspace),
         range=str(first.color_range),
     )
-    graph.link_nodes(source, graph.add(name, options), graph.add("buffersink")).configure()
+    graph.link_nodes(source, *starmap(graph.add, steps), graph.add("buffersink")).configure()
     return graph
 
 

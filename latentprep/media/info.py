@@ -27,6 +27,8 @@ Plane = Literal["colour", "mask", "alpha", "white"]
 Resize = tuple[Size, Resampling]  # to an upright size
 Scaled = dict[Resize, NDArray[np.uint8]]  # one frame: upright sRGB [H, W, 3], or a mask [H, W, 1]
 
+NO_BARS: Margins = 0, 0, 0, 0
+
 _fraction = lru_cache(maxsize=256)(Fraction)  # parsing is slow, and rates are few
 
 

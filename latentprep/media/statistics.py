@@ -15,7 +15,7 @@ COLOUR_BYTES, PATTERN_BYTES = 12, 8  # the two parts of a fingerprint
 
 _SIDE = 32  # of the grid
 _MAX_FRAMES = 8
-_BLACK = 16  # the highest level that a codec leaves in a black area
+BLACK = 16  # the highest level that a codec leaves in a black area
 _CODEC_NOISE = 12  # levels by which a still picture can flicker
 _POOL = np.repeat(np.eye(8, dtype=np.float32), 4, axis=1) / 4  # averages the grid into 8 bands
 _HALVES = np.repeat(np.eye(2, dtype=np.float32), 4, axis=1) / 4
@@ -41,20 +41,28 @@ def measure(pixels_FHWC: NDArray[np.uint8]) -> Statistics:
     }
 
 
+def measured_frames(frames: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the frames of a clip that its statistics come from. They alone give the same."""
+    return tuple(frames[time] for time in _times(len(frames)))
+
+
+def _times(frames: int) -> NDArray[np.intp]:
+    return np.linspace(0, frames - 1, min(frames, _MAX_FRAMES)).round().astype(np.intp)
+
+
 @lru_cache(maxsize=256)
 def _grid(frames: int, height: int, width: int) -> NDArray[np.intp]:
     """Return the points' positions in a flattened clip, [3, F, _SIDE, _SIDE]."""
-    times = np.linspace(0, frames - 1, min(frames, _MAX_FRAMES)).round().astype(np.intp)
     rows, columns = ((2 * np.arange(_SIDE) + 1) * side // (2 * _SIDE) for side in (height, width))
-    channel, time, row, column = np.ix_(np.arange(3), times, rows, columns)
+    channel, time, row, column = np.ix_(np.arange(3), _times(frames), rows, columns)
     return np.asarray(((time * height + row) * width + column) * 3 + channel, np.intp)
 
 
 def _bars(level_HW: NDArray[np.uint8]) -> float:
     """Return the share of the height that bars take at the top and bottom."""
-    if level_HW[0, _SIDE // 2] > _BLACK:  # a quick answer for most pictures
+    if level_HW[0, _SIDE // 2] > BLACK:  # a quick answer for most pictures
         return 0.0
-    lit_HW = level_HW > _BLACK
+    lit_HW = level_HW > BLACK
     if lit_HW[0].any() or lit_HW[-1].any() or not lit_HW.any():
         return 0.0
     first, last = np.flatnonzero(lit_HW.any(axis=1))[[0, -1]].tolist()

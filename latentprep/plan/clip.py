@@ -5,53 +5,74 @@ from random import Random
 
 from latentprep.core.errors import Reason, Rejected
 from latentprep.media.clips import Clip
-from latentprep.media.info import MediaInfo, Resampling, Size, check_frame_size
+from latentprep.media.info import (
+    NO_BARS,
+    Margins,
+    MediaInfo,
+    Resampling,
+    Size,
+    check_frame_size,
+    size_within,
+)
 from latentprep.plan import sd_scripts
 from latentprep.plan.ranges import cut
 from latentprep.plan.settings import Settings
 from latentprep.plan.sizes import choose_sizes, log_distance
 from latentprep.plan.spans import choose_spans, shortest_length
 from latentprep.plan.timeline import Timeline, retime
+from latentprep.plan.window import Window, between_bars
 from latentprep.sources.item import TimeRange
 
 
 def plan_clips(
-    info: MediaInfo, settings: Settings, seed: str, time_range: TimeRange | None = None
+    info: MediaInfo,
+    settings: Settings,
+    seed: str,
+    time_range: TimeRange | None = None,
+    bars: Margins = NO_BARS,
 ) -> list[Clip]:
     """Plan a source's clips, or raise `Rejected`. Only crops and flips depend on `seed`."""
     if time_range is None:
-        return _plan_whole(info, settings, seed)
+        return _plan_whole(info, bars, settings, seed)
     try:
         first, part = cut(info, time_range)
-        clips = _plan_whole(part, settings, f"{seed} {first}" if first else seed)
+        clips = _plan_whole(part, bars, settings, f"{seed} {first}" if first else seed)
     except Rejected as error:
         raise error.about(time_range) from error
     return [replace(clip, frames=tuple(first + frame for frame in clip.frames)) for clip in clips]
 
 
-def _plan_whole(info: MediaInfo, settings: Settings, seed: str) -> list[Clip]:
+def _plan_whole(info: MediaInfo, bars: Margins, settings: Settings, seed: str) -> list[Clip]:
     if info.kind != "still" and not settings.geometry.takes_video:
         raise Rejected(
             "is a video, and the model takes stills. Take it off the list.", Reason.NOT_A_STILL
         )
     timeline = retime(info, settings)
+    picture = info if bars == NO_BARS else replace(info, size_hw=size_within(bars, info.size_hw))
     if settings.size_rule == "listed":
-        settings = _narrow_to_one_bucket(info, len(timeline.frames), settings)
+        settings = _narrow_to_one_bucket(picture, len(timeline.frames), settings)
     spans = [range(1)] if info.kind == "still" else choose_spans(len(timeline.frames), settings)
     if not spans:
         raise _too_short(info, timeline, settings)
-    return [
-        _plan_clip(info, timeline, span, size_hw, settings, seed)
-        for size_hw in choose_sizes(info.size_hw, settings)
-        for span in spans
-    ]
+    clips = []
+    for size_hw in choose_sizes(picture.size_hw, settings):
+        scaled_hw, resampling = _scaling(picture, size_hw, settings)
+        window = between_bars(info.size_hw, bars, scaled_hw, size_hw)
+        check_frame_size(*window.resized_hw)
+        for span in spans:
+            clips.append(_plan_clip(timeline, span, window, resampling, size_hw, settings, seed))
+    return clips
 
 
 def _plan_clip(
-    info: MediaInfo, timeline: Timeline, span: range, size_hw: Size, settings: Settings, seed: str
+    timeline: Timeline,
+    span: range,
+    window: Window,
+    resampling: Resampling,
+    size_hw: Size,
+    settings: Settings,
+    seed: str,
 ) -> Clip:
-    resized_hw, resampling = _scaling(info, size_hw, settings)
-    check_frame_size(*resized_hw)
     flip_draw, crop_draws = 1.0, [0.0, 0.0]
     if settings.random_flip or settings.fit == "random":
         # A generator for each clip, so that adding a resolution moves no other clip's crop. Only
@@ -59,16 +80,16 @@ def _plan_clip(
         rng = Random(f"{seed} {span.start} {len(span)} {size_hw}")
         flip_draw, *crop_draws = rng.random(), rng.random(), rng.random()
     top, left = (
-        int(draw * (resized - kept + 1)) if settings.fit == "random" else (resized - kept) // 2
-        for draw, resized, kept in zip(crop_draws, resized_hw, size_hw, strict=True)
+        int(draw * (room - kept + 1)) if settings.fit == "random" else (room - kept) // 2
+        for draw, room, kept in zip(crop_draws, window.size_hw, size_hw, strict=True)
     )
     return Clip(
         frames=tuple(timeline.frames[span.start : span.stop : span.step]),
         start=span.start,
         fps=timeline.fps and timeline.fps / span.step,
-        resized_hw=resized_hw,
+        resized_hw=window.resized_hw,
         resampling=resampling,
-        crop_yx=(top, left),
+        crop_yx=(window.corner_yx[0] + top, window.corner_yx[1] + left),
         size_hw=size_hw,
         flip=flip_draw < settings.random_flip,
     )

@@ -119,7 +119,9 @@ class Audio(Frames):
         num_samples = round(len(clip.frames) * rate / fps)
         # Not the first frame's own instant, which may be long past if that frame is held.
         start = clip.start / fps
-        if time_range and info.fps:  # the clip's start counts from the range's
+        if sample.shot.frames and info.fps:  # the clip's start counts from the shot's
+            start += start_of(sample.shot.frames.start, info)
+        elif time_range and info.fps:  # or from the range's
             start += start_of(cut(info, time_range)[0], info)
         return Span(
             start=round(start * rate), num_samples=num_samples, sample_rate=rate, flip=clip.flip

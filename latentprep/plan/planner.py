@@ -3,20 +3,22 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 from latentprep.core.errors import Rejected
 from latentprep.core.location import Location
 from latentprep.media.clips import Excerpt
 from latentprep.media.info import Source
 from latentprep.media.installation import try_probe
+from latentprep.media.looks import Look, See, try_look
 from latentprep.media.read import choose_decoder
 from latentprep.plan.captions import final_caption, other_captions
 from latentprep.plan.checks import check
-from latentprep.plan.clip import plan_clips
 from latentprep.plan.geometry import Geometry
 from latentprep.plan.partners import check_reference_count, check_uncut, plan_partner
 from latentprep.plan.sample import Sample
 from latentprep.plan.settings import Settings, resolve
+from latentprep.plan.shots import find_shots, plan_shots
 from latentprep.sources.item import Item, Listing, SettingPairs
 from latentprep.sources.item_list import ItemList
 
@@ -32,7 +34,7 @@ class ItemPlanner:
     def settings_of(self, item: Item) -> Settings:
         return resolve(self.geometry, item.config, self.flags)
 
-    def samples_of(self, item: Item, probe: Probe, draw: int = 0) -> list[Sample]:
+    def samples_of(self, item: Item, probe: Probe, see: See, draw: int = 0) -> list[Sample]:
         """Raise `Rejected` if it has none. Without a seed, `draw` decides the crop and flip."""
         source = item.problem or probe(item.location)
         if isinstance(source, Rejected):
@@ -41,9 +43,10 @@ class ItemPlanner:
         # Seeded by content, so that renaming or reordering files keeps their crops.
         seed = str(draw) if self.seed is None else f"{self.seed} {source.sha256}"
         try:
-            clips = plan_clips(source.info, settings, seed, item.time_range)
+            shots = find_shots(source, settings, item.time_range, see)
+            clips = plan_shots(source.info, settings, seed, item.time_range, shots)
             decoder = choose_decoder(source.info, settings.decoder)
-            targets = [Excerpt(source, clip, decoder) for clip in clips]
+            targets = [Excerpt(source, clip, decoder) for _, clip in clips]
             partners = _plan_partners(item, targets, probe, settings)
         except Rejected as error:
             raise error.about(item.source) from error
@@ -59,8 +62,10 @@ class ItemPlanner:
                 caption=caption,
                 other_captions=others,
                 partners=its_partners,
+                shot=shot,
+                num_shots=len(shots),
             )
-            for clip, its_partners in zip(clips, partners, strict=True)
+            for (shot, clip), its_partners in zip(clips, partners, strict=True)
         ]
 
 
@@ -70,6 +75,7 @@ class Planner(ItemPlanner):
 
     listing: Listing
     probes: dict[Location, Source | Rejected] = field(default_factory=dict)  # filled on demand
+    looks: dict[Look, Any] = field(default_factory=dict)  # likewise
 
     def locations(self) -> Iterator[Location]:
         """Yield each file that planning needs a probe of."""
@@ -90,7 +96,14 @@ class Planner(ItemPlanner):
 
     def plan(self, index: int, draw: int = 0) -> list[Sample]:
         """Plan an item, and probe it unless that has been done."""
-        return self.samples_of(self.listing.items[index], self._probe, draw)
+        return self.samples_of(self.listing.items[index], self._probe, self._see, draw)
+
+    def _see(self, look: Look) -> Any:
+        if look not in self.looks:
+            self.looks[look] = try_look(look)
+        if isinstance(answer := self.looks[look], Rejected):
+            raise answer
+        return answer
 
     def _probe(self, location: Location) -> Source | Rejected:
         if location not in self.probes:

@@ -6,6 +6,7 @@ from latentprep.media.clips import Clip, Excerpt
 from latentprep.media.info import Decoder, Source
 from latentprep.plan.partners import clip_by_rule
 from latentprep.plan.settings import Settings
+from latentprep.plan.shots import WHOLE, Shot
 from latentprep.sources.item import Item, Role
 
 
@@ -21,6 +22,8 @@ class Sample:
     caption: str
     other_captions: tuple[str, ...]  # its tag orders and alternatives
     partners: tuple[Excerpt, ...] = ()  # one for each of the item's
+    shot: Shot = WHOLE
+    num_shots: int = 1  # in its input, with those that are too short
 
     @property
     def excerpt(self) -> Excerpt:

@@ -32,6 +32,7 @@ _SIDES_HELP = f"the nearest wins (default: {' '.join(map(str, SIZE_BUCKETS))})"
 
 _size_flag = partial(flag, group="sizes")
 _clip_flag = partial(flag, group="clips")
+_curation_flag = partial(flag, group="curation")
 _caption_flag = partial(flag, group="captions")
 
 
@@ -75,6 +76,9 @@ class Settings:
     resampling: Resampling | None = None  # in place of sd-scripts' choice for each picture
     listed_buckets: tuple[tuple[Size, int], ...] = ()  # each size with its length
     no_upscale: bool = _size_flag(values.SWITCH, "keep small sources small")
+    crop_bars: bool = _curation_flag(
+        values.SWITCH, "remove steady black bars before the bucket is chosen"
+    )
     fit: Fit = _size_flag(
         values.one_of(RESHAPE_MODES),
         "cover the bucket and crop; none also crops at random "
@@ -112,6 +116,7 @@ class Settings:
     )
     frame_stride: int = _clip_flag(values.SIZE, "from one start to the next under slide", default=1)
     frame_sample: int = _clip_flag(values.SIZE, "clips under uniform", default=1)
+    split_scenes: bool = _curation_flag(values.SWITCH, "treat each shot as a video of its own")
     retiming: Retiming = "timestamps"  # whose rule changes the frame rate
     source_fps: float | None = None  # musubi-tuner's, in place of the file's rate
     every_length: bool = False  # cut clips of each length that fits, not just the longest

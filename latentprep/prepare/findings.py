@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from heapq import merge
+from operator import itemgetter
 from typing import NamedTuple
 
-from latentprep.core.errors import Rejected
+from latentprep.core.errors import UNWANTED, Rejected
 from latentprep.core.scratch import DiskDict
 from latentprep.engine.ranks import Ranks
 from latentprep.sources.item import Item
@@ -26,6 +28,7 @@ class Accepted(NamedTuple):
 class _Report(NamedTuple):
     inputs: dict[int, Rejection | Accepted]  # by position
     awaited_keys: list[str]
+    dropped: dict[int, Sequence[RejectedRow]]
 
 
 class Findings:
@@ -36,6 +39,9 @@ class Findings:
         self.rejections: DiskDict[int, Rejection] = DiskDict(packed=True)
         self.accepted: DiskDict[int, Accepted] = DiskDict()  # only under --prune
         self.awaited_keys: DiskDict[str, None] = DiskDict()  # for a later run; no row names them
+        self._dropped: DiskDict[int, Sequence[RejectedRow]] = DiskDict(packed=True)
+        self.num_rejected = 0  # inputs and single samples
+        self.num_unwanted = 0  # of those
 
     def take(self, report: _Report) -> None:
         for position, finding in report.inputs.items():
@@ -44,12 +50,22 @@ class Findings:
             else:
                 self.rejections[position] = finding
                 self.accepted.pop(position, None)
+                self._count([finding.row])
+        for position, rows in report.dropped.items():
+            self._dropped[position] = rows
+            self._count(rows)
         self.awaited_keys.update(dict.fromkeys(report.awaited_keys))
 
     def rejected_rows(self) -> Iterator[RejectedRow]:
-        for position, (row, _) in self.rejections.pairs():
+        whole = ((position, row) for position, (row, _) in self.rejections.pairs())
+        single = ((position, row) for position, rows in self._dropped.pairs() for row in rows)
+        for position, row in merge(single, whole, key=itemgetter(0)):
             row.position = None if self._positions is None else self._positions[position]
             yield row
+
+    def _count(self, rows: Sequence[RejectedRow]) -> None:
+        self.num_rejected += len(rows)
+        self.num_unwanted += sum(row.reason in UNWANTED for row in rows)
 
 
 class Reporter:
@@ -57,7 +73,7 @@ class Reporter:
 
     def __init__(self, ranks: Ranks, findings: Findings | None, *, with_sources: bool) -> None:
         self._ranks, self._findings, self._with_sources = ranks, findings, with_sources
-        self._report, self._round = _Report({}, []), 0
+        self._report, self._round = _Report({}, [], {}), 0
 
     def reject(self, position: int, item: Item, error: Rejected) -> None:
         row = RejectedRow(
@@ -65,6 +81,10 @@ class Reporter:
         )
         is_remote = any(location.is_remote for location in item.locations())
         self._report.inputs[position] = Rejection(row, is_remote)
+
+    def drop(self, position: int, samples: Sequence[RejectedRow]) -> None:
+        if samples:
+            self._report.dropped[position] = samples
 
     def accept(self, position: int, row: Row | RowLines) -> None:
         """Give any one of the input's rows."""
@@ -80,7 +100,7 @@ class Reporter:
         stream = f"findings {self._round}"
         if any(self._report):
             self._ranks.send(stream, self._report)
-            self._report = _Report({}, [])
+            self._report = _Report({}, [], {})
         if is_last:
             self._ranks.finish_sending(stream)
             self._round += 1

@@ -1,6 +1,7 @@
 """After the encoding, each rank places the files of its parts and writes their rows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, starmap
 
 from latentprep.core.errors import Reason, Rejected
@@ -12,7 +13,7 @@ from latentprep.plan.keys import artifacts_of
 from latentprep.plan.kinds import IMAGE, PROMPT_EMBED, TEXT, VIDEO, VIDEO_LATENT, Outputs
 from latentprep.plan.sample import Sample
 from latentprep.prepare.messages.tally import EMPTY, INPUT, NEW_ROW, ROW, TRUNCATED, Tally
-from latentprep.prepare.share import OpenPart, PlannedInput, Share
+from latentprep.prepare.share import OpenPart, PlannedInput, PlannedRow, Share
 from latentprep.sources.item import Item
 from latentprep.store.naming import RowLines, texts_of
 from latentprep.store.parts import Entry
@@ -60,18 +61,20 @@ class Finisher:
             keys = (key for row in planned.rows for key in row.keys_by_path.values())
             failed = (k for k in keys if k in self._failures and k not in share.folder.index)
             if key := next(failed, None):
-                failure, lasts = self._explained(items[number], key)
+                failure, lasts = self._explained(items[number], planned.rows, key)
                 failure = failure.about(items[number].source)
-                part.planned[number] = PlannedInput([], [], failure)
+                part.planned[number] = PlannedInput([], [], failure, planned.dropped)
                 part.fingerprints[number] = part.fingerprints[number] if lasts else ""
                 share.reporter.reject(part.inputs.positions[number], items[number], failure)
 
-    def _explained(self, item: Item, key: str) -> tuple[Rejected, bool]:
+    def _explained(self, item: Item, rows: list[PlannedRow], key: str) -> tuple[Rejected, bool]:
         """Return an input's own share of a failure, and whether that will be remembered."""
         share, outputs = self._share, self._share.rules.outputs
         if share.options.text_only:
             return self._failures[key], False
-        samples = share.rules.planner.samples_of(item, share.probes.probe_of)
+        planned = share.rules.planner.samples_of(item, share.probes.probe_of, share.looks.see)
+        kept = {replace(one.row.clip, fps=None) for one in rows}  # a row's rate is rounded
+        samples = [one for one in planned if replace(one.clip, fps=None) in kept]
         failure = _blamed(samples, outputs, key, self._failures[key])
         return failure, share.probes.remember_failure(samples, outputs, failure)
 
@@ -87,8 +90,8 @@ class Finisher:
         for number, fingerprint in enumerate(part.fingerprints):
             if not (planned := part.planned.get(number)):
                 yield old[fingerprint]
-            elif planned.rejection:
-                yield Entry(fingerprint, rejection=planned.rejection)
+            elif not planned.rows:
+                yield Entry(fingerprint, rejection=planned.rejection, dropped=planned.dropped)
             else:
                 yield (entry := self._entry(fingerprint, planned, records))
                 new = [NEW_ROW for row in planned.rows if not row.is_cached]
@@ -108,7 +111,8 @@ class Finisher:
             if pixels := row.path(VIDEO_LATENT) or row.path(IMAGE if row.is_still else VIDEO):
                 row.statistics = records[pixels].statistics
             lines.append(RowLines.of(row, rules.fan_out))
-        return Entry(fingerprint, [records[path].sealed() for path in paths], notes, rows=lines)
+        files = [records[path].sealed() for path in paths]
+        return Entry(fingerprint, files, notes, rows=lines, dropped=planned.dropped)
 
 
 def _blamed(samples: list[Sample], outputs: Outputs, key: str, failure: Rejected) -> Rejected:

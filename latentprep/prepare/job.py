@@ -14,11 +14,15 @@ from latentprep.engine.rank import Rank
 from latentprep.engine.ranks import Ranks
 from latentprep.models.family import PLANAR_VAES
 from latentprep.models.resolve import Resolver
+from latentprep.prepare.curation import ExcludeFile
+from latentprep.prepare.curator import Curator
+from latentprep.prepare.duplicates import find_duplicates
 from latentprep.prepare.encoding import encode
 from latentprep.prepare.exporting import Exporting
 from latentprep.prepare.finishing import Finisher
 from latentprep.prepare.inputs import list_inputs, open_planner
 from latentprep.prepare.leader import Leader
+from latentprep.prepare.looking import look
 from latentprep.prepare.messages.disk_estimate import DiskNeeds
 from latentprep.prepare.messages.plan_warnings import plan_warnings
 from latentprep.prepare.messages.summary import (
@@ -69,7 +73,8 @@ def run_job(options: Options, ranks: Ranks) -> int:
 def _lead(rank: Rank, options: Options, start: float) -> int:
     with rank.stopwatch.time("planning"):
         root, contents = options.output_dir, WatchedMemoFile(options.output_dir / CONTENTS_FILE)
-        listing = list_inputs(options, contents)
+        excluded = ExcludeFile(options.exclude, options.encoding)
+        listing = excluded.apply(list_inputs(options, contents))
         if options.strict:
             refuse_guessed_encodings(listing)
         resolver = Resolver.for_listing(options.model, listing, has_weights=options.uses_model)
@@ -85,7 +90,7 @@ def _lead(rank: Rank, options: Options, start: float) -> int:
                 contents.drop_unused() if options.prune or contents.is_damaged else contents.save()
             contents.close()
             show_files(rank.ranks, options, listing)
-            setup = Setup.of(options, planner, resolver, folder, rank.device.type)
+            setup = Setup.of(options, planner, resolver, folder, rank.device.type, excluded.ids())
             exporting.check(setup.outputs.encoders)
             if not options.dry_run:
                 setup.info()  # it may need a download, which should fail before any encoding
@@ -109,6 +114,7 @@ def _lead(rank: Rank, options: Options, start: float) -> int:
                 seconds_by_rank=[rank.stopwatch.seconds, *(one.seconds for one in reports[1:])],
                 wall_seconds=time.perf_counter() - start,
             )
+    excluded.warn_of_unmatched(leader.findings.rejected_rows(), is_a_shard=bool(setup.shard))
     lines += describe_selection(listing, options)
     lines += (f"warning: {text}" for text in plan_warnings(outcome.tally))
     if setup.model and setup.model.caveat:
@@ -123,12 +129,15 @@ def _do_share(share: Share, leader: Leader | None) -> list[_RankReport]:
     with rank.stopwatch.time("planning"):
         unchanged = survey(share)
     probe(share)
+    curator = Curator(share)
+    look(share, curator)
     with rank.stopwatch.time("planning"):
-        plan = Plan(share)
+        curator.originals = find_duplicates(share, curator)
+        plan = Plan(share, curator)
         plan.proposal.tally = Tally.sum([unchanged, plan.proposal.tally])
         approve = leader.approve if leader else None
         backlog = plan.backlog(*ranks.agree("plans", plan.proposal, approve))
-        del plan
+        del plan, curator
         needs = ranks.gather("disk", backlog.disk.needs())
         if leader:
             leader.check_room(DiskNeeds.sum(needs))
@@ -168,7 +177,7 @@ def _status(options: Options, outcome: Outcome) -> int:
     if outcome.num_rejected and not outcome.tally[ROW]:  # a shard may have no input at all
         logger.error("There is no sample. The reasons are above.")
         return 1
-    if options.strict and outcome.num_rejected:
-        logger.error("--strict is set, and %d inputs were rejected.", outcome.num_rejected)
+    if options.strict and (count := outcome.num_rejected - outcome.num_unwanted):
+        logger.error("--strict is set, and %d inputs were rejected.", count)
         return 1
     return 0

@@ -63,7 +63,12 @@ class Leader:
         disk.warn_if_short(self._setup.folder.root, self._planned[NEW_ROW])
 
     def dry_outcome(self) -> tuple[Outcome, Iterator[str]]:
-        outcome = Outcome(tally=self._planned, num_rejected=len(self.findings.rejections))
+        findings = self.findings
+        outcome = Outcome(
+            tally=self._planned,
+            num_rejected=findings.num_rejected,
+            num_unwanted=findings.num_unwanted,
+        )
         return outcome, describe_plan(self._planned, self.findings, self._disk)
 
     def take_parts(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.core import values
+from latentprep.core.errors import DROPS
 from latentprep.core.flags import flag, flags_of
 from latentprep.core.hashing import fields_for_key
 from latentprep.core.url import InputPath
@@ -34,6 +35,7 @@ _COLUMN_HELP = (
 
 _input_flag = partial(flag, group="inputs", recorded=True)
 _output_flag = partial(flag, group="outputs")
+_curation_flag = partial(flag, group="curation")
 _rerun_flag = partial(flag, group="reruns")
 _speed_flag = partial(flag, group="speed and memory, for each rank", per_node=True)
 
@@ -104,6 +106,16 @@ class Options:
         values.SWITCH, "exit with status 1 if an input is rejected or an encoding is guessed"
     )
 
+    drop: Sequence[str] = _curation_flag(
+        values.one_of([reason.value for reason in DROPS], "FAULT"),
+        f"reject the samples that have any of these: {', '.join(DROPS)}",
+        default=(),
+        many=True,
+    )
+    exclude: Path | None = _curation_flag(
+        values.FILE, "leave out what this lists: on each line a row's id, or a source as listed"
+    )
+
     prune: bool = _rerun_flag(
         values.SWITCH, "delete the files that we wrote and the manifest no longer names"
     )
@@ -145,6 +157,8 @@ class Options:
         if self.dataset_file and len(self.dataset_file) == 1:
             found["dataset_file"] = self.dataset_file[0]
         found |= self.listing.given()
+        found |= {"drop": sorted(set(self.drop))} if self.drop else {}
+        found |= {"exclude": self.exclude} if self.exclude else {}
         found |= dict(self.planning) | fields_for_key(self.model, _RELEASED_MODEL_OPTIONS)
         del found["use_slicing"]  # like the batch size, it changes nothing but rounding
         return dict(json.loads(json.dumps(found, default=str)))  # paths and rates become text

@@ -3,23 +3,22 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 
 from latentprep.core.scratch import DiskDict
 from latentprep.plan.keys import Artifact, caption_artifacts
 from latentprep.plan.kinds import Outputs
 from latentprep.prepare.backlog import Backlog, Need
-from latentprep.prepare.drafting import Drafted, Drafter, draft_samples
+from latentprep.prepare.curator import Curator
+from latentprep.prepare.drafting import Drafted
 from latentprep.prepare.key_claims import KeyClaims
 from latentprep.prepare.messages.disk_estimate import DiskEstimate
 from latentprep.prepare.messages.dry_run import bucket_notes
 from latentprep.prepare.messages.plan_warnings import warning_notes
 from latentprep.prepare.messages.tally import INPUT, NEW_ROW, ROW, Tally
-from latentprep.prepare.share import OpenPart, PlannedInput, PlannedRow, Share
-from latentprep.prepare.survey import by_source
-from latentprep.prepare.text_only.keep_latents import TextDrafter
+from latentprep.prepare.share import OpenPart, PlannedInput, PlannedRow, Share, by_source
 from latentprep.store.ledger import LEDGER_FILE, CachedSource, ledger_lines, main_file
-from latentprep.store.naming import Draft, Namer
+from latentprep.store.naming import Draft
+from latentprep.store.schema import Row
 
 _OF_THE_EMPTY_CAPTION = 2**62  # a position after every input's
 _SOURCES_AT_ONCE = 10_000  # that are appended to the ledger
@@ -35,14 +34,13 @@ class Proposal:
 
 
 class Plan:
-    def __init__(self, share: Share) -> None:
+    def __init__(self, share: Share, curator: Curator) -> None:
         self._share, self.proposal = share, Proposal()
         self._needs: DiskDict[int, list[Need]] = DiskDict(packed=True)  # by position
         self._claimed: set[str] = set()  # by the part in hand
         self._unfinished: list[CachedSource] = []
-        draft = self._drafter()
         for number, part in share.open_parts.pairs():
-            self._plan_part(part, draft)
+            self._plan_part(part, curator)
             share.open_parts[number] = part
             share.reporter.send()
             if len(self._unfinished) >= _SOURCES_AT_ONCE:
@@ -68,38 +66,33 @@ class Plan:
                 backlog.add(needs)
         return backlog
 
-    def _drafter(self) -> Drafter:
-        share = self._share
-        if not share.options.text_only:
-            return partial(draft_samples, share.rules, share.probes, share.relative)
-        parts = (part.inputs.items() for _, part in share.open_parts.pairs())
-        sources = (item.source for items in parts for item in items)
-        return TextDrafter(share.rules, share.probes, share.folder, sources).draft
-
-    def _plan_part(self, part: OpenPart, draft: Drafter) -> None:
-        items = part.inputs.items() if part.changed else []
+    def _plan_part(self, part: OpenPart, curator: Curator) -> None:
+        share, items = self._share, part.inputs.items() if part.changed else []
         for group in by_source(items, part.changed):
-            name = Namer(fan_out=self._share.rules.fan_out)
-            for number, drafted in zip(group, draft([items[n] for n in group]), strict=True):
-                item, position = items[number], part.inputs.positions[number]
-                if not self._share.probes.are_settled(item, part.changed[number]):
+            positions = [part.inputs.positions[number] for number in group]
+            outcomes = curator.outcomes(positions, [items[number] for number in group])
+            for number, position, drafted in zip(group, positions, outcomes, strict=True):
+                item, states = items[number], part.changed[number]
+                if not (share.probes.are_settled(item, states) and share.looks.are_settled(item)):
                     part.fingerprints[number] = ""
                 if drafted.rejection:
-                    self._share.reporter.reject(position, item, drafted.rejection)
-                part.planned[number] = self._planned(position, drafted, name)
+                    share.reporter.reject(position, item, drafted.rejection)
+                share.reporter.drop(position, drafted.dropped)
+                part.planned[number] = self._planned(position, drafted)
         part.changed = {}
         self._claimed = set()
 
-    def _planned(self, position: int, drafted: Drafted, name: Namer) -> PlannedInput:
-        share, (drafts, samples, rejection, for_later) = self._share, drafted
-        if rejection:
+    def _planned(self, position: int, drafted: Drafted) -> PlannedInput:
+        share, (drafts, samples, rejection, for_later, named, dropped, _) = self._share, drafted
+        if not drafts:
             for artifact in for_later:
                 share.reporter.await_key(artifact.key)
             self._claim(position, [Need(self._lacking(for_later))])
-            return PlannedInput([], [], rejection)
+            return PlannedInput([], [], rejection, dropped)
         lacking = [self._lacking(draft.artifacts) for draft in drafts]
-        rows = [self._row(one, its, name) for one, its in zip(drafts, lacking, strict=True)]
+        rows = list(map(self._row, drafts, named, lacking))
         notes = [note for sample in samples for note in warning_notes(sample)]
+        notes += drafted.notes
         counted = [INPUT, *[ROW] * len(rows), *(NEW_ROW for row in rows if not row.is_cached)]
         if share.options.dry_run:
             counted += (*notes, *(note for sample in samples for note in bucket_notes(sample)))
@@ -110,10 +103,10 @@ class Plan:
             self._unfinished.append(CachedSource.of(row, keys_by_path.get(main_file(row))))
             needs = map(Need.of, lacking, samples) if samples else map(Need, lacking)
             self._claim(position, list(needs))
-        return PlannedInput(rows, notes, None)
+        return PlannedInput(rows, notes, None, dropped)
 
-    def _row(self, draft: Draft, lacking: list[Artifact], name: Namer) -> PlannedRow:
-        row, folder = name(draft), self._share.folder
+    def _row(self, draft: Draft, row: Row, lacking: list[Artifact]) -> PlannedRow:
+        folder = self._share.folder
         if folder.info.num_samples != 0 and not self.proposal.redoes_files:
             paths = (row.files[one.kind, one.variant] for one in lacking)
             self.proposal.redoes_files = any(

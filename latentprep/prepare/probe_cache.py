@@ -26,7 +26,7 @@ from latentprep.store.memo import MemoFile
 
 _PROBE = "probe "  # begins the memo's key for one
 # These follow from a file's content. Others, such as a lost mount, may pass.
-_LASTING_REASONS = {
+LASTING_REASONS = {
     Reason.DAMAGED,
     Reason.NOT_LOCAL,
     Reason.NOT_MEDIA,
@@ -99,7 +99,7 @@ class ProbeCache:
             is_same_file = old.get("sha256") == result.sha256 and _looks_the_same(old, state)
             if is_same_file and old["inode"] != state.inode:
                 known["inode"] = None  # this disk renumbers files, so stop comparing inodes
-        elif result.reason in _LASTING_REASONS:
+        elif result.reason in LASTING_REASONS:
             known |= _fields_of(result)
         else:
             self._passing[key] = result
@@ -153,7 +153,7 @@ class ProbeCache:
         self, samples: Sequence[Sample], outputs: Outputs, error: Rejected
     ) -> bool:
         """Return whether it lasts. Otherwise the next run tries again."""
-        if lasts := error.reason in _LASTING_REASONS:
+        if lasts := error.reason in LASTING_REASONS:
             clips = _identify(samples, outputs)
             self._memo[_failure_key(samples)] = {"clips": clips, **_fields_of(error)}
         return lasts

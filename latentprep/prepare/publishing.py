@@ -58,7 +58,8 @@ def publish(setup: Setup, finished: Finished, findings: Findings) -> Outcome:
 
     outcome = Outcome(
         tally=finished.tally,
-        num_rejected=len(findings.rejections),
+        num_rejected=findings.num_rejected,
+        num_unwanted=findings.num_unwanted,
         max_tokens=setup.model.text.last.max_tokens if setup.model else None,
         pruned=options.prune and bool(finished.tally[ROW]),
     )

@@ -9,6 +9,7 @@ from latentprep.core.version import __version__
 from latentprep.plan.kinds import Outputs
 from latentprep.plan.planner import ItemPlanner
 from latentprep.prepare import probe_cache
+from latentprep.prepare.curation import Curation
 
 
 def identify_code(package: Path) -> str:
@@ -28,6 +29,7 @@ class Rules:
     planner: ItemPlanner
     outputs: Outputs
     fan_out: bool
+    curation: Curation
 
     def identify(self) -> str:
         flags = sorted(self.outputs.flags)  # a set prints in another order in each process

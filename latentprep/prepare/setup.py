@@ -4,7 +4,7 @@ import logging
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
-from latentprep.core.errors import UsageError
+from latentprep.core.errors import DROPS, Reason, UsageError
 from latentprep.core.hashing import digest
 from latentprep.models.model import Model
 from latentprep.models.resolve import Resolver
@@ -12,6 +12,7 @@ from latentprep.plan.checks import check_keeps_speed
 from latentprep.plan.kinds import AUDIO, FIRST_KINDS, FLAGS, KINDS, SEEN_PICTURES, VAE, Outputs
 from latentprep.plan.planner import ItemPlanner, Planner
 from latentprep.plan.references import ReferenceRule
+from latentprep.prepare.curation import Curation
 from latentprep.prepare.options import Options
 from latentprep.prepare.rules import Rules
 from latentprep.prepare.shard import Shard
@@ -52,6 +53,7 @@ class Setup:
     folder: FolderWriter
     outputs: Outputs
     fps: float
+    curation: Curation
 
     @classmethod
     def of(
@@ -61,6 +63,7 @@ class Setup:
         resolver: Resolver,
         folder: FolderWriter,
         device_type: str,
+        excluded_ids: tuple[str, ...] = (),
     ) -> "Setup":
         old, listing, flags = folder.info, planner.listing, options.kind_flags
         flags |= ItemList.of(listing.items).roles
@@ -102,6 +105,7 @@ class Setup:
             folder=folder,
             outputs=outputs,
             fps=fps,
+            curation=Curation(faults=_faults_to_drop(options), excluded_ids=excluded_ids),
         )
 
     @cached_property
@@ -111,7 +115,9 @@ class Setup:
     def brief(self) -> Brief:
         whole, options = self.planner, self.options
         planner = ItemPlanner(geometry=whole.geometry, flags=whole.flags, seed=whole.seed)
-        rules = Rules(planner=planner, outputs=self.outputs, fan_out=options.fan_out)
+        rules = Rules(
+            planner=planner, outputs=self.outputs, fan_out=options.fan_out, curation=self.curation
+        )
         return Brief(rules, self.model, options.regenerate_cache)
 
     def info(self) -> DatasetInfo:
@@ -142,6 +148,17 @@ class Setup:
             info.text_options, info.encoders = self.options.recorded(), old.encoders | info.encoders
             info.later_kinds = list(dict.fromkeys([*old.later_kinds, *info.later_kinds]))
         return info
+
+
+def _faults_to_drop(options: Options) -> tuple[Reason, ...]:
+    faults = tuple(reason for reason in DROPS if reason in options.drop)
+    if Reason.CUT_CAPTION in faults and not options.uses_model:
+        raise UsageError(
+            "--drop cut_caption needs the model's tokenizer. Add --save_latents_and_embeddings."
+        )
+    if Reason.DUPLICATE in faults and options.shard and not options.text_only:
+        logger.warning("Under --shard, --drop duplicate compares only the samples of this shard.")
+    return faults
 
 
 def _check_references(

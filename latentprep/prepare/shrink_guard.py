@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from latentprep.core.errors import Reason, RunError
+from latentprep.core.errors import UNWANTED, Reason, RunError
 from latentprep.core.scratch import DiskDict
 from latentprep.core.url import InputPath
 from latentprep.plan.kinds import VIDEO_LATENT
@@ -27,6 +27,7 @@ Name = tuple[str, str]  # a source as it is listed, and its dataset
 _MAX_PRUNED_SHARE = 0.25
 # These come from the options or the captions, and are no sign that the source has gone.
 _CHOSEN_REASONS = {
+    *UNWANTED,
     Reason.BAD_CAPTION,
     Reason.BAD_CELL,
     Reason.NO_CAPTION,

@@ -1,8 +1,7 @@
 """Find the inputs that have changed since their part's file was written."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import chain, islice, starmap
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from latentprep.core.errors import Rejected
 from latentprep.core.location import Location
 from latentprep.engine.ranks import Ranks
 from latentprep.prepare.messages.tally import Tally
-from latentprep.prepare.share import OpenPart, Share
+from latentprep.prepare.share import OpenPart, Share, by_source
 from latentprep.prepare.source_states import SourceStates, State
 from latentprep.sources.item import Item
 from latentprep.sources.item_list import ItemList, PackedPart
@@ -41,20 +40,15 @@ def survey(share: Share) -> Tally:
     return surveyor.unchanged
 
 
-def by_source(items: Sequence[Item], numbers: Iterable[int]) -> list[list[int]]:
-    """A source's items are planned together, since a row's id may depend on the earlier ones."""
-    groups = defaultdict(list)
-    for number in numbers:
-        groups[items[number].source].append(number)
-    return list(groups.values())
-
-
 class _Surveyor:
     def __init__(self, share: Share) -> None:
         self._share, options = share, share.options
         self._rules, self._states = share.rules.identify().encode(), SourceStates()
         # A run of text alone builds on the folder's rows, and a dry run describes every sample.
-        self._reuses = not (options.text_only or options.dry_run or share.is_regenerating)
+        # Whether a sample is a duplicate may change with any other input.
+        self._reuses = not (
+            options.text_only or options.dry_run or share.is_regenerating or share.compares_inputs
+        )
         self._needs_media = (
             not options.text_only or options.model.image_template or share.folder.has_pixels()
         )
@@ -108,8 +102,9 @@ class _Surveyor:
         return {e.fingerprint: e for e, is_it in zip(matching, are_whole, strict=True) if is_it}
 
     def _keep(self, position: int, item: Item, entry: Entry) -> None:
+        self._share.reporter.drop(position, entry.dropped)
         if entry.rejection:
             self._share.reporter.reject(position, item, entry.rejection)
-        else:
+        elif entry.rows:
             self._share.reporter.accept(position, entry.rows[0])
             self.unchanged.add(entry.notes, position, item.source)

@@ -18,6 +18,7 @@ from latentprep.media.clips import Excerpt
 from latentprep.plan.keys import Artifact, artifacts_of
 from latentprep.plan.kinds import IMAGE, VIDEO, Kind, Outputs
 from latentprep.plan.sample import Sample
+from latentprep.plan.shots import WHOLE, Shot
 from latentprep.sources.item import Item
 from latentprep.store.schema import Metadata, Origin, PartnerOrigin, Row
 
@@ -73,7 +74,7 @@ class Draft:
             captions=captions,
             artifacts=artifacts,
             metadata=metadata,
-            origin=_origin_of(sample.excerpt, relative),
+            origin=_origin_of(sample.excerpt, relative, sample.shot),
             partners=[
                 PartnerOrigin(
                     role=partner.role,
@@ -88,7 +89,7 @@ class Draft:
         )
 
 
-def _origin_of(excerpt: Excerpt, relative: RelativePaths) -> Origin:
+def _origin_of(excerpt: Excerpt, relative: RelativePaths, shot: Shot = WHOLE) -> Origin:
     source, clip, decoder = excerpt
     return Origin(
         path=source.location.address(relative),
@@ -102,6 +103,8 @@ def _origin_of(excerpt: Excerpt, relative: RelativePaths) -> Origin:
         resampling=clip.resampling,
         crop_yx=list(clip.crop_yx),
         flip=clip.flip,
+        shot=[shot.frames.start, shot.frames.stop] if shot.frames else None,
+        bars=list(shot.bars) if any(shot.bars) else None,
     )
 
 

@@ -16,6 +16,7 @@ from latentprep.core.errors import Reason, Rejected, RunError
 from latentprep.store.files import partial_of, sync_folder
 from latentprep.store.index import INDEX_FOLDER
 from latentprep.store.naming import RowLines
+from latentprep.store.schema import RejectedRow
 from latentprep.store.staging import SealedFile
 
 Note = tuple[Any, ...]  # a fact that the summary counts: its name, then numbers
@@ -35,18 +36,21 @@ class Entry(NamedTuple):
     notes: Sequence[Note] = ()
     rejection: Rejected | None = None
     rows: Sequence[RowLines] = ()
+    dropped: Sequence[RejectedRow] = ()  # its samples that are not wanted
 
     def line(self) -> bytes:
         rejection = self.rejection and [str(self.rejection), self.rejection.reason.value]
-        head = json.dumps([self.fingerprint, self.files, self.notes, rejection]).encode()
+        dropped = map(RejectedRow.to_json, self.dropped)
+        head = json.dumps([self.fingerprint, self.files, self.notes, rejection, *dropped]).encode()
         return _SEPARATOR.join([head, *chain(*self.rows)]) + b"\n"
 
     @classmethod
     def parse(cls, line: bytes) -> "Entry":
         head, *fields = line.split(_SEPARATOR)
-        fingerprint, files, notes, why = json.loads(head.decode())
+        fingerprint, files, notes, why, *rest = json.loads(head.decode())
         rejection = why and Rejected(why[0], Reason(why[1]))
-        return cls(fingerprint, files, list(map(tuple, notes)), rejection, _rows_in(fields))
+        rows, dropped = _rows_in(fields), list(map(RejectedRow.from_json, rest))
+        return cls(fingerprint, files, list(map(tuple, notes)), rejection, rows, dropped)
 
 
 class PartFiles:

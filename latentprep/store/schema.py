@@ -81,7 +81,17 @@ class Origin:
     resampling: Resampling
     crop_yx: list[int]
     flip: bool
+    # Only where --split_scenes or --crop_bars found any. The steps above need neither.
+    shot: list[int] | None = None  # its first frame, and the one after its last
+    bars: list[int] | None = None  # top, bottom, left and right, in the pixels of `size_hw`
     further: Json = field(default_factory=dict)  # what others have added
+
+    def to_json(self) -> Json:
+        fields = _flat(self)
+        for name in ("shot", "bars"):
+            if fields[name] is None:
+                del fields[name]
+        return fields
 
     def clip(self, size_hw: Size, fps: float | None) -> Clip:
         return Clip(
@@ -116,7 +126,7 @@ class PartnerOrigin:
         return cls(origin=_with_further(Origin, known.pop("origin")), **known)
 
     def to_json(self) -> Json:
-        return vars(self) | {"origin": _flat(self.origin)}
+        return vars(self) | {"origin": self.origin.to_json()}
 
 
 @dataclass(kw_only=True)
@@ -241,7 +251,7 @@ class Row:
                 **{name: paths[name] for name in filter(_OF_TEXT.fullmatch, paths)},
             },
             "training": self.training,
-            "origin": self.origin and _flat(self.origin),
+            "origin": self.origin and self.origin.to_json(),
             **({"partners": [one.to_json() for one in self.partners]} if self.partners else {}),
             **({"time_range": self.time_range} if self.time_range else {}),
             **({"columns": self.columns} if self.columns else {}),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from latentprep.core.console import printable
-from latentprep.core.errors import RunError, UsageError
+from latentprep.core.errors import UNWANTED, RunError, UsageError
 from latentprep.core.hashing import hash_file
 from latentprep.core.location import Location
 from latentprep.core.marker import INDEX_FILE
@@ -31,6 +31,7 @@ _PLACES = {
     "data_root",
     "dataset_file",
     "dataset_config",
+    "exclude",
     "mask_dir",
     "control_dir",
     "reference_dir",
@@ -152,7 +153,9 @@ def _check_finished(folder: FolderReader) -> None:
 
 def _check_not_shrunk(destination: FolderReader, joined: _Joined) -> None:
     earlier = {source for source, _ in destination.sources()}
-    lost = earlier.intersection(row.source for _, row in joined.rejected.pairs())
+    lost = earlier.intersection(
+        row.source for _, row in joined.rejected.pairs() if row.reason not in UNWANTED
+    )
     if len(lost) > MAX_LOST_SHARE * len(earlier):
         raise RunError(
             f"{destination.root}: {len(lost)} of its {len(earlier)} sources are now rejected, such "

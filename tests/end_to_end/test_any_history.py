@@ -13,12 +13,13 @@ import torch
 from PIL import Image
 
 from tests.support import planted_faults
-from tests.support.commands import relative_error, snapshot, tool
+from tests.support.commands import read_rows, relative_error, snapshot, tool
 from tests.support.forked_ranks import start
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks and kills ranks")
 
 FLAGS = ("", "", "--fan_out", "--random_flip 0.5", "--id_token TOK", "--height_buckets 16")
+FLAGS += ("--drop duplicate", "--drop black empty_caption", "--crop_bars", "--exclude")
 
 
 class History:
@@ -37,13 +38,17 @@ class History:
 
     def paint(self, name):
         pixels = Random(self.rng.randrange(6)).randbytes(48 * 32 * 3)
-        Image.frombytes("RGB", (48, 32), pixels).save(self.root / name)
+        picture = Image.frombytes("RGB", (48, 32), pixels)
+        bar = self.rng.choice([0, 0, 0, 4, 16])  # the last leaves it black
+        for top in (0, 32 - bar):
+            picture.paste(0, (0, top, 48, top + bar))
+        picture.save(self.root / name)
 
     def edit(self):
         rng, rows = self.rng, self.rows
         place, row = rng.randrange(len(rows)), rng.choice(rows)
         ours = [p for p in sorted(self.out.glob("*/**/*.*")) if p.parts[-2] != "index"]
-        match rng.randrange(12):
+        match rng.randrange(14):
             case 0 | 1:
                 rows.insert(place, self.new_row())
             case 2:
@@ -63,10 +68,18 @@ class History:
             case 9 if ours:
                 (file := rng.choice(ours)).unlink()
                 file.write_bytes(b"a cut file")
-            case 10:
+            case 10 | 11 | 12:
                 self.flags = rng.choice(FLAGS)
             case _:
                 row["caption"] = self.new_row()["caption"]
+
+    def options(self):
+        if self.flags != "--exclude":
+            return [self.flags]
+        rows = read_rows(manifest) if (manifest := self.out / "data.jsonl").exists() else []
+        entries = [self.rows[0]["video"], *(row["id"] for row in rows[-1:])]
+        (self.root / "exclude").write_text("\n".join(entries))
+        return ["--exclude", self.root / "exclude"]
 
     def save(self):
         (self.root / "metadata.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in self.rows))
@@ -93,7 +106,7 @@ def test_edits_kills_and_other_rank_counts(tmp_path, prepare, checkpoint, capsys
             for _ in range(rng.randrange(3)):
                 history.edit()
             history.save()
-            flags = [*model, history.flags, "--allow_shrink", rng.choice(["", "", "--prune"])]
+            flags = [*model, *history.options(), "--allow_shrink", rng.choice(["", "", "--prune"])]
             ranks = rng.choice([1, 2, 3])
             death = partial(planted_faults.die_at, rng.randrange(rng.choice([12, 40])), out)
             rigs = {rng.choice([0, rng.randrange(ranks)]): death} if is_killed else {}

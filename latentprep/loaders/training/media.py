@@ -146,6 +146,11 @@ def _read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in keywords.items():
         if value is None or value is False:
             continue
+        if name in ("drop", "exclude"):
+            raise UsageError(
+                f"from_sources takes no {name}. Run prepare_dataset.py with --{name}, and load "
+                "its folder."
+            )
         if name not in fields:
             (nearest,) = get_close_matches(name, fields, n=1, cutoff=0)
             raise UsageError(f"from_sources: {name} is not an argument; {nearest} is the nearest.")

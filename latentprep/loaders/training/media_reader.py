@@ -118,7 +118,7 @@ def _partners_of(sample: Sample, clip: Clip) -> Iterator[Excerpt]:
 def _jitter(sample: Sample, share: float, rng: random.Random) -> Clip:
     """Trim up to `share` from each edge, but only pixels that the source can spare."""
     clip = sample.clip
-    if not share:
+    if not share or any(sample.shot.bars):  # which a moved crop would show again
         return clip
     spare = min(np.divide(sample.source.info.size_hw, clip.resized_hw))
     zoom = max(1, min(spare, 1 / (1 - share * (rng.random() + rng.random()))))

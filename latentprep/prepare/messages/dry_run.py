@@ -29,12 +29,12 @@ def describe_plan(tally: Tally, findings: Findings, disk: DiskNeeds) -> Iterator
     yield (
         f"Dry run: {tally[ROW]} samples from {tally[INPUT]} inputs. "
         f"{tally[ROW] - tally[NEW_ROW]} cached, {tally[NEW_ROW]} to encode, "
-        f"{len(findings.rejections)} inputs to reject."
+        f"{findings.num_rejected} inputs to reject."
     )
     if tally.tuples("bucket"):
         yield from _describe_buckets(tally)
     yield disk.describe()
-    if findings.rejections:
+    if findings.num_rejected:
         yield "Would be rejected:"
         yield describe_rejections(findings.rejected_rows(), _REJECTIONS_PER_REASON)
 

@@ -1,6 +1,6 @@
 """Warnings about a plan that is valid, but may not be what the user meant."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from latentprep.plan.sample import Sample
 from latentprep.prepare.messages.tally import Tally
@@ -45,6 +45,13 @@ def warning_notes(sample: Sample) -> Iterator[Note]:
         yield "untrained", length, stride
 
 
+def shot_notes(samples: Sequence[Sample]) -> list[Note]:
+    """Give all the samples of one input."""
+    if (count := samples[0].num_shots) == 1:
+        return []
+    return [("short shot",)] * (count - len({sample.shot for sample in samples}))
+
+
 def plan_warnings(tally: Tally) -> Iterator[str]:
     if stretches := tally.values("stretch"):
         yield (
@@ -59,6 +66,8 @@ def plan_warnings(tally: Tally) -> Iterator[str]:
                 f"{cause} changes the speed of motion in {speeds.total()} clips: at the target "
                 f"rate they play at {span}. {way_out} keeps the real speed."
             )
+    if count := tally["short shot",]:
+        yield f"{count} shots are shorter than the shortest bucket, and give no sample."
     if count := tally["repeats",]:
         yield f"{count} clips repeat frames, as their source is slower than --target_fps."
     if capped := tally.tuples("capped"):

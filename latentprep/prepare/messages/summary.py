@@ -26,7 +26,8 @@ class Outcome:
     """What the summary needs to know of the manifest."""
 
     tally: Tally
-    num_rejected: int  # inputs
+    num_rejected: int  # inputs, and the samples that were left out singly
+    num_unwanted: int = 0  # of those, by --drop and --exclude
     max_tokens: int | None = None
     num_unnamed_files: int = 0  # ours, but not in the manifest
     pruned: bool = False

@@ -1,7 +1,7 @@
 """The plan of encode_text.py: new text for every input, beside whatever pixels a folder has."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
@@ -9,13 +9,13 @@ from itertools import groupby
 from latentprep.core.errors import Reason, Rejected
 from latentprep.core.hashing import digest
 from latentprep.core.scratch import DiskDict
-from latentprep.media.info import MediaInfo, Source
+from latentprep.media.info import NO_BARS, MediaInfo, Source
 from latentprep.plan.captions import final_caption, other_captions
-from latentprep.plan.clip import plan_clips
 from latentprep.plan.geometry import Geometry
 from latentprep.plan.keys import Artifact, artifact_key, caption_artifacts, pixel_key
 from latentprep.plan.kinds import VIDEO_LATENT
 from latentprep.plan.settings import recorded_flags, resolve
+from latentprep.plan.shots import Shot, plan_shots
 from latentprep.prepare.drafting import Drafted
 from latentprep.prepare.probe_cache import ProbeCache
 from latentprep.prepare.rules import Rules
@@ -25,39 +25,68 @@ from latentprep.store.reader import FolderReader
 from latentprep.store.schema import PartnerOrigin, RejectedRow, Row
 
 _STILL_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".bmp", ".tif", ".tiff")
-_CAPTION_REASONS = (Reason.BAD_CAPTION, Reason.NO_CAPTION, Reason.NON_FINITE)
+_CAPTION_REASONS = (
+    Reason.BAD_CAPTION,
+    Reason.NO_CAPTION,
+    Reason.NON_FINITE,
+    Reason.EMPTY_CAPTION,
+    Reason.CUT_CAPTION,
+)
 
 
 class TextDrafter:
     """The media need not be on this machine. Where it is, a changed file loses its old pixels."""
 
     def __init__(
-        self, rules: Rules, probes: ProbeCache, folder: FolderReader, sources: Iterable[str]
+        self,
+        rules: Rules,
+        probes: ProbeCache,
+        folder: FolderReader,
+        sources: Iterable[str],
+        is_unwanted: Callable[[Draft], bool],
     ) -> None:
         """It keeps what the folder says of `sources`, the only ones that it will be asked for."""
         self._rules, self._probes, self._folder = rules, probes, folder
-        self._old_clips, self._rejections = None, {}
+        self._old_clips, self._is_unwanted = None, is_unwanted
+        self._rejections: dict[tuple[str | None, str], RejectedRow] = {}
+        # Only a run that sees the pixels can take these samples in again.
+        self._dropped: defaultdict[str, list[RejectedRow]] = defaultdict(list)
         if folder.has_pixels() and (own := set(map(hash, sources))):
             rows = (row for row in folder.rows() if hash(row.source) in own)
             self._old_clips = _OldClips(folder, rows, rules.planner.geometry, probes)
-            rejected = (row for row in folder.rejected_rows() if hash(row.source) in own)
-            self._rejections = {(row.dataset, row.source): row for row in rejected}
+            for row in (row for row in folder.rejected_rows() if hash(row.source) in own):
+                if "id" not in row.further:
+                    self._rejections[row.dataset, row.source] = row
+                elif row.reason not in _CAPTION_REASONS:
+                    name = digest(row.dataset, row.source, row.further.get("time_range"))
+                    self._dropped[name].append(row)
 
     def draft(self, items: Sequence[Item]) -> Iterator[Drafted]:
         """Give all the items of one source."""
         configs = defaultdict[str | None, set[object]](set)
         for item in items:
             configs[item.dataset].update([item.config] if item.config else ())
-        return (self._drafted(item, len(configs[item.dataset]) > 1) for item in items)
+        earlier: list[Item] = []
+        for item in items:
+            dropped = self._dropped.get(_name_of(item), []) if self._dropped else []
+            if item in earlier and any(row.reason == Reason.DUPLICATE for row in dropped):
+                yield Drafted()
+                continue
+            drafted = self._drafted(item, len(configs[item.dataset]) > 1, bool(dropped))
+            if dropped and not item.problem:
+                is_first = all(_name_of(other) != _name_of(item) for other in earlier)
+                drafted = drafted._replace(dropped=dropped if is_first else ())
+                earlier.append(item)
+            yield drafted
 
-    def _drafted(self, item: Item, is_listed_in_several_ways: bool) -> Drafted:
+    def _drafted(self, item: Item, is_listed_in_several_ways: bool, has_drops: bool) -> Drafted:
         if item.problem:
             return Drafted(rejection=item.problem.about(item.source))
         planner, outputs, old_clips = self._rules.planner, self._rules.outputs, self._old_clips
         needs_probe = old_clips or outputs.image_template
         probe = self._probes.probe_if_here(item.location) if needs_probe else None
         source = probe if isinstance(probe, Source) else None
-        rows = old_clips.of(item, source, is_listed_in_several_ways) if old_clips else []
+        rows = old_clips.of(item, source, is_listed_in_several_ways, has_drops) if old_clips else []
         if source:
             is_still = source.info.kind == "still"
         else:
@@ -79,6 +108,10 @@ class TextDrafter:
             return Drafted(rejection=probe.about(item.source), for_later=text.artifacts)
         if drafts := _with_pixels(text, rows, self._folder):
             return Drafted(drafts)
+        if has_drops and not rows:
+            return Drafted()
+        if self._is_unwanted(text):
+            return Drafted([text])  # to be dropped, with the reason
         # A row without latents would stop a trainer that reads this folder.
         why = _not_encoded(item, self._rejections.get((item.dataset, item.source)))
         return Drafted(rejection=why, for_later=text.artifacts)
@@ -99,10 +132,11 @@ class _OldClips:
         ):
             self._rows[name] = [*self._rows.get(name, ()), *some]
 
-    def of(self, item: Item, source: Source | None, is_listed_in_several_ways: bool) -> list[Row]:
+    def of(
+        self, item: Item, source: Source | None, is_listed_in_several_ways: bool, has_drops: bool
+    ) -> list[Row]:
         """Return a row for each clip, or none if the source is new or has changed."""
-        time_range = item.time_range and item.time_range.to_json()
-        rows = self._rows.get(digest(item.dataset, item.source, time_range), [])
+        rows = self._rows.get(_name_of(item), [])
         rows = self._with_its_partners(rows, item)
         origin = rows[0].origin if rows else None
         if not origin or (source and source.sha256 != origin.sha256):
@@ -115,12 +149,16 @@ class _OldClips:
         # A row does not say which listing it came from, so plan this one as the last run did.
         info = source.info if source else self._known_media.get(origin.sha256)
         settings = resolve(self._geometry, item.config, self._flags)
+        shots = list(dict.fromkeys(map(_shot_of, rows)))
         try:
-            clips = plan_clips(info, settings, "", item.time_range) if info else []
+            clips = plan_shots(info, settings, "", item.time_range, shots) if info else []
         except Rejected:  # the next full run says why
             return []
-        wanted = [(c.frames, c.start, c.resized_hw, c.size_hw, settings.flip_chance) for c in clips]
-        return [by_clip[clip] for clip in wanted] if by_clip.keys() >= set(wanted) else []
+        wanted = [
+            (c.frames, c.start, c.resized_hw, c.size_hw, settings.flip_chance) for _, c in clips
+        ]
+        found = [by_clip[clip] for clip in wanted if clip in by_clip]
+        return found if has_drops or len(found) == len(wanted) else []
 
     def _with_its_partners(self, rows: list[Row], item: Item) -> list[Row]:
         """One target may be listed with several controls, each with its own caption."""
@@ -155,6 +193,16 @@ class _OldClips:
     @cached_property
     def _known_media(self) -> DiskDict[str, MediaInfo]:
         return self._probes.media_by_content()
+
+
+def _name_of(item: Item) -> str:
+    return digest(item.dataset, item.source, item.time_range and item.time_range.to_json())
+
+
+def _shot_of(row: Row) -> Shot:
+    assert row.origin
+    top, bottom, left, right = row.origin.bars or NO_BARS
+    return Shot(range(*row.origin.shot) if row.origin.shot else None, (top, bottom, left, right))
 
 
 def _clip_of(row: Row) -> tuple[object, ...]:
@@ -203,7 +251,7 @@ def _with_pixels(text: Draft, rows: Sequence[Row], folder: FolderReader) -> list
 
 
 def _not_encoded(item: Item, earlier: RejectedRow | None) -> Rejected:
-    if earlier and earlier.reason not in _CAPTION_REASONS:
+    if earlier and earlier.reason not in (*_CAPTION_REASONS, Reason.EXCLUDED):
         return Rejected(earlier.message, Reason(earlier.reason))
     message = "is new or has changed, so only its text is cached. Run prepare_dataset.py."
     return Rejected(message, Reason.NOT_ENCODED).about(item.source)

@@ -12,6 +12,7 @@ from latentprep.core.console import printable
 from latentprep.core.errors import Rejected, RunError
 from latentprep.core.hashing import stamp_of
 from latentprep.plan.kinds import AUDIO
+from latentprep.store.faults import Fault
 from latentprep.store.reader import MANIFEST_FILE, FolderReader
 from latentprep.store.schema import Json, Row
 from latentprep.tools.recorded import recorded_model
@@ -19,6 +20,7 @@ from latentprep.tools.report.exhibits import Exhibit, add_pictures, mark_cuts
 from latentprep.tools.report.gallery import choose_rows
 from latentprep.tools.report.page import render_page
 from latentprep.tools.report.plots import histograms
+from latentprep.tools.report.scene_cuts import search_for_cuts
 from latentprep.tools.report.site import Site
 from latentprep.tools.report.sound import SilenceFinder
 from latentprep.tools.report.survey import Rejections, Survey, draw
@@ -35,7 +37,7 @@ Labels = dict[int, tuple[str, str]]  # a row's id and source, by its number
 
 
 def write_report(
-    root: Path, num_samples: int, num_decoded: int, device: "torch.device | None"
+    root: Path, num_samples: int, num_decoded: int, device: "torch.device | None", num_searched: int
 ) -> None:
     folder = FolderReader.finished(root)
     stamp, info, site = stamp_of(root / MANIFEST_FILE), folder.info, Site(root / "report")
@@ -45,6 +47,7 @@ def write_report(
     max_tokens = info.text["max_tokens"] if info.text else None
     lacks_sound = SilenceFinder(folder) if AUDIO in info.encoders else None
     survey = Survey(folder.rows(), info.fps, max_tokens, lacks_sound)
+    _note_cuts(folder, survey, num_searched)
     shown = choose_rows(survey, num_samples)
     measured = draw(survey.with_latents, _MEASURED_LATENTS)
     to_decode = sorted(draw(survey.with_latents, num_decoded))
@@ -77,6 +80,16 @@ def write_report(
     print(*_summary(survey, rejections, psnrs), printable(f"Open {site.page}"), sep="\n")
 
 
+def _note_cuts(folder: FolderReader, survey: Survey, count: int) -> None:
+    if folder.info.options.get("split_scenes") and not folder.info.merged_folders:
+        survey.num_searched = len(survey.clips)  # by the job
+        return
+    rows, _ = _read_again(folder, set(draw(survey.clips, count)), set())
+    answers = search_for_cuts(folder, rows)
+    survey.num_searched = len(answers)
+    survey.faults[Fault.SCENE_CUT].update(number for number, holds in answers.items() if holds)
+
+
 def _read_again(
     folder: FolderReader, whole: set[int], named: set[int]
 ) -> tuple[dict[int, Row], Labels]:
@@ -98,6 +111,8 @@ def _summary(survey: Survey, rejections: Rejections, psnrs: list[float]) -> Iter
         f"{survey.num_rows} samples, {rejections.counts.total()} rejected. "
         f"Warnings: {', '.join(faults) or 'none'}."
     )
+    if survey.num_searched < len(survey.clips):
+        yield f"{survey.num_searched} of {len(survey.clips)} clips were searched for cuts."
     if psnrs:
         mean, least = fmean(psnrs), min(psnrs)
         yield f"PSNR of {len(psnrs)} decoded: mean {mean:.1f} dB, least {least:.1f} dB."

@@ -7,10 +7,11 @@ from random import Random
 
 from latentprep.media.clips import Shape
 from latentprep.plan.kinds import VIDEO_LATENT
+from latentprep.store.duplicates import DuplicateFinder
+from latentprep.store.faults import Fault, faults_of
 from latentprep.store.files import json_lines
 from latentprep.store.schema import RejectedRow, Row
-from latentprep.tools.report.duplicates import DuplicateFinder
-from latentprep.tools.report.facts import Fault, faults_of, reshaping_of
+from latentprep.tools.report.facts import reshaping_of
 
 _MESSAGES_PER_REASON = 20
 
@@ -45,6 +46,8 @@ class Survey:
         self.buckets: defaultdict[Shape, list[int]] = defaultdict(list)
         self.faults: dict[Fault, set[int]] = {fault: set() for fault in Fault}
         self.with_latents: list[int] = []
+        self.clips = array("q")  # the rows that are no stills
+        self.num_searched = 0  # of those, for cuts
         self.values: defaultdict[str, MutableSequence[float]] = defaultdict(lambda: array("d"))
 
         duplicates, sources = DuplicateFinder(), set()
@@ -82,6 +85,8 @@ class Survey:
             return True
         if fault is Fault.CUT_CAPTION:
             return bool(self.max_tokens)
+        if fault is Fault.SCENE_CUT:
+            return bool(self.num_searched or not self.clips)
         if fault is Fault.DUPLICATE:
             return bool(self.buckets)
         return self.totals["unmeasured"] < self.totals["clips"] + self.totals["stills"]
@@ -98,6 +103,8 @@ class Survey:
             return
         self.buckets[row.metadata.shape].append(number)
         self.totals["stills" if row.metadata.num_frames == 1 else "clips"] += 1
+        if row.metadata.num_frames > 1:
+            self.clips.append(number)
         self.totals["frames"] += row.metadata.num_frames
         self.totals["unmeasured"] += not row.statistics
         reshaping = reshaping_of(row, self.target_fps)

@@ -2,20 +2,27 @@
 
 from latentprep.core.errors import Reason
 from latentprep.media.clips import Shape
-from latentprep.tools.report.facts import Fault
+from latentprep.store.faults import Fault
 
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
 FAULTS: dict[Fault, tuple[str, str]] = {
-    Fault.BLACK: ("Black", "Almost no light in any frame. Trim the fade, or drop the file."),
-    Fault.FROZEN: ("Frozen", "Nothing moves. List it as a picture, or drop it."),
-    Fault.BARS: ("Black bars", "The model learns to draw them. Crop them off."),
-    Fault.DUPLICATE: ("Duplicate", "Looks like an earlier sample. Keep one of them."),
+    Fault.BLACK: ("Black", "Almost no light in any frame. Trim the fade, or add --drop black."),
+    Fault.FROZEN: ("Frozen", "Nothing moves. List it as a picture, or add --drop frozen."),
+    Fault.BARS: ("Black bars", "The model learns to draw them. Add --crop_bars."),
+    Fault.SCENE_CUT: ("Scene cut", "The model learns to jump. Add --split_scenes."),
+    Fault.DUPLICATE: (
+        "Duplicate",
+        "Looks like an earlier sample. --drop duplicate keeps the first.",
+    ),
     Fault.EMPTY_CAPTION: (
         "Empty caption",
-        "Trains without text. Check that its caption was found.",
+        "Trains without text. Check that its caption was found, or add --drop empty_caption.",
     ),
-    Fault.CUT_CAPTION: ("Cut caption", "The encoder never saw its end. Shorten it."),
+    Fault.CUT_CAPTION: (
+        "Cut caption",
+        "The encoder never saw its end. Shorten it, or add --drop cut_caption.",
+    ),
     Fault.NO_SOUND: ("No sound", "Silence stands in. Keep it out of the loss, by has_audio."),
 }
 
@@ -42,6 +49,12 @@ REJECTIONS: dict[str, tuple[str, str]] = {
     Reason.TIMED_OUT: ("Timed out", "Raise --decode_timeout, or export them anew."),
     Reason.CHANGED: ("Changed during the run", "Run the same command again."),
     Reason.NON_FINITE: ("NaN or infinity", "Use --dtype bf16, and check the model's weights."),
+    Reason.BLACK: ("Black", "To keep them, take black out of --drop."),
+    Reason.FROZEN: ("Frozen", "To keep them, take frozen out of --drop."),
+    Reason.DUPLICATE: ("Duplicate", "To keep them, take duplicate out of --drop."),
+    Reason.EMPTY_CAPTION: ("Empty caption", "Caption them, or take empty_caption out of --drop."),
+    Reason.CUT_CAPTION: ("Cut caption", "Shorten them, or take cut_caption out of --drop."),
+    Reason.EXCLUDED: ("Excluded", "To keep one, delete its line in the file of --exclude."),
 }
 
 

@@ -51,7 +51,8 @@ _CACHE_DIRECTORY = "cache_directory"  # in a row's `training`, as seen from the 
 _DEFAULT_SETTINGS = ("size_rule", "musubi"), ("resolutions", (math.sqrt(960 * 544),))
 # The trainer finds each file's bucket from its config, and would batch other sizes together.
 _SIZE_FLAGS = (
-    "height_buckets width_buckets resolutions ar_buckets min_ar max_ar num_ar_buckets no_upscale"
+    "height_buckets width_buckets resolutions ar_buckets min_ar max_ar num_ar_buckets no_upscale "
+    "crop_bars split_scenes"
 )
 _UNLIKE_THE_PIPELINE = {
     "hunyuanvideo-1.5": "has line breaks in the system prompt, and keeps a repeated quotation",
@@ -165,6 +166,14 @@ def places(folder: ExportSource) -> list[Place]:
         raise UsageError(
             f"{folder.root}: does not record a config's cache directories. Add --to, or run its "
             "job again with --export musubi, which encodes nothing twice."
+        )
+
+    for row in (
+        row for row in folder.rows() if row.origin and (row.origin.shot or row.origin.bars)
+    ):
+        raise UsageError(
+            f"{row.source}: was split or cropped, which the names of musubi-tuner's own cache "
+            "cannot say. Add --to, which gets a config of its own."
         )
 
     def plan_of(root: Path) -> Iterator[Output]:

@@ -1,0 +1,50 @@
+"""--drop duplicate: of the samples that look alike, on any rank, the first in the list stays."""
+
+from latentprep.core.errors import Reason
+from latentprep.core.scratch import DiskDict
+from latentprep.prepare.curator import Curator, describe_sample
+from latentprep.prepare.share import Share
+from latentprep.store.duplicates import DuplicateFinder
+from latentprep.store.faults import Fault, faults_of
+from latentprep.store.files import in_lists
+from latentprep.store.schema import Row
+
+Place = tuple[int, str]  # an input's position, and the id of one of its rows
+
+_STREAM = "candidates"
+_SOURCES_AT_ONCE = 500
+
+
+def find_duplicates(share: Share, curator: Curator) -> dict[Place, str]:
+    """Return the sample that each duplicate repeats. Every input must be open for planning."""
+    if not share.compares_inputs:
+        return {}
+    ranks = share.rank.ranks
+    rows: DiskDict[int, list[Row]] = DiskDict(packed=True)  # by position, on rank 0
+
+    def take(*, to_the_end: bool) -> None:
+        for some in ranks.collect(_STREAM, to_the_end=to_the_end) if ranks.is_leader else ():
+            rows.update(some)
+
+    for sources in in_lists(share.changed_sources(), _SOURCES_AT_ONCE):
+        found = {
+            position: drafted.rows
+            for positions, items in sources
+            for position, drafted in zip(positions, curator.candidates(items), strict=True)
+        }
+        ranks.send(_STREAM, found)
+        take(to_the_end=False)
+    ranks.finish_sending(_STREAM)
+    take(to_the_end=True)
+    originals: dict[Place, str] = ranks.agree(Reason.DUPLICATE, None, lambda _: _originals(rows))
+    return originals
+
+
+def _originals(rows_by_position: DiskDict[int, list[Row]]) -> dict[Place, str]:
+    finder = DuplicateFinder()
+    labels: DiskDict[int, tuple[Place, str]] = DiskDict()
+    in_order = ((position, row) for position, rows in rows_by_position.pairs() for row in rows)
+    for number, (position, row) in enumerate(in_order):
+        finder.add(number, row, is_black=Fault.BLACK in faults_of(row, None))
+        labels[number] = (position, row.id), describe_sample(row)
+    return {labels[later][0]: labels[first][1] for later, first in finder.originals().items()}
