@@ -1,9 +1,8 @@
 """musubi-tuner's cache, in the folders of the user's own config or with a dataset TOML of ours."""
 
-import json
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path, PureWindowsPath
 
@@ -34,18 +33,12 @@ from latentprep.tools.export.musubi_layouts import (
     Layout,
     wan_control,
 )
+from latentprep.tools.export.musubi_toml import DatasetTable, config_text
 from latentprep.tools.export.needs import Encoders, Job, Needs
 from latentprep.tools.export.options import ExportOptions
 from latentprep.tools.export.recipe import Recipe
 from latentprep.tools.export.source import ExportSource
 
-_TOML_HEADER = """\
-# Written by latentprep export. To change it, edit a copy.
-# It is for training alone: the caching scripts would find no media, and delete the cache.
-
-[general]
-enable_bucket = false
-"""
 _TOML = "dataset.toml"
 _CACHE_DIRECTORY = "cache_directory"  # in a row's `training`, as seen from the output folder
 _DEFAULT_SETTINGS = ("size_rule", "musubi"), ("resolutions", (math.sqrt(960 * 544),))
@@ -59,45 +52,6 @@ _UNLIKE_THE_PIPELINE = {
     "qwen-image-edit": "sees each reference cropped to about 384x384, whatever the version",
 }
 _H3, _H3_FPS = "minimax-h3", 24
-
-
-@dataclass(frozen=True, order=True, slots=True)
-class _Dataset:
-    """One table of the TOML. With a single size in each, the trainer's buckets are ours."""
-
-    medium: str
-    width: int
-    height: int
-    repeats: int
-    batch_size: int
-
-    @classmethod
-    def of(cls, row: Row) -> "_Dataset":
-        (height, width), training = row.clip.size_hw, row.training
-        repeats = max(1, round(training.get("repeats", 1)))
-        medium = "image" if row.is_still else "video"
-        return cls(medium, width, height, repeats, training.get("batch_size", 1))
-
-    @property
-    def folder(self) -> str:
-        settings = {"repeats": self.repeats, "batch": self.batch_size}
-        suffix = "".join(f"_{name}{value}" for name, value in settings.items() if value != 1)
-        return f"{self.medium}s_{self.width}x{self.height}{suffix}"
-
-    def table(self, root: Path, lengths: set[int]) -> str:
-        path = str(root / self.folder)
-        values = {
-            f"{self.medium}_directory": path,  # required, though training reads no media
-            "cache_directory": path,
-            "resolution": [self.width, self.height],
-            **({"target_frames": sorted(lengths)} if self.medium == "video" else {}),
-            "num_repeats": self.repeats,
-            "batch_size": self.batch_size,
-        }
-        lines = (
-            f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items()
-        )
-        return "\n[[datasets]]\n" + "".join(lines)
 
 
 def needs(job: Job) -> Needs:
@@ -147,15 +101,13 @@ def check(folder: ExportSource, options: ExportOptions) -> None:
 
 def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
     assert options.to
-    layout, lengths = _layout_of(folder), dict[_Dataset, set[int]]()
+    layout, lengths = _layout_of(folder), dict[DatasetTable, set[int]]()
     for row in _rows(folder):
-        dataset = _Dataset.of(row)
+        dataset = DatasetTable.of(row)
         lengths.setdefault(dataset, set()).add(row.clip.shape[0])
         for output in _outputs(folder, layout, row, row.id, row.is_still):
             yield replace(output, name=f"{dataset.folder}/{output.name}")
-    # The trainer takes a relative path to start at its working directory.
-    tables = (dataset.table(options.to.resolve(), lengths[dataset]) for dataset in sorted(lengths))
-    yield Output.index(_TOML, _TOML_HEADER + "".join(tables))
+    yield Output.index(_TOML, config_text(options.to, lengths))
 
 
 def places(folder: ExportSource) -> list[Place]:

@@ -18,7 +18,7 @@ from latentprep.store.schema import Row
 from latentprep.tools.export.mirror import Output, Place, was_filled_from
 from latentprep.tools.export.needs import Job, Needs
 from latentprep.tools.export.options import ExportOptions
-from latentprep.tools.export.sd_scripts_arrays import LAYOUTS, Layout, latent_file, text_file
+from latentprep.tools.export.sd_scripts_layouts import LAYOUTS, NpzLayout, latent_file, text_file
 from latentprep.tools.export.source import ExportSource
 
 Pictures = dict[Path, list[Row]]  # each one's rows, one for a bucket
@@ -109,7 +109,7 @@ def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
         )
 
 
-def _layout(subject: str, family: str, options: ExportOptions) -> Layout:
+def _layout(subject: str, family: str, options: ExportOptions) -> NpzLayout:
     if family not in LAYOUTS:
         raise UsageError(
             f"{subject} {family}, and the format sd-scripts is for SD 1.5, SDXL, Flux.1, SD 3.5 "
@@ -123,14 +123,14 @@ def _layout(subject: str, family: str, options: ExportOptions) -> Layout:
     return LAYOUTS[family]
 
 
-def _place(root: Path, layout: Layout) -> Place:
+def _place(root: Path, layout: NpzLayout) -> Place:
     """Each model has names and a journal of its own, so several can share the pictures."""
     texts = [f"*{layout.text.suffix}"] if layout.text else []
     reserved = f"*_[0-9]*x*[0-9]_{layout.architecture}.npz", *texts
     return Place(root, f"sd-scripts-{layout.architecture}", reserved, is_in_place=True)
 
 
-def _filled_before(job: Job, layout: Layout) -> Iterator[Path]:
+def _filled_before(job: Job, layout: NpzLayout) -> Iterator[Path]:
     """Yield the listed folders that hold our files, which must go if no picture there is usable."""
     folders = {folder for _, folder in job.listing.folders}
     folders.update(item.location.path.parent for item in job.listing.items if item.problem)
@@ -182,7 +182,7 @@ def _pictures(folder: ExportSource) -> Pictures:
     return pictures
 
 
-def _check_one_caption_each(captions: Iterable[tuple[Path, str]], layout: Layout) -> None:
+def _check_one_caption_each(captions: Iterable[tuple[Path, str]], layout: NpzLayout) -> None:
     """A file is named after its picture's stem, so it would serve all that have this stem."""
     first: dict[Path, tuple[Path, str]] = {}
     for picture, caption in captions:
@@ -209,7 +209,7 @@ def _check_unchanged(entry: tuple[Path, list[Row]]) -> None:
         )
 
 
-def _trainer_flags(folder: ExportSource, layout: Layout) -> Iterator[str]:
+def _trainer_flags(folder: ExportSource, layout: NpzLayout) -> Iterator[str]:
     """Yield those that follow from our flags, and which the user's config therefore lacks."""
     options, text = folder.info.options, folder.description["text"]
     given = [name for name in SD_SCRIPTS_BUCKETS if name in options]

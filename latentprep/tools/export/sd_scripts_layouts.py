@@ -27,7 +27,7 @@ class TextFile:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Layout:
+class NpzLayout:
     architecture: str  # ends the name of a latent file
     is_sampled: bool = True
     is_scaled: bool = False  # or else the trainer scales what it loads
@@ -59,7 +59,7 @@ def _npz(arrays: Arrays) -> bytes:
     return file.getvalue()
 
 
-def _latent_arrays(folder: ExportSource, layout: Layout, row: Row) -> Arrays:
+def _latent_arrays(folder: ExportSource, layout: NpzLayout, row: Row) -> Arrays:
     assert row.origin
     height, width = row.origin.size_hw
     arrays: Arrays = {
@@ -148,8 +148,8 @@ def _t5_arrays(folder: ExportSource, row: Row, t5_SD: Tensor) -> Arrays:
 
 _T5_LENGTH = ("--t5xxl_max_token_length",)
 LAYOUTS = {
-    "sd15": Layout(architecture="sd", keys_have_sizes=False),
-    "sdxl": Layout(
+    "sd15": NpzLayout(architecture="sd", keys_have_sizes=False),
+    "sdxl": NpzLayout(
         architecture="sdxl",
         keys_have_sizes=False,
         text=TextFile(
@@ -159,20 +159,20 @@ LAYOUTS = {
             length_flags=("--max_token_length",),
         ),
     ),
-    "flux": Layout(
+    "flux": NpzLayout(
         architecture="flux",
         is_scaled=True,
         text=TextFile(
             suffix="_flux_te.npz", arrays=_flux_text, max_tokens=512, length_flags=_T5_LENGTH
         ),
     ),
-    "sd3": Layout(
+    "sd3": NpzLayout(
         architecture="sd3",
         text=TextFile(
             suffix="_sd3_te.npz", arrays=_sd3_text, max_tokens=256, length_flags=_T5_LENGTH
         ),
     ),
-    "anima": Layout(
+    "anima": NpzLayout(
         architecture="anima",
         is_sampled=False,
         is_scaled=True,
