@@ -181,7 +181,9 @@ def test_a_folder_whose_last_picture_is_rejected_keeps_no_stale_file(job):
     put(Path(), {"c.toml": toml(KEYS, 'image_dir = "d"', 'image_dir = "e"')})
     assert "4 files written" in job("anima").log
     put(Path(), {"e/b.txt": "long " * MAX_CAPTION_CHARACTERS})
-    assert "2 removed" in job("anima", "--export sd-scripts --allow_shrink").log
+    log = job("anima", "--export sd-scripts --allow_shrink").log
+    assert "2 removed" in log
+    assert "e/b.png, have no cache" in log
     assert not list(Path("e").glob("*.npz"))
 
 
@@ -222,6 +224,7 @@ def test_another_text_recipe_is_recorded_and_the_trainers_flags_are_named(job):
     ("flags", "files", "message"),
     [
         ("--ar_buckets 1", {}, "other buckets than its own"),
+        ("--crop_bars", {}, "other buckets than its own"),
         ("--random_flip 0.5", {}, "other buckets than its own"),
         ("", {"d/a.b.jpg": ""}, "has the stem of a.b.jpg"),
         (
@@ -240,7 +243,9 @@ def test_a_job_that_would_mislead_the_trainer_is_refused_before_encoding(
     assert not list(Path().rglob("*.pt"))
 
 
-def test_a_folder_in_other_buckets_is_refused(job, capsys):
-    assert job("sd15", "--height_buckets 64 --width_buckets 96").status == 0
+@pytest.mark.parametrize("flags", ["--height_buckets 64 --width_buckets 96", "--crop_bars"])
+def test_a_folder_in_other_buckets_is_refused(job, capsys, flags):
+    picture("d/a.b.png", np.pad(PIXELS[0], ((16, 16), (0, 0), (0, 0))))
+    assert job("sd15", flags).status == 0
     status, log = tool(capsys, "export sd15 --format sd-scripts")
     assert (status, "other buckets than its own" in log) == (2, True)

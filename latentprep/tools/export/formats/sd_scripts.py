@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from latentprep.core.errors import UsageError
+from latentprep.core.errors import Reason, UsageError
 from latentprep.core.hashing import hash_file
 from latentprep.core.location import Location
 from latentprep.core.systems import real_path
@@ -35,7 +35,8 @@ def needs(job: Job) -> Needs:
     layout = _layout(f"{job.model_id}: is", job.family.name, job.options)
     items = list(job.usable_items())
     for settings in job.settings_of(items, _SETTINGS):
-        if settings.size_rule != "sd-scripts" or settings.fit != "center" or settings.random_flip:
+        is_own = settings.size_rule == "sd-scripts" and settings.fit == "center"
+        if not is_own or settings.random_flip or settings.crop_bars:
             raise UsageError(_OTHER_BUCKETS)
     real_folder = cache(real_path)
     files = (_file(item.location, item.source) for item in items)
@@ -54,10 +55,11 @@ def kinds(folder: ExportSource) -> list[Kind]:
 def check(folder: ExportSource, options: ExportOptions) -> None:
     layout = _layout(f"{folder.root}: holds latents of", folder.family, options)
     for row in folder.rows():
+        assert row.origin
         clip = row.clip
         sides = zip(clip.resized_hw, clip.size_hw, strict=True)
         is_centred = clip.crop_yx == tuple((whole - kept) // 2 for whole, kept in sides)
-        if clip.resampling not in OPAQUE or clip.flip or not is_centred:
+        if clip.resampling not in OPAQUE or clip.flip or row.origin.bars or not is_centred:
             raise UsageError(f"{folder.root}: {_OTHER_BUCKETS}")
     captions = ((picture, row.prompt) for picture, row in _rows_with_pictures(folder))
     _check_one_caption_each(captions, layout)
@@ -89,6 +91,11 @@ def caveats(folder: ExportSource, options: ExportOptions) -> Iterator[str]:
             f"{len(long)} captions, such as that of {long[0]}, have several lines. The export has "
             "them all, and sd-scripts would read the first alone. To follow it, give the job its "
             "config or --layout kohya."
+        )
+    if bare := [row.source for row in folder.rejected_rows() if row.reason != Reason.UNUSED]:
+        yield (
+            f"{len(bare)} inputs that were left out, such as {bare[0]}, have no cache. sd-scripts "
+            "still lists such pictures, and encodes them itself. Move them out of their folder."
         )
     if turned := list(filter(is_turned, pictures)):
         yield (
