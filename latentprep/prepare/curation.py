@@ -41,6 +41,8 @@ class ExcludeFile:
         self._path, self._reader = path, TextReader(encoding)
         lines = self._reader.read(path).split("\n") if path else []
         self._unmatched = {_plain(line): line.strip() for line in lines if _plain(line)}
+        if path and not self._unmatched:
+            logger.warning("%s: is empty, so --exclude leaves nothing out.", path)
 
     def apply(self, listing: Listing) -> Listing:
         """Reject the sources that it lists, so that they are never opened."""

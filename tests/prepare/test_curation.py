@@ -5,6 +5,7 @@ import shutil
 import tarfile
 import unicodedata
 from fractions import Fraction
+from random import Random
 
 import numpy as np
 import pytest
@@ -162,6 +163,24 @@ def test_a_picture_of_the_buckets_size_is_not_scaled():
     )
 
 
+def test_any_bucket_fits_between_any_bars():
+    rng = Random(0)
+    for _ in range(2000):
+        picture_hw, scaled_hw = ((rng.randint(8, 900), rng.randint(8, 900)) for _ in range(2))
+        top, left = rng.randint(2, 300), rng.choice([0, rng.randint(2, 300)])
+        source_hw = picture_hw[0] + 2 * top + 1, picture_hw[1] + 2 * left
+        window = between_bars(source_hw, (top, top + 1, left, left), scaled_hw, scaled_hw)
+
+        for axis, bar in enumerate((top, left)):
+            scale, start = (
+                Fraction(window.resized_hw[axis], source_hw[axis]),
+                window.corner_yx[axis],
+            )
+            assert window.size_hw[axis] >= scaled_hw[axis]
+            assert bar * scale <= start
+            assert start + window.size_hw[axis] <= (bar + picture_hw[axis]) * scale
+
+
 def test_partners_follow_shots_and_bars(listed, prepare, capsys):
     """The control is a copy of its target, and the mask is black just where the bars are."""
     root = listed()
@@ -294,6 +313,24 @@ def test_excluding_an_original_keeps_its_duplicate(listed, prepare, tmp_path):
     run = prepare(root, flags, "--exclude", tmp_path / "exclude.txt", tensors=False)
 
     assert [row["source"] for row in run.rows] == ["again.mp4"]
+
+
+def test_an_empty_exclude_file_is_warned_of(root, prepare, tmp_path):
+    (tmp_path / "exclude.txt").write_text("\n")
+
+    assert "is empty" in prepare(root, "--exclude", tmp_path / "exclude.txt", tensors=False).log
+
+
+def test_merged_shards_are_as_the_whole_job(listed, prepare, tmp_path, capsys):
+    root, flags = listed(*ALL), f"{CLIPS} --clip_mode chunk --split_scenes --drop black frozen"
+    whole, parts = prepare(root, flags, tensors=False), [tmp_path / "0", tmp_path / "1"]
+    for part in parts:
+        prepare(root, flags, f"--shard {part.name}/2", out=part, tensors=False)
+
+    for _ in range(2):  # the second meets the guard
+        assert tool(capsys, "merge", *parts, "--output_dir", tmp_path / "merged")[0] == 0
+    for name in ("data.jsonl", "rejected.jsonl"):
+        assert read_rows(tmp_path / "merged" / name) == read_rows(whole.folder / name)
 
 
 @pytest.mark.parametrize(
