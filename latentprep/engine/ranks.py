@@ -65,15 +65,11 @@ class Ranks:
             self._store.set(f"{name}/{number}", chunk)  # type: ignore[arg-type]
         self._store.set(name, b"%d %b" % (len(chunks), chunks[0]))  # type: ignore[arg-type]
 
-    def receive(self, name: str, *, last_reader: bool = False, notice: str = "") -> Any:
-        """Wait for a value, unless a rank fails first. A long wait logs `notice` now and then."""
-        since = time.monotonic()
-        for _ in self._polls():
+    def receive(self, name: str, *, last_reader: bool = False, sender: int | None = None) -> Any:
+        """Wait for a value, unless a rank fails first. A long wait names its `sender`."""
+        for _ in self._polls(awaited=lambda: sender):
             if self._store.check([name]):
                 break
-            if notice and time.monotonic() - since > _SECONDS_BETWEEN_NOTICES:
-                logger.warning("%s", notice)
-                since = time.monotonic()
         return self._read(name, last_reader)
 
     def gather(self, name: str, value: Any) -> list[Any]:
@@ -83,8 +79,7 @@ class Ranks:
             return []
         values = [value]
         for rank in range(1, self.world_size):
-            notice = f"Still waiting for rank {rank}, which is alive but busy."  # as on a stuck GPU
-            values.append(self.receive(f"{name}/rank{rank}", last_reader=True, notice=notice))
+            values.append(self.receive(f"{name}/rank{rank}", last_reader=True, sender=rank))
         return values
 
     def agree(self, name: str, value: Any, decide: Callable[[Any], Any] | None = list) -> Any:
@@ -146,12 +141,18 @@ class Ranks:
         self.announce(f"{stream}/{to}/value{self.add(f'{stream}/{to}/sent', 1)}", value)
 
     def finish_sending(self, stream: str) -> None:
+        self.add(f"{stream}/finished/{self.rank}", 1)
         self.add(f"{stream}/finished", 1)
 
     def collect(self, stream: str, *, to_the_end: bool = False) -> Iterator[Any]:
         """Yield what this rank has been sent so far, or until every rank has finished sending."""
         own = f"{stream}/{self.rank}"
-        for _ in self._polls():
+
+        def unfinished() -> int | None:
+            others = range(1, self.world_size) if self.is_leader else ()
+            return next((n for n in others if not self.add(f"{stream}/finished/{n}", 0)), None)
+
+        for _ in self._polls(awaited=unfinished):
             is_over = self.add(f"{stream}/finished", 0) == self.world_size
             for number in range(self._num_collected[stream], self.add(f"{own}/sent", 0)):
                 self._num_collected[stream] += 1
@@ -197,14 +198,21 @@ class Ranks:
             self._store.delete_key(key)
         return pickle.loads(data)
 
-    def _polls(self) -> Iterator[None]:
-        """Yield at once, then after ever longer pauses, until a rank fails or this one leaves."""
-        pause = 0.001
+    def _polls(self, awaited: Callable[[], int | None] = lambda: None) -> Iterator[None]:
+        """Yield at once, then after ever longer pauses, until a rank fails or this one leaves.
+
+        Now and then it names the `awaited` rank, which may be stuck on its GPU or on a mount.
+        """
+        pause, since = 0.001, time.monotonic()
         while not self._left.is_set():
             self.check()
             yield
             time.sleep(pause)
             pause = min(2 * pause, self._longest_pause)
+            if time.monotonic() - since > _SECONDS_BETWEEN_NOTICES:
+                since = time.monotonic()
+                if (rank := awaited()) is not None:
+                    logger.warning("Still waiting for rank %d, which is alive but busy.", rank)
 
     def _watch(self) -> None:
         """Look out for failures, and for the next rank's pulse: a lost node cannot say so."""

@@ -146,11 +146,11 @@ class TestLostRanks:
         assert job.processes[0].exitcode == 1
         assert "Rank 1 has given no sign of life" in run.log
 
-    def test_a_stuck_rank_is_named(self, root, tmp_path):
-        rigged = {
-            0: partial(planted_faults.give_notice_after, 0.5),
-            1: partial(planted_faults.dawdle, 600),
-        }
+    @pytest.mark.parametrize(
+        "stick", [partial(planted_faults.dawdle, 600), planted_faults.stick_in_placing]
+    )
+    def test_a_stuck_rank_is_named(self, root, tmp_path, stick):
+        rigged = {0: partial(planted_faults.give_notice_after, 0.5), 1: stick}
         job = start(root, tmp_path / "out", ranks=2, rigs=rigged, together=True)
         wait_until(lambda: len(staged_files(job.out)) >= 2)
         notice = "Still waiting for rank 1"

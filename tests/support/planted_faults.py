@@ -87,6 +87,12 @@ def stick_in_the_first_encoder():
     encoding.run_stage = lambda *_: time.sleep(600)
 
 
+def stick_in_placing():
+    from latentprep.store.placing import Placer
+
+    Placer.sync = lambda _: time.sleep(600)
+
+
 def be_impatient(seconds):
     from latentprep.engine import ranks
 
