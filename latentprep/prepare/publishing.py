@@ -13,6 +13,7 @@ from latentprep.prepare.messages.tally import INPUT, ROW, Tally
 from latentprep.prepare.plan import empty_caption
 from latentprep.prepare.probe_cache import is_needed_for
 from latentprep.prepare.setup import Regeneration, Setup
+from latentprep.store.files import in_lists
 from latentprep.store.index import is_spare
 from latentprep.store.ledger import Ledger
 from latentprep.store.naming import RowLines, empty_caption_path
@@ -63,8 +64,10 @@ def publish(setup: Setup, finished: Finished, findings: Findings) -> Outcome:
         max_tokens=setup.model.text.last.max_tokens if setup.model else None,
         pruned=options.prune and bool(finished.tally[ROW]),
     )
-    unnamed = _unnamed(setup, finished, findings, outcome)
-    folder.index.delete(record for record in unnamed if outcome.pruned)
+    for records in in_lists(_unnamed(setup, finished, findings)):
+        outcome.num_unnamed_files += len(records)
+        if outcome.pruned:
+            folder.index.delete(records)
     has_pruned = outcome.pruned and bool(outcome.num_unnamed_files or outcome.num_encoded)
     if has_pruned or folder.index.is_damaged:
         folder.index.compact()
@@ -85,15 +88,12 @@ def _rows(setup: Setup, part_files: dict[int, str]) -> Iterator[RowLines]:
     return (row.at(position) for rows, position in placed for row in rows)
 
 
-def _unnamed(
-    setup: Setup, finished: Finished, findings: Findings, outcome: Outcome
-) -> Iterator[Record]:
-    """Yield and count our files that no row names. A spare that is no longer one goes at once."""
+def _unnamed(setup: Setup, finished: Finished, findings: Findings) -> Iterator[Record]:
+    """Yield our files that no row names. Delete instead a spare that is void or has been placed."""
     index, paths = setup.folder.index, PartFiles(setup.folder.root).paths
     named = chain(paths(finished.part_files.values()), finished.empty_caption.values())
     for record in index.unnamed(named):
         if is_spare(record) and not (record.key and all(map(is_spare, index.copies(record.key)))):
             index.delete([record])
         elif record.key not in findings.awaited_keys:
-            outcome.num_unnamed_files += 1
             yield record
