@@ -20,6 +20,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks and kills
 
 FLAGS = ("", "", "--fan_out", "--random_flip 0.5", "--id_token TOK", "--height_buckets 16")
 FLAGS += ("--drop duplicate", "--drop black empty_caption", "--crop_bars", "--exclude")
+ACTIONS = ("", "", "", "--prune", "--prune", "--regenerate_cache")
+CUT = b"a cut file"  # no longer what we wrote, so --prune leaves it
 
 
 class History:
@@ -67,7 +69,7 @@ class History:
                 rng.choice(ours).unlink()
             case 9 if ours:
                 (file := rng.choice(ours)).unlink()
-                file.write_bytes(b"a cut file")
+                file.write_bytes(CUT)
             case 10 | 11 | 12:
                 self.flags = rng.choice(FLAGS)
             case _:
@@ -106,7 +108,7 @@ def test_edits_kills_and_other_rank_counts(tmp_path, prepare, checkpoint, capsys
             for _ in range(rng.randrange(3)):
                 history.edit()
             history.save()
-            flags = [*model, *history.options(), "--allow_shrink", rng.choice(["", "", "--prune"])]
+            flags = [*model, *history.options(), "--allow_shrink", rng.choice(ACTIONS)]
             ranks = rng.choice([1, 2, 3])
             death = partial(planted_faults.die_at, rng.randrange(rng.choice([12, 40])), out)
             rigs = {rng.choice([0, rng.randrange(ranks)]): death} if is_killed else {}
@@ -119,6 +121,9 @@ def test_edits_kills_and_other_rank_counts(tmp_path, prepare, checkpoint, capsys
         assert run.status == first.status, run.log
         files = snapshot(out)
         for name, expected in snapshot(fresh).items():
-            assert_same(name, files[name], expected)
+            assert_same(name, files.pop(name), expected)
+        if "--prune" in flags and run.rows:
+            assert not [n for n in files if files[n] != CUT and not n.endswith(".partial")]
+        assert not (out / "tmp").exists()
         assert tool(capsys, "verify", out)[0] == 0
     assert num_kills
