@@ -109,6 +109,14 @@ class TestKill:
         assert run.info["latents"]["dtype"] == "bfloat16"
         assert not (run.folder / "data.jsonl").exists()
 
+    def test_when_only_the_journals_know_the_placed_files(self, root, tmp_path, prepare):
+        out = tmp_path / "out"
+        rig = partial(planted_faults.die_at, 0, out, only="index/files.jsonl")
+        assert start(root, out, ranks=2, rigs={0: rig}).finish_like_torchrun(signal.SIGKILL).status
+        assert (staged_files(out), len(list(out.glob("videos/*.mp4")))) == ([], 3)
+
+        assert "0 encoded, 3 reused" in prepare(root, tensors=False).log
+
     def test_a_regeneration_resumes(self, root, prepare):
         out = prepare(root, tensors=False).folder
         rig = partial(planted_faults.die_at, 0, out, only=".data.jsonl")
