@@ -61,7 +61,7 @@ class Reason(StrEnum):
 
 
 DROPS = Reason.BLACK, Reason.FROZEN, Reason.DUPLICATE, Reason.EMPTY_CAPTION, Reason.CUT_CAPTION
-UNWANTED = frozenset([*DROPS, Reason.EXCLUDED])  # left out by the user's wish, so no failure
+UNWANTED = frozenset([*DROPS, Reason.EXCLUDED])  # left out by the user's wish, so not lost
 
 
 class Rejected(ValueError):

@@ -6,7 +6,7 @@ from heapq import merge
 from operator import itemgetter
 from typing import NamedTuple
 
-from latentprep.core.errors import UNWANTED, Rejected
+from latentprep.core.errors import Reason, Rejected
 from latentprep.core.scratch import DiskDict
 from latentprep.engine.ranks import Ranks
 from latentprep.sources.item import Item
@@ -41,7 +41,7 @@ class Findings:
         self.awaited_keys: DiskDict[str, None] = DiskDict()  # for a later run; no row names them
         self._dropped: DiskDict[int, Sequence[RejectedRow]] = DiskDict(packed=True)
         self.num_rejected = 0  # inputs and single samples
-        self.num_unwanted = 0  # of those
+        self.num_excluded = 0  # of those
 
     def take(self, report: _Report) -> None:
         for position, finding in report.inputs.items():
@@ -65,7 +65,7 @@ class Findings:
 
     def _count(self, rows: Sequence[RejectedRow]) -> None:
         self.num_rejected += len(rows)
-        self.num_unwanted += sum(row.reason in UNWANTED for row in rows)
+        self.num_excluded += sum(row.reason == Reason.EXCLUDED for row in rows)
 
 
 class Reporter:

@@ -177,7 +177,7 @@ def _status(options: Options, outcome: Outcome) -> int:
     if outcome.num_rejected and not outcome.tally[ROW]:  # a shard may have no input at all
         logger.error("There is no sample. The reasons are above.")
         return 1
-    if options.strict and (count := outcome.num_rejected - outcome.num_unwanted):
+    if options.strict and (count := outcome.num_rejected - outcome.num_excluded):
         logger.error("--strict is set, and %d inputs were rejected.", count)
         return 1
     return 0

@@ -67,7 +67,7 @@ class Leader:
         outcome = Outcome(
             tally=self._planned,
             num_rejected=findings.num_rejected,
-            num_unwanted=findings.num_unwanted,
+            num_excluded=findings.num_excluded,
         )
         return outcome, describe_plan(self._planned, self.findings, self._disk)
 

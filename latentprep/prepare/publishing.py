@@ -60,7 +60,7 @@ def publish(setup: Setup, finished: Finished, findings: Findings) -> Outcome:
     outcome = Outcome(
         tally=finished.tally,
         num_rejected=findings.num_rejected,
-        num_unwanted=findings.num_unwanted,
+        num_excluded=findings.num_excluded,
         max_tokens=setup.model.text.last.max_tokens if setup.model else None,
         pruned=options.prune and bool(finished.tally[ROW]),
     )

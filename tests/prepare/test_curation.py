@@ -232,7 +232,7 @@ def test_faults_are_dropped_before_the_encoders(listed, prepare, work):
     dry = prepare(root, DROP, "--dry_run", buckets=CLIPS)
     run = prepare(root, DROP, "--strict", buckets=CLIPS)
 
-    assert run.status == 0
+    assert (run.status, "--strict is set, and 9 inputs" in run.log) == (1, True)
     assert [row["source"] for row in run.rows] == ["plain.mkv", "fade.mkv"]
     assert reasons(run) == [
         *[("film.mkv", "empty_caption")] * 4,
@@ -299,7 +299,7 @@ def test_exclude_takes_ids_and_sources(listed, prepare, tmp_path, encoding):
     (file := tmp_path / "exclude.txt").write_bytes("\r\n".join(lines).encode(encoding))
 
     for _ in range(2):  # the second run plans nothing
-        run = prepare(root, flags, "--exclude", file, tensors=False)
+        run = prepare(root, flags, "--strict --exclude", file, tensors=False)
         assert (run.status, run.rows) == (0, [rows[1], rows[3]])
         assert reasons(run) == [("fade.mkv", "excluded"), ("sub/café.mkv", "excluded")]
         assert "2 of its lines match nothing, such as 'gone.mkv', 'plain-0" in run.log

@@ -27,7 +27,7 @@ class Outcome:
 
     tally: Tally
     num_rejected: int  # inputs, and the samples that were left out singly
-    num_unwanted: int = 0  # of those, by --drop and --exclude
+    num_excluded: int = 0  # of those, by --exclude
     max_tokens: int | None = None
     num_unnamed_files: int = 0  # ours, but not in the manifest
     pruned: bool = False
