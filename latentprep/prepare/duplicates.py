@@ -1,8 +1,11 @@
 """--drop duplicate: of the samples that look alike, on any rank, the first in the list stays."""
 
+from itertools import compress
+
 from latentprep.core.errors import Reason
 from latentprep.core.scratch import DiskDict
 from latentprep.prepare.curator import Curator, describe_sample
+from latentprep.prepare.drafting import Drafted
 from latentprep.prepare.share import Share
 from latentprep.store.duplicates import DuplicateFinder
 from latentprep.store.faults import Fault, faults_of
@@ -28,7 +31,7 @@ def find_duplicates(share: Share, curator: Curator) -> dict[Place, str]:
 
     for sources in in_lists(share.changed_sources(), _SOURCES_AT_ONCE):
         found = {
-            position: drafted.rows
+            position: _dependable(share, drafted)
             for positions, items in sources
             for position, drafted in zip(positions, curator.candidates(items), strict=True)
         }
@@ -38,6 +41,15 @@ def find_duplicates(share: Share, curator: Curator) -> dict[Place, str]:
     take(to_the_end=True)
     originals: dict[Place, str] = ranks.agree(Reason.DUPLICATE, None, lambda _: _originals(rows))
     return originals
+
+
+def _dependable(share: Share, drafted: Drafted) -> list[Row]:
+    """Return the rows to compare. One that may fail again must not cost its copies their place."""
+    has_failed = list(map(share.probes.has_failed, drafted.samples))
+    files = (one for draft in compress(drafted.drafts, has_failed) for one in draft.artifacts)
+    if all(one.key in share.folder.index for one in files if one.prompt or one.pixels):
+        return list(drafted.rows)
+    return [row for row, failed in zip(drafted.rows, has_failed, strict=True) if not failed]
 
 
 def _originals(rows_by_position: DiskDict[int, list[Row]]) -> dict[Place, str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from latentprep.core.errors import Reason
 from latentprep.prepare.findings import Findings
 from latentprep.prepare.key_claims import KeyClaims
 from latentprep.prepare.messages.disk_estimate import DiskNeeds
@@ -84,5 +85,11 @@ class Leader:
         assert self._finished
         self._setup.folder.take_in_journals(is_swept=True)
         if (num_inputs := self._finished.tally[INPUT]) < self._planned[INPUT]:
+            if any(row.reason == Reason.DUPLICATE for row in self.findings.rejected_rows()):
+                logger.warning(
+                    "%d inputs failed while they were encoded. If samples were dropped as their "
+                    "duplicates, the next run keeps one of those.",
+                    self._planned[INPUT] - num_inputs,
+                )
             self._guard.check(self.findings, bool(num_inputs))
         return publish(self._setup, self._finished, self.findings)

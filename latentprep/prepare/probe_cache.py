@@ -153,10 +153,15 @@ class ProbeCache:
         self, samples: Sequence[Sample], outputs: Outputs, error: Rejected
     ) -> bool:
         """Return whether it lasts. Otherwise the next run tries again."""
+        self._memo.update(dict.fromkeys(map(_has_failed_key, samples), True))
         if lasts := error.reason in LASTING_REASONS:
             clips = _identify(samples, outputs)
             self._memo[_failure_key(samples)] = {"clips": clips, **_fields_of(error)}
         return lasts
+
+    def has_failed(self, sample: Sample) -> bool:
+        """Whether any run lost it while encoding its input, for whatever reason."""
+        return _has_failed_key(sample) in self._memo
 
 
 def shared_stamps(shares: Sequence[Stamps]) -> set[int]:
@@ -203,6 +208,10 @@ def _rejection(known: dict[str, Any]) -> Rejected:
 def _failure_key(samples: Sequence[Sample]) -> str:
     partners = "".join(f" {one.source.sha256}" for one in samples[0].partners)
     return f"failure {samples[0].source.sha256} {samples[0].item.dataset}{partners}"
+
+
+def _has_failed_key(sample: Sample) -> str:
+    return f"failed {digest([pixel_key(*one) for one in (sample.excerpt, *sample.partners)])}"
 
 
 def _identify(samples: Sequence[Sample], outputs: Outputs) -> str:

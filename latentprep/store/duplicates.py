@@ -21,14 +21,17 @@ class DuplicateFinder:
         self._first_by_caption: dict[int, int] = {}
         self._originals: dict[int, int] = {}
         self._numbers, self._contents, self._motions = array("q"), array("q"), array("f")
-        self._fingerprints = bytearray()
+        self._fingerprints, self._partners = bytearray(), array("q")
 
     def add(self, number: int, row: Row, *, is_black: bool) -> None:
         origin, shape = row.origin, row.metadata
         if not (origin and shape):
             return
+        # One target with another mask, control or reference teaches something else.
+        files = [(one.role, one.origin.sha256) for one in row.partners]
+        partners = hash(tuple(one for one in files if one[1] != origin.sha256))
         # Another crop or flip of the same frames is still a duplicate.
-        footage = hash((origin.sha256, shape.height, shape.width, *origin.frames))
+        footage = hash((origin.sha256, partners, shape.height, shape.width, *origin.frames))
         source = hash(row.source)
         first, first_source = self._first_by_footage.setdefault(footage, (number, source))
         if source == first_source:  # one file may be listed with several captions
@@ -38,6 +41,7 @@ class DuplicateFinder:
         elif (statistics := row.statistics) and not is_black:
             self._numbers.append(number)
             self._contents.append(hash(origin.sha256))
+            self._partners.append(partners)
             self._motions.append(statistics["motion"])
             self._fingerprints += bytes.fromhex(statistics["fingerprint"])
 
@@ -54,7 +58,8 @@ class DuplicateFinder:
         prints = joined.reshape(-1, COLOUR_BYTES + PATTERN_BYTES)
         colours, patterns = prints[:, :COLOUR_BYTES].astype(np.int16), prints[:, COLOUR_BYTES:]
         contents, motions = np.array(self._contents), np.array(self._motions)
-        for order in _orders(colours, patterns):
+        partners = np.array(self._partners)
+        for order in _orders(colours, patterns, partners):
             for step in range(1, _NEIGHBOURS + 1):
                 a, b = order[:-step], order[step:]
                 is_near = np.abs(colours[a] - colours[b]).max(axis=1) <= _MAX_LEVELS
@@ -62,17 +67,20 @@ class DuplicateFinder:
                 is_alike = (
                     (np.unpackbits(patterns[a] ^ patterns[b], axis=1).sum(axis=1) <= _MAX_BITS)
                     & (np.abs(motions[a] - motions[b]) <= _MAX_MOTION)
+                    & (partners[a] == partners[b])
                     & (contents[a] != contents[b])  # one file may give several sizes and clips
                 )
                 yield from np.stack([a, b], axis=1)[is_alike].tolist()
 
 
-def _orders(colours: NDArray[np.int16], patterns: NDArray[np.uint8]) -> Iterator[NDArray[np.intp]]:
+def _orders(
+    colours: NDArray[np.int16], patterns: NDArray[np.uint8], partners: NDArray[np.int64]
+) -> Iterator[NDArray[np.intp]]:
     """Yield orders in which look-alikes are neighbours.
 
     Colours sort by cell. The cells are shifted in turn, in case a border runs between two rows.
     """
     total = colours.sum(axis=1)
-    yield np.lexsort([total, *patterns.T])
+    yield np.lexsort([total, *patterns.T, partners])
     for shift in range(0, _CELL, _CELL // 4):
-        yield np.lexsort([total, *((colours + shift) // _CELL).T])
+        yield np.lexsort([total, *((colours + shift) // _CELL).T, partners])

@@ -12,7 +12,8 @@ import pytest
 from PIL import Image
 
 from latentprep import TrainingLoader
-from latentprep.core.errors import UsageError
+from latentprep.core.errors import Reason, Rejected, UsageError
+from latentprep.media.clips import read_clips
 from latentprep.plan.geometry import Geometry
 from latentprep.plan.inputs import Audio
 from latentprep.plan.planner import Planner
@@ -270,6 +271,38 @@ def test_the_first_duplicate_stays_on_any_ranks(listed, prepare, tmp_path):
     run = start(root, tmp_path / "out", flags, ranks=3).finish_like_torchrun(9)
 
     assert run.rejected == {"again.mp4": "duplicate"}, run.log
+
+
+@pytest.mark.parametrize("reason", [Reason.DAMAGED, Reason.DECODER_CRASHED])
+def test_a_duplicate_takes_the_place_of_an_original_that_fails(
+    listed, prepare, monkeypatch, reason
+):
+    root, flags = listed("plain.mkv", "again.mp4", "frozen.mkv"), f"{CLIPS} --drop duplicate"
+
+    def failing(source, *arguments):
+        if source.location.name == "plain.mkv":
+            raise Rejected("broke", reason)
+        yield from read_clips(source, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("latentprep.engine.tasks.read_clips", failing)
+        assert "the next run keeps one" in prepare(root, flags, tensors=False).log
+        for _ in range(2):
+            assert prepare(root, flags, tensors=False).rejected == {"plain.mkv": reason}
+    if reason == Reason.DECODER_CRASHED:  # which passes
+        assert not prepare(root, flags, tensors=False).rejected
+        assert prepare(root, flags, tensors=False).rejected == {"again.mp4": "duplicate"}
+
+
+def test_a_target_with_another_control_is_no_duplicate(listed, prepare):
+    root = listed()
+    pairs = [(a, b) for a in ("plain.mkv", "again.mp4") for b in ("frozen.mkv", "fade.mkv")]
+    rows = ({"video": a, "caption": "a", "c": b} for a, b in (*pairs[:3], ("again.mp4",) * 2))
+    flags = *table(root, *rows), "--control_column c --drop duplicate"
+    run = prepare(root, *flags, buckets=CLIPS)
+
+    kept = [(row["source"], row["partners"][0]["source"]) for row in run.rows]
+    assert kept == [*pairs[:2], ("again.mp4", "again.mp4")]
 
 
 def test_encode_text_keeps_the_curation(listed, prepare):
