@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from tests.support.commands import relative_error, snapshot, tool, write_lists
 from tests.support.export_caches import exported_files
 from tests.support.known_media import LOSSLESS, noise, write_video
+from tests.support.known_shots import boxed, shots
 from tests.support.tiny_checkpoints import by_statistics, pipeline_of, save, stock_moments
 from tests.support.tiny_editors import editor
 
@@ -179,6 +180,17 @@ class TestTheUsersOwnConfig:
         assert (job().status, cache_files()) == (0, NAMES)
         assert {path.stat().st_ino for path in run.folder.rglob("*.pt")} == before
 
+    @pytest.mark.parametrize("flag", ["--split_scenes", "--crop_bars"])
+    def test_a_folder_that_was_split_or_cropped(self, job, capsys, flag):
+        for folder in ("clips", "depth"):
+            write_video(Path(folder, "a_b.mkv"), boxed(shots(5, 5), rows=12), LOSSLESS, fps=16)
+        run = job("--save_latents_and_embeddings", flag, export="")
+
+        status, log = tool(capsys, "export", run.folder, "--format musubi")
+
+        assert (status, "a_b.mkv: was split or cropped" in log, cache_files()) == (2, True, set())
+        assert tool(capsys, "export", run.folder, "--format musubi --to elsewhere")[0] == 0
+
     def test_the_control_of_a_still(self, job):
         Image.fromarray(CONTROL[0]).save("depth/x.y.png")
         table = 'image_directory = "stills"\ncontrol_directory = "depth"\n'
@@ -199,6 +211,8 @@ class TestTheUsersOwnConfig:
     ("flags", "message"),
     [
         ("--resolutions 32", "--resolutions would give other buckets"),
+        ("--split_scenes", "--split_scenes would give other buckets"),
+        ("--crop_bars", "--crop_bars would give other buckets"),
         ("--min_bucket_reso 32", "--min_bucket_reso would give other buckets"),
         ("--max_sequence_length 100", "musubi-tuner encodes 512 tokens with an attention mask"),
         ("--text_mask off", "--text_mask does not suit this export"),

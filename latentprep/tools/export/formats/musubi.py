@@ -113,19 +113,17 @@ def plan(folder: ExportSource, options: ExportOptions) -> Iterator[Output]:
 def places(folder: ExportSource) -> list[Place]:
     """The cache directories of the user's config, with the names that the trainer would give."""
     layout, root_of = _layout_of(folder), cache(lambda path: real_path(folder.root / path))
+    for row in folder.rows():
+        if row.origin and (row.origin.shot or row.origin.bars):
+            raise UsageError(
+                f"{row.source}: was split or cropped, which the names of musubi-tuner's own cache "
+                "cannot say. Add --to, which gets a config of its own."
+            )
     entries = {row.training.get(_CACHE_DIRECTORY) for row in folder.rows()}
     if None in entries:
         raise UsageError(
             f"{folder.root}: does not record a config's cache directories. Add --to, or run its "
             "job again with --export musubi, which encodes nothing twice."
-        )
-
-    for row in (
-        row for row in folder.rows() if row.origin and (row.origin.shot or row.origin.bars)
-    ):
-        raise UsageError(
-            f"{row.source}: was split or cropped, which the names of musubi-tuner's own cache "
-            "cannot say. Add --to, which gets a config of its own."
         )
 
     def plan_of(root: Path) -> Iterator[Output]:
