@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 
 from latentprep.core.errors import Reason, Rejected
 from latentprep.media.looks import StatisticsLook
 from latentprep.plan.keys import Prompt
 from latentprep.plan.kinds import PROMPT_EMBED, TEXT
-from latentprep.prepare.curation import EXCLUDED
 from latentprep.prepare.drafting import Drafted, draft_samples
+from latentprep.prepare.exclusion import EXCLUDED
 from latentprep.prepare.share import Share
 from latentprep.prepare.text_only.keep_latents import TextDrafter
 from latentprep.sources.item import Item
@@ -46,8 +47,12 @@ class Curator:
     def candidates(self, items: Sequence[Item]) -> Iterator[Drafted]:
         """Yield what each item comes to by itself, before it is compared with any other."""
         name = Namer(fan_out=self._share.rules.fan_out)
-        for item, drafted in zip(items, self._draft(items), strict=True):
+        drafts = list(self._draft(items))
+        dropped_before = {one.further["id"] for drafted in drafts for one in drafted.dropped}
+        for item, drafted in zip(items, drafts, strict=True):
             named = drafted._replace(rows=list(map(name, drafted.drafts)))
+            if dropped_before:  # a run of text alone takes none in again
+                named = _only(named, [row.id not in dropped_before for row in named.rows])
             try:
                 yield _without(named, self._unwanted(named)) if self._curation else named
             except Rejected as error:
@@ -115,13 +120,15 @@ def _without(drafted: Drafted, why: Why) -> Drafted:
     if not why:
         return drafted
     dropped = [_as_rejected(drafted.rows[number], error) for number, error in why.items()]
-    ids = {one.further["id"] for one in dropped}
-    kept = [number for number in range(len(drafted.rows)) if number not in why]
+    kept = _only(drafted, [number not in why for number in range(len(drafted.rows))])
+    return kept._replace(dropped=[*drafted.dropped, *dropped])
+
+
+def _only(drafted: Drafted, is_kept: Sequence[bool]) -> Drafted:
     return drafted._replace(
-        drafts=[drafted.drafts[number] for number in kept],
-        samples=[drafted.samples[number] for number in kept] if drafted.samples else (),
-        rows=[drafted.rows[number] for number in kept],
-        dropped=[*(one for one in drafted.dropped if one.further["id"] not in ids), *dropped],
+        drafts=list(compress(drafted.drafts, is_kept)),
+        samples=list(compress(drafted.samples, is_kept)),
+        rows=list(compress(drafted.rows, is_kept)),
     )
 
 

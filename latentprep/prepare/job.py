@@ -14,10 +14,10 @@ from latentprep.engine.rank import Rank
 from latentprep.engine.ranks import Ranks
 from latentprep.models.family import PLANAR_VAES
 from latentprep.models.resolve import Resolver
-from latentprep.prepare.curation import ExcludeFile
 from latentprep.prepare.curator import Curator
 from latentprep.prepare.duplicates import find_duplicates
 from latentprep.prepare.encoding import encode
+from latentprep.prepare.exclusion import ExcludeFile
 from latentprep.prepare.exporting import Exporting
 from latentprep.prepare.finishing import Finisher
 from latentprep.prepare.inputs import list_inputs, open_planner
@@ -73,7 +73,7 @@ def run_job(options: Options, ranks: Ranks) -> int:
 def _lead(rank: Rank, options: Options, start: float) -> int:
     with rank.stopwatch.time("planning"):
         root, contents = options.output_dir, WatchedMemoFile(options.output_dir / CONTENTS_FILE)
-        excluded = ExcludeFile(options.exclude, options.encoding)
+        excluded = ExcludeFile(options)
         listing = excluded.apply(list_inputs(options, contents))
         if options.strict:
             refuse_guessed_encodings(listing)
@@ -90,7 +90,7 @@ def _lead(rank: Rank, options: Options, start: float) -> int:
                 contents.drop_unused() if options.prune or contents.is_damaged else contents.save()
             contents.close()
             show_files(rank.ranks, options, listing)
-            setup = Setup.of(options, planner, resolver, folder, rank.device.type, excluded.ids())
+            setup = Setup.of(options, planner, resolver, folder, rank.device.type, excluded)
             exporting.check(setup.outputs.encoders)
             if not options.dry_run:
                 setup.info()  # it may need a download, which should fail before any encoding
@@ -114,9 +114,11 @@ def _lead(rank: Rank, options: Options, start: float) -> int:
                 seconds_by_rank=[rank.stopwatch.seconds, *(one.seconds for one in reports[1:])],
                 wall_seconds=time.perf_counter() - start,
             )
-    excluded.warn_of_unmatched(leader.findings.rejected_rows(), is_a_shard=bool(setup.shard))
     lines += describe_selection(listing, options)
-    lines += (f"warning: {text}" for text in plan_warnings(outcome.tally))
+    warnings = [*plan_warnings(outcome.tally)]
+    if outcome.num_encoded and not options.dry_run:  # so they may have scrolled away
+        warnings += leader.early_warnings
+    lines += (f"warning: {text}" for text in warnings)
     if setup.model and setup.model.caveat:
         lines.append(setup.model.caveat)
     print(printable("\n".join(lines)), flush=True)

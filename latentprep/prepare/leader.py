@@ -40,6 +40,7 @@ class Leader:
         self.findings = Findings(setup.shard.positions if setup.shard else None)
         self._planned, self._disk = Tally(), DiskNeeds()
         self._finished: Finished | None = None
+        self.early_warnings: list[str] = []  # that were given before the encoding
 
     def approve(self, proposals: Sequence[Proposal]) -> Approval:
         """Raise unless the plan may be carried out, and make the folder ready for it."""
@@ -53,6 +54,10 @@ class Leader:
                 "your trainer needs the flat layout.",
                 self._planned[ROW],
             )
+        rejected = self.findings.rejected_rows()
+        self.early_warnings += setup.exclude_file.review(setup.folder, setup.items, rejected)
+        for warning in self.early_warnings:
+            logger.warning("%s", warning)
         has_rows = bool(self._planned[INPUT])
         if not setup.options.dry_run:
             self._guard.check(self.findings, has_rows)

@@ -13,6 +13,7 @@ from latentprep.plan.kinds import AUDIO, FIRST_KINDS, FLAGS, KINDS, SEEN_PICTURE
 from latentprep.plan.planner import ItemPlanner, Planner
 from latentprep.plan.references import ReferenceRule
 from latentprep.prepare.curation import Curation
+from latentprep.prepare.exclusion import ExcludeFile
 from latentprep.prepare.options import Options
 from latentprep.prepare.rules import Rules
 from latentprep.prepare.shard import Shard
@@ -54,6 +55,7 @@ class Setup:
     outputs: Outputs
     fps: float
     curation: Curation
+    exclude_file: ExcludeFile
 
     @classmethod
     def of(
@@ -63,7 +65,7 @@ class Setup:
         resolver: Resolver,
         folder: FolderWriter,
         device_type: str,
-        excluded_ids: tuple[str, ...] = (),
+        exclude_file: ExcludeFile,
     ) -> "Setup":
         old, listing, flags = folder.info, planner.listing, options.kind_flags
         flags |= ItemList.of(listing.items).roles
@@ -105,7 +107,8 @@ class Setup:
             folder=folder,
             outputs=outputs,
             fps=fps,
-            curation=Curation(faults=_faults_to_drop(options), excluded_ids=excluded_ids),
+            curation=Curation(faults=_faults_to_drop(options), excluded_ids=exclude_file.ids()),
+            exclude_file=exclude_file,
         )
 
     @cached_property
@@ -132,6 +135,11 @@ class Setup:
             later_kinds=[k.name for k in KINDS if k in wanted and k not in FIRST_KINDS],
             options=self.options.recorded(),
         )
+        exclusions = self.exclude_file.identify()
+        if self.options.text_only and not exclusions and old.shard:  # they stay left out
+            exclusions = old.shard.get("exclusions")
+        if info.shard and exclusions:
+            info.shard["exclusions"] = exclusions
         if model:
             info.model = {
                 "family": model.family.name,

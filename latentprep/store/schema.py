@@ -358,6 +358,7 @@ class ShardInfo(TypedDict):
     index: int
     count: int
     inputs: str  # identifies the whole list
+    exclusions: NotRequired[str]  # identifies the lines of --exclude
 
 
 @dataclass(kw_only=True)

@@ -198,6 +198,7 @@ def _traits(info: DatasetInfo, encoders: set[str]) -> dict[str, Any]:
     traits["their further kinds of tensor"] = ", ".join(info.later_kinds) or "none"
     if shard:
         traits["their list of inputs"] = shard["inputs"]
+        traits["the lines of --exclude"] = shard.get("exclusions", "none")
         traits |= {f"--{name}": value for name, value in options.items() if name not in _PLACES}
     return traits
 

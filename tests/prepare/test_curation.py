@@ -19,6 +19,8 @@ from latentprep.plan.inputs import Audio
 from latentprep.plan.planner import Planner
 from latentprep.plan.window import between_bars
 from latentprep.sources.item import Listing, make_item
+from latentprep.store.schema import Row
+from latentprep.tools.report.facts import reshaping_of
 from tests.support.commands import need_linux, read_rows, snapshot, tool, write_lists
 from tests.support.forked_ranks import start
 from tests.support.known_media import LOSSLESS, write_video
@@ -154,6 +156,14 @@ def test_no_trace_of_a_bar_is_left(tmp_path, prepare, fit, size_hw):
     pixels = np.asarray(Image.open(run.folder / run.rows[0]["image"]))
     assert pixels.shape == (32, 48, 3)
     assert (pixels == 150).all()
+
+
+def test_the_report_counts_no_bar_as_cropped_picture(listed, prepare):
+    buckets = f"{CLIPS} --height_buckets 64 --width_buckets 96"
+    (row,) = prepare(listed("film.mkv"), "--crop_bars", buckets=buckets, tensors=False).rows
+
+    assert row["origin"]["bars"] == [16, 16, 0, 0]
+    assert reshaping_of(Row.from_json(row), 24).cropped_share == 0
 
 
 def test_a_picture_of_the_buckets_size_is_not_scaled():
@@ -321,6 +331,34 @@ def test_encode_text_keeps_the_curation(listed, prepare):
         assert emptied.rows == [row for row in old_rows if row["source"] != "film.mkv"]
 
 
+def test_encode_text_accounts_for_a_source_that_has_a_dropped_sample(listed, prepare):
+    root = listed("fade.mkv", "mute.mkv", "plain.mkv", mute="")
+    shutil.copy(root / "fade.mkv", root / "mute.mkv")
+    flags = CLIPS, "--clip_mode chunk --drop black empty_caption --allow_shrink"
+    prepare(root, *flags)
+    shutil.copy(root / "film.mkv", root / "fade.mkv")
+
+    for _ in range(2):
+        assert set(reasons(prepare(root, *flags, name="encode-text"))) == {
+            ("fade.mkv", "black"),
+            ("fade.mkv", "not_encoded"),
+            ("mute.mkv", "black"),
+            ("mute.mkv", "empty_caption"),
+        }
+
+
+def test_encode_text_keeps_out_one_of_a_files_captions(listed, prepare, tmp_path):
+    root, file = listed(), tmp_path / "exclude.txt"
+    flags = CLIPS, *table(root, *({"video": "plain.mkv", "caption": one} for one in "ab"))
+    first, second = prepare(root, *flags).rows
+    file.write_text(second["id"])
+    prepare(root, *flags, "--exclude", file)
+
+    for more in (("--exclude", file), ()):
+        run = prepare(root, *flags, *more, name="encode-text")
+        assert (run.rows, reasons(run)) == ([first], [("plain.mkv", "excluded")])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_exclude_takes_ids_and_sources(listed, prepare, tmp_path, encoding):
     root, flags = listed("fade.mkv", "sub/café.mkv", "plain.mkv"), f"{CLIPS} --clip_mode chunk"
@@ -346,6 +384,48 @@ def test_excluding_an_original_keeps_its_duplicate(listed, prepare, tmp_path):
     run = prepare(root, flags, "--exclude", tmp_path / "exclude.txt", tensors=False)
 
     assert [row["source"] for row in run.rows] == ["again.mp4"]
+
+
+def test_an_id_that_stops_applying_is_named_before_the_encoding(listed, prepare, tmp_path):
+    root, file = listed("film.mkv", "plain.mkv", "fade.mkv"), tmp_path / "exclude.txt"
+    film, _, fade = prepare(root, buckets=CLIPS, tensors=False).rows
+    file.write_text(f"{film['id']}\n{fade['id']}\nfade.mkv")
+    flags, warning = (CLIPS, "--exclude", file), "1 of its ids no longer leave their samples out"
+    before = prepare(root, *flags, tensors=False)
+    assert (len(before.rows), str(file) in before.log) == (1, False)
+
+    stopped = prepare(root, *flags, "--crop_bars --strict", tensors=False)
+    assert (stopped.status, len(stopped.rows)) == (1, 1)
+    assert f"{warning}, such as {film['id']} of film.mkv" in stopped.log
+    assert prepare(root, *flags, "--crop_bars", tensors=False).log.count(warning) == 2
+
+
+def test_what_is_no_longer_excluded_is_named(listed, prepare, tmp_path):
+    root, file = listed("film.mkv", "plain.mkv", "fade.mkv"), tmp_path / "exclude.txt"
+    file.write_text("film.mkv")
+    (plain, _) = prepare(root, CLIPS, "--exclude", file, tensors=False).rows
+    file.write_text(plain["id"])
+
+    replaced = prepare(root, CLIPS, "--exclude", file, tensors=False)
+    assert (
+        "no longer lists 1 samples or sources that were excluded here, such as film" in replaced.log
+    )
+    assert f"was made with --exclude {file}" in prepare(root, CLIPS, tensors=False).log
+    assert "--exclude" not in prepare(root, CLIPS, tensors=False).log
+
+
+def test_shards_must_exclude_alike(listed, prepare, tmp_path, capsys):
+    root, parts = listed(*ALL), [tmp_path / "0", tmp_path / "1"]
+
+    def merge(*texts):
+        for part, text in zip(parts, texts, strict=True):
+            (file := part.with_suffix(".txt")).write_text(text)
+            prepare(root, CLIPS, f"--shard {part.name}/2 --exclude", file, out=part, tensors=False)
+        return tool(capsys, "merge", *parts, "--output_dir", tmp_path / "merged")
+
+    status, log = merge("film.mkv\nfade.mkv", "film.mkv")
+    assert (status, "differ in the lines of --exclude" in log) == (2, True)
+    assert merge("film.mkv\nfade.mkv", "fade.mkv\n./film.mkv\n")[0] == 0
 
 
 def test_an_empty_exclude_file_is_warned_of(root, prepare, tmp_path):

@@ -51,14 +51,18 @@ class TextDrafter:
         self._rejections: dict[tuple[str | None, str], RejectedRow] = {}
         # Only a run that sees the pixels can take these samples in again.
         self._dropped: defaultdict[str, list[RejectedRow]] = defaultdict(list)
+        self._had_caption_drops: set[str] = set()  # these are judged again
         if folder.has_pixels() and (own := set(map(hash, sources))):
             rows = (row for row in folder.rows() if hash(row.source) in own)
             self._old_clips = _OldClips(folder, rows, rules.planner.geometry, probes)
             for row in (row for row in folder.rejected_rows() if hash(row.source) in own):
                 if "id" not in row.further:
                     self._rejections[row.dataset, row.source] = row
-                elif row.reason not in _CAPTION_REASONS:
-                    name = digest(row.dataset, row.source, row.further.get("time_range"))
+                    continue
+                name = digest(row.dataset, row.source, row.further.get("time_range"))
+                if row.reason in _CAPTION_REASONS:
+                    self._had_caption_drops.add(name)
+                else:
                     self._dropped[name].append(row)
 
     def draft(self, items: Sequence[Item]) -> Iterator[Drafted]:
@@ -66,26 +70,44 @@ class TextDrafter:
         configs = defaultdict[str | None, set[object]](set)
         for item in items:
             configs[item.dataset].update([item.config] if item.config else ())
-        earlier: list[Item] = []
-        for item in items:
-            dropped = self._dropped.get(_name_of(item), []) if self._dropped else []
-            if item in earlier and any(row.reason == Reason.DUPLICATE for row in dropped):
-                yield Drafted()
-                continue
-            drafted = self._drafted(item, len(configs[item.dataset]) > 1, bool(dropped))
-            if dropped and not item.problem:
-                is_first = all(_name_of(other) != _name_of(item) for other in earlier)
-                drafted = drafted._replace(dropped=dropped if is_first else ())
-                earlier.append(item)
-            yield drafted
+        drafts = [self._drafted(item, len(configs[item.dataset]) > 1) for item in items]
+        return self._with_drops(items, drafts) if self._dropped else iter(drafts)
 
-    def _drafted(self, item: Item, is_listed_in_several_ways: bool, has_drops: bool) -> Drafted:
+    def _with_drops(self, items: Sequence[Item], drafts: Sequence[Drafted]) -> Iterator[Drafted]:
+        """Carry the folder's dropped samples over. An input that had no others is not new."""
+        names = list(map(_name_of, items))
+        with_pixels = {name for name, one in zip(names, drafts, strict=True) if _has_pixels(one)}
+        earlier: defaultdict[str, list[Item]] = defaultdict(list)
+        for item, name, drafted in zip(items, names, drafts, strict=True):
+            if item.problem or not (dropped := self._dropped.get(name)):
+                yield drafted
+                continue
+            is_repeat = item in earlier[name] and any(r.reason == Reason.DUPLICATE for r in dropped)
+            is_explained = not _has_pixels(drafted) and not self._had_more(
+                item, name in with_pixels
+            )
+            kept = Drafted() if is_repeat or is_explained else drafted
+            yield kept._replace(dropped=() if earlier[name] else dropped)
+            earlier[name].append(item)
+
+    def _had_more(self, item: Item, are_its_rows_in_use: bool) -> bool:
+        """Whether it had other samples than the dropped ones, which must be accounted for."""
+        assert self._old_clips
+        rejection = self._rejections.get((item.dataset, item.source))
+        return (
+            (self._old_clips.has_rows(item) and not are_its_rows_in_use)
+            or _name_of(item) in self._had_caption_drops
+            or bool(rejection and rejection.reason != Reason.TOO_SHORT)  # that is another range's
+        )
+
+    def _drafted(self, item: Item, is_listed_in_several_ways: bool) -> Drafted:
         if item.problem:
             return Drafted(rejection=item.problem.about(item.source))
         planner, outputs, old_clips = self._rules.planner, self._rules.outputs, self._old_clips
         needs_probe = old_clips or outputs.image_template
         probe = self._probes.probe_if_here(item.location) if needs_probe else None
         source = probe if isinstance(probe, Source) else None
+        has_drops = bool(self._dropped) and _name_of(item) in self._dropped
         rows = old_clips.of(item, source, is_listed_in_several_ways, has_drops) if old_clips else []
         if source:
             is_still = source.info.kind == "still"
@@ -108,8 +130,6 @@ class TextDrafter:
             return Drafted(rejection=probe.about(item.source), for_later=text.artifacts)
         if drafts := _with_pixels(text, rows, self._folder):
             return Drafted(drafts)
-        if has_drops and not rows:
-            return Drafted()
         if self._is_unwanted(text):
             return Drafted([text])  # to be dropped, with the reason
         # A row without latents would stop a trainer that reads this folder.
@@ -160,6 +180,9 @@ class _OldClips:
         found = [by_clip[clip] for clip in wanted if clip in by_clip]
         return found if has_drops or len(found) == len(wanted) else []
 
+    def has_rows(self, item: Item) -> bool:
+        return _name_of(item) in self._rows
+
     def _with_its_partners(self, rows: list[Row], item: Item) -> list[Row]:
         """One target may be listed with several controls, each with its own caption."""
 
@@ -197,6 +220,10 @@ class _OldClips:
 
 def _name_of(item: Item) -> str:
     return digest(item.dataset, item.source, item.time_range and item.time_range.to_json())
+
+
+def _has_pixels(drafted: Drafted) -> bool:
+    return any(draft.origin for draft in drafted.drafts)
 
 
 def _shot_of(row: Row) -> Shot:
