@@ -46,6 +46,14 @@ def measured_frames(frames: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(frames[time] for time in _times(len(frames)))
 
 
+def mirrored_fingerprint(fingerprint: bytes) -> bytes:
+    """Return that of the same clip with left and right swapped."""
+    values = np.frombuffer(fingerprint, np.uint8)
+    colours = values[:COLOUR_BYTES].reshape(-1, 2)[:, ::-1]
+    cells = np.unpackbits(values[COLOUR_BYTES:], bitorder="little")  # a byte is a row of cells
+    return colours.tobytes() + np.packbits(cells).tobytes()
+
+
 def _times(frames: int) -> NDArray[np.intp]:
     return np.linspace(0, frames - 1, min(frames, _MAX_FRAMES)).round().astype(np.intp)
 

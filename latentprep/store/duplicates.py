@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from latentprep.media.statistics import COLOUR_BYTES, PATTERN_BYTES
+from latentprep.media.statistics import COLOUR_BYTES, PATTERN_BYTES, mirrored_fingerprint
 from latentprep.store.schema import Row
 
 # How far a copy that was encoded again may be from its original.
@@ -43,7 +43,8 @@ class DuplicateFinder:
             self._contents.append(hash(origin.sha256))
             self._partners.append(partners)
             self._motions.append(statistics["motion"])
-            self._fingerprints += bytes.fromhex(statistics["fingerprint"])
+            fingerprint = bytes.fromhex(statistics["fingerprint"])
+            self._fingerprints += mirrored_fingerprint(fingerprint) if origin.flip else fingerprint
 
     def originals(self) -> dict[int, int]:
         """Map the number of each row that is a duplicate to that of an earlier row like it."""

@@ -304,6 +304,19 @@ def test_a_duplicate_takes_the_place_of_an_original_that_fails(
         assert prepare(root, flags, tensors=False).rejected == {"again.mp4": "duplicate"}
 
 
+def test_a_random_flip_hides_no_duplicate(listed, prepare):
+    root = listed("plain.mkv", "again.mp4")
+
+    def run(seed, *more):
+        return prepare(
+            root, f"--random_flip 0.5 --seed {seed}", *more, buckets=CLIPS, tensors=False
+        )
+
+    seed = next(n for n in range(30) if len({row["origin"]["flip"] for row in run(n).rows}) == 2)
+
+    assert run(seed, "--drop duplicate").rejected == {"again.mp4": "duplicate"}
+
+
 def test_a_target_with_another_control_is_no_duplicate(listed, prepare):
     root = listed()
     pairs = [(a, b) for a in ("plain.mkv", "again.mp4") for b in ("frozen.mkv", "fade.mkv")]
