@@ -45,7 +45,7 @@ def measure_merge(folder: Path) -> None:
         run_ranks(HERE, "hollow", root, shard, f"--fan_out --shard {number}/2", num_ranks=2)
     seconds = []
     for code, out in _both(folder):
-        os.sync()
+        subprocess.run(["sync"], check=True)
         command = [sys.executable, "-m", "latentprep", "merge", f"--output_dir={out}"]
         command += map(str, shards)
         environment, start = os.environ | {"PYTHONPATH": str(code)}, time.perf_counter()

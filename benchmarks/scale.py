@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import shutil
+import subprocess
 import time
 from concurrent.futures import ProcessPoolExecutor
 from fractions import Fraction
@@ -33,7 +34,7 @@ def measure_ranks(folder: Path) -> None:
     seconds = []
     for count in (1, 2):
         out = shutil.copytree(flat, folder / str(count), copy_function=_link_or_copy)
-        os.sync()
+        subprocess.run(["sync"], check=True)
         seconds.append(run_ranks(HERE, "hollow", root, out, num_ranks=count)[0].seconds)
     print_pair("Planning and placing 40,000 on one rank, then on two", "s", *seconds)
 

@@ -96,7 +96,7 @@ class ExcludeFile:
         gone = [
             row.further.get("id", row.source)
             for row in rows
-            if self._as_typed.keys().isdisjoint([row.further.get("id"), _plain(row.source)])
+            if self._as_typed.keys().isdisjoint([row.further.get("id", ""), _plain(row.source)])
         ]
         if gone:
             yield (
