@@ -33,6 +33,7 @@ class Cost(NamedTuple):
     seconds: float
     cpu_seconds: float
     megabytes: float
+    waiting_seconds: float  # for rank 0
     temporary_megabytes: float  # at the peak, of all ranks together
 
 
@@ -65,7 +66,7 @@ def run_ranks(
 ) -> list[Cost]:
     """`code` is a checkout, whose own benchmarks/trivial.py runs in `mode`."""
     flags = f"{_FLAGS} {_HOLLOW_FLAGS * (mode == 'hollow')} {flags}"
-    command = [sys.executable, "-m", "benchmarks.trivial", mode, *flags.split()]
+    command = [sys.executable, "-P", f"{HERE}/benchmarks/timed_waits.py", mode, *flags.split()]
     command += [f"--data_root={root}", f"--dataset_file={TABLE}", f"--output_dir={out}"]
     environment = os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1"}
     processes = [
@@ -82,8 +83,13 @@ def run_ranks(
     if any(process.returncode for process in processes) or " 0 rejected" not in outputs[0]:
         raise SystemExit("".join(outputs))
     print(f"{outputs[0]}Temporary files: {temporary / 1e6:.0f} MB", file=sys.stderr)
-    costs = (json.loads(output.splitlines()[-1]) for output in outputs)
-    return [Cost(wall, cpu, megabytes, temporary / 1e6) for wall, cpu, megabytes in costs]
+    return [_cost(output.splitlines(), temporary) for output in outputs]
+
+
+def _cost(lines: list[str], temporary_bytes: int) -> Cost:
+    waits = (float(line.split()[1]) for line in lines if line.startswith("waited "))
+    wall, cpu, megabytes = json.loads(lines[-1])
+    return Cost(wall, cpu, megabytes, sum(waits), temporary_bytes / 1e6)
 
 
 def places(num_ranks: int) -> list[dict[str, str]]:

@@ -16,13 +16,12 @@ _RELEASE = "36c3ead"
 
 
 def measure_edits(folder: Path) -> None:
-    """A hollow rank waits for no disk, so the time that rank 1 is idle is rank 0's time alone."""
     count = 100_000
     root, jobs = add_inputs(folder / "clips", range(count)), _both(folder)
     old, new = (run_ranks(code, "hollow", root, out, num_ranks=2) for code, out in jobs)
     print_pair("A first run of 100,000 on two ranks", "s", old[0].seconds, new[0].seconds)
-    idle = (1e6 * (ranks[1].seconds - ranks[1].cpu_seconds) / count for ranks in (old, new))
-    print_pair("Rank 1 waiting in it", "µs a sample", *idle)
+    idle = (1e6 * ranks[1].waiting_seconds / count for ranks in (old, new))
+    print_pair("Rank 1 waiting for rank 0 in it", "µs a sample", *idle)
     _compare("A rerun", jobs, "hollow", root)
     _edit_a_caption(root)
     _compare("One edited caption", jobs, "hollow", root)
