@@ -39,7 +39,7 @@ def measure_real(folder: Path) -> None:
 
 def measure_merge(folder: Path) -> None:
     """Both join the same shards, with every sync. The times include the imports."""
-    root, shards = add_inputs(folder / "clips", range(40_000)), [folder / str(n) for n in range(2)]
+    root, shards = add_inputs(folder / "clips", range(20_000)), [folder / str(n) for n in range(2)]
     for number, shard in enumerate(shards):
         run_ranks(HERE, "hollow", root, shard, f"--fan_out --shard {number}/2", num_ranks=2)
     seconds = []
@@ -50,7 +50,7 @@ def measure_merge(folder: Path) -> None:
         environment, start = os.environ | {"PYTHONPATH": str(code)}, time.perf_counter()
         subprocess.run(command, cwd=code, env=environment, stdout=sys.stderr, check=True)
         seconds.append(time.perf_counter() - start)
-    print_pair("Merging 40,000 rows of two shards", "s", *seconds)
+    print_pair("Merging 20,000 rows of two shards", "s", *seconds)
 
 
 def _both(folder: Path) -> list[tuple[Path, Path]]:

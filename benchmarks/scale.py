@@ -29,14 +29,14 @@ from latentprep.plan.settings import resolve
 
 def measure_ranks(folder: Path) -> None:
     """Turning --fan_out on has every row planned and placed again, and nothing encoded."""
-    root, flat = add_inputs(folder / "clips", range(40_000)), folder / "flat"
+    root, flat = add_inputs(folder / "clips", range(20_000)), folder / "flat"
     run_ranks(HERE, "hollow", root, flat, flags="", num_ranks=2)
     seconds = []
     for count in (1, 2):
         out = shutil.copytree(flat, folder / str(count), copy_function=_link_or_copy)
         subprocess.run(["sync"], check=True)
         seconds.append(run_ranks(HERE, "hollow", root, out, num_ranks=count)[0].seconds)
-    print_pair("Planning and placing 40,000 on one rank, then on two", "s", *seconds)
+    print_pair("Planning and placing 20,000 on one rank, then on two", "s", *seconds)
 
 
 def measure_million(folder: Path) -> None:
