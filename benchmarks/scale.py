@@ -39,14 +39,14 @@ def measure_ranks(folder: Path) -> None:
     print_pair("Planning and placing 20,000 on one rank, then on two", "s", *seconds)
 
 
-def measure_million(folder: Path) -> None:
-    """This takes 20 GB of disk."""
+def measure_growth(folder: Path, most: int) -> None:
+    """A million samples take 20 GB of disk."""
     flags, costs = "--fan_out --no_save_videos", []
-    for count in (100_000, 1_000_000):
+    for count in (most // 10, most):
         root = add_inputs(folder / str(count), range(count))
         costs.append(run_ranks(HERE, "hollow", root, folder / f"{count}-out", flags, num_ranks=2))
     (few, few_other), (many, many_other) = costs
-    label = "1,000,000 samples, then 100,000"
+    label = f"{most:,} samples, then {most // 10:,}"
     print_pair(label, "s", many.seconds, few.seconds)
     both = (sum(rank.cpu_seconds for rank in ranks) for ranks in reversed(costs))
     print_pair(label, "CPU s of both ranks", *both)
@@ -116,7 +116,8 @@ if __name__ == "__main__":
             "worker": measure_worker,
             "claims": measure_claims,
             "ranks": measure_ranks,
-            "million": measure_million,
+            "growth": partial(measure_growth, most=300_000),
+            "million": partial(measure_growth, most=1_000_000),
         },
         ("First", "Second"),
     )
